@@ -1,0 +1,1 @@
+"""Running work on Dask: tasks, threads, cached batches, progress and checkpoints."""

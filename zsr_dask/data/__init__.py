@@ -1,0 +1,1 @@
+"""The store, reading files, problems, derived features and generators."""

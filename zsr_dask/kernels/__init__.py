@@ -1,0 +1,1 @@
+"""Kernels on arrays, and the blockwise Gram matrix."""

@@ -1,0 +1,1 @@
+"""Estimators, their training on folds, and saving and loading."""

@@ -1,0 +1,1 @@
+"""Folds, scores, search and nested cross-validation."""

@@ -1,0 +1,65 @@
+"""The commands that make and inspect a store."""
+
+from typing import Annotated
+
+import typer
+
+from zsr_dask.cli.connect import Scheduler, Workers, connect
+from zsr_dask.data.ingest import ingest as ingest_files
+from zsr_dask.data.store import describe_store, open_store, verify_store
+from zsr_dask.errors import listing
+
+Store = Annotated[str, typer.Argument(help="The store: a folder or an s3:// URL.")]
+
+
+def ingest(
+    files: Annotated[list[str], typer.Argument(help="Files, globs or URLs.")],
+    store: Store,
+    sites: str | None = None,
+    target: str = "station",
+    time: str = "time",
+    timezone: str | None = None,
+    append: bool = False,
+    scheduler: Scheduler = None,
+    workers: Workers = None,
+) -> None:
+    """Read station files into a store."""
+    with connect(scheduler, workers) as client:
+        ingest_files(
+            files,
+            store,
+            sites=sites,
+            target=target,
+            time=time.split(","),
+            timezone=timezone,
+            append=append,
+            client=client,
+        )
+
+
+def info(store: Store) -> None:
+    """Show a store's stations, its span, and the coverage of each variable."""
+    data = open_store(store)
+    time = data.get_index("time")
+    zone = " UTC" if time.dtype.kind == "M" else ""
+    side = [name for name, array in data.data_vars.items() if array.dims == ("target",)]
+    typer.echo(f"Stations: {data.sizes['target']:,} ({listing(data['target'].values, most=20)})")
+    typer.echo(f"Span: {time[0]} to {time[-1]}{zone}, {len(time):,} steps")
+    typer.echo(f"Time zone: {data.attrs.get('timezone', 'unknown')}")
+    typer.echo(f"Side information: {listing(side, most=30) or 'none'}\n")
+    table = describe_store(store).rename(columns={"targets": "stations"})
+    typer.echo(table.to_string(formatters={"readings": "{:,}".format, "coverage": "{:.1%}".format}))
+
+
+def verify(store: Store, scheduler: Scheduler = None, workers: Workers = None) -> None:
+    """Read a whole store, and list its missing or damaged chunks. Exits with 1 if it has any."""
+    open_store(store)  # A wrong path is reported before a cluster starts.
+    with connect(scheduler, workers) as client:
+        faults = verify_store(store, client=client)
+    if faults.empty:
+        typer.echo("Every chunk is present and sound.")
+        return
+    for fault in faults.itertuples():
+        typer.echo(f"{fault.variable} {fault.target} {fault.start} to {fault.end}: {fault.fault}")
+    typer.echo(f"Missing or damaged chunks: {len(faults)}. Restore a copy, or ingest a new store.")
+    raise typer.Exit(1)

@@ -1,0 +1,48 @@
+"""Telling another spelling of a unit from another unit. Nothing is ever converted."""
+
+import re
+import unicodedata
+
+_SYNONYMS = {
+    "degc": ["c", "°c", "oc", "celsius", "degcelsius"],
+    "degf": ["f", "°f", "fahrenheit", "degfahrenheit"],
+    "deg": ["°", "degtrue", "degt", "degcompass"],
+    "k": ["kelvin", "degk"],
+    "hpa": ["mb", "mbar", "millibar", "millibars"],
+    "%": ["percent", "pct"],
+    "m": ["metre", "metres", "meter", "meters"],
+    "kt": ["kn", "kts", "knot", "knots"],
+    "ppb": ["ppbv", "partsperbillion"],
+    "ppm": ["ppmv", "partspermillion"],
+    "ugm-3": ["microgramspercubicmeter", "microgramspercubicmetre"],
+}
+_USUAL = {other: usual for usual, others in _SYNONYMS.items() for other in others}
+_PLAIN = {*_SYNONYMS, "mm", "cm", "km", "pa", "kpa", "mph"}
+
+
+def normal_form(units: str) -> str:
+    """One spelling for each unit.
+
+    >>> {normal_form(units) for units in ["µg/m³", "ug m-3", "ugm-3 (BAM)", "UG/M^3"]}
+    {'ugm-3'}
+    """
+    text = unicodedata.normalize("NFKC", units).casefold().replace("μ", "u").replace("−", "-")
+    text = re.sub(r"(?<=\S)\s+\(\D.*\)$", "", text.strip())  # The instrument is not the unit.
+    text = re.sub(r"[\s_.^*·()\[\]]", "", re.sub("degrees?", "deg", text))
+    text = re.sub(r"/([a-z]+)(\d?)", lambda match: f"{match[1]}-{match[2] or 1}", text)
+    return _USUAL.get(text, text)
+
+
+def looks_like_units(text: str) -> bool:
+    """Whether the bracketed part of a column's name is a unit, like "ppb" and unlike "GT"."""
+    form = normal_form(text)
+    return form in _PLAIN or re.search(r"[gmlw][a-z]*-[123]", form) is not None
+
+
+def check_units(name: str, expected: str | None, found: str | None, holder: str) -> None:
+    """Refuse units other than those that `holder` has. Unknown units agree with any."""
+    if expected and found and normal_form(expected) != normal_form(found):
+        raise ValueError(
+            f"{name!r} is in {found!r}, but {holder} has it in {expected!r}. Convert the values "
+            "or, if these are two spellings of one unit, state the same units for both."
+        )

@@ -97,7 +97,7 @@ class Transaction:
     """One write: `plan`, then tasks that call the `Writer`, then `commit`."""
 
     def __init__(self, location: str, on_conflict: OnConflict) -> None:
-        self.location, self._on_conflict = location, on_conflict
+        self.location, self.on_conflict = location, on_conflict
         repository = find_repository(location) or create_repository(location)
         with reaching(location):
             # The session comes first: a commit after this moment then fails ours.
@@ -107,7 +107,7 @@ class Transaction:
     def plan(self, new: Schema) -> tuple[Writer, dict[str, int]]:
         """Make room for new data. Returns the writer, and the row of each target."""
         base = self.base
-        schema = Schema.of(base).extend(new, self._on_conflict) if base else new
+        schema = Schema.of(base).extend(new, self.on_conflict) if base else new
         targets = schema.side["target"].values
         length = base.length if base else chunks.LENGTH
         fork = self._session.fork()
@@ -140,7 +140,7 @@ class Transaction:
             dated=schema.dated,
             length=length,
             moved=bool(base and not np.array_equal(base.time, schema.time[: len(base.time)])),
-            on_conflict=self._on_conflict,
+            on_conflict=self.on_conflict,
         )
         return self._writer, {target: row for row, target in enumerate(targets)}
 

@@ -1,0 +1,132 @@
+"""Telling rows of data from empty rows, units rows, repeated headers, notes and footers."""
+
+import re
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from zsr_dask.data.ingest.columns import Columns
+from zsr_dask.data.ingest.numbers import GAPS, meanings
+from zsr_dask.data.ingest.sheet import Block, Sheet, fold, labels
+from zsr_dask.data.ingest.summary import Tally
+from zsr_dask.data.ingest.times import TimeReader, Times
+
+_TIME_LIKE = re.compile(
+    r"\d[\d\WTZ]*|\d+[-/.:]\w+[-/.:]\d.*|\d\d? \w+ \d{4}.*|\w+\.? \d\d?, \d{4}.*"
+)
+_EARLIEST, _LATEST = np.array(["1800", "2101"], "M8[s]").astype(np.int64)
+
+
+class RowFilter:
+    """Keeps the rows that have a time. A row with readings and no time is an error."""
+
+    def __init__(self, sheet: Sheet, columns: Columns, reader: TimeReader, tally: Tally) -> None:
+        self._sheet, self._columns, self._reader, self._tally = sheet, columns, reader, tally
+        self._started = self._has_units_row = False
+        self._footer: ValueError | None = None  # what to raise if data follows it
+        self._unread: ValueError | None = None  # what to raise if no data ever comes
+
+    def data(self, block: Block) -> tuple[Block, Times]:
+        times = self._reader.read(block)
+        self._tally.rows_read += len(block.lines)
+        keep = times.valid
+        if self._footer and keep.any():
+            raise self._footer
+        if not keep.all():
+            self._account(block, keep)
+            block, times = (
+                block.where(keep),
+                Times(times.seconds[keep], times.utc[keep], keep[keep]),
+            )
+        self._started |= bool(keep.any())
+        self._check(block, times)
+        return block, times
+
+    def finish(self) -> None:
+        if not self._started and (error := self._footer or self._unread):
+            raise error
+
+    def _account(self, block: Block, keep: np.ndarray) -> None:
+        others = block.where(~keep)
+        filled = np.any([_filled(column) for column in others.columns], axis=0)
+        self._tally.rows_dropped["empty"] += int((~filled).sum())
+        data_lines = block.lines[keep]
+        header = [fold(name) for name in self._sheet.names]
+        for position in np.flatnonzero(filled).tolist():
+            row, line = others.row(position), others.lines[position]
+            cells = [row[column] for column in self._columns.values]
+            stamp = [row[column] for column in self._reader.columns]
+            timed = any(_TIME_LIKE.fullmatch(cell) for cell in stamp)
+            at_top = not self._started and not (data_lines < line).any()
+            numbers = [cell for cell in cells if meanings(cell) and not (at_top and cell == "1")]
+            if [fold(cell) for cell in row] == header:
+                reason = "repeated header"
+            elif row[0].startswith("#") and not at_top:
+                reason = "note or footer"
+            elif numbers or (timed and any(cell.casefold() not in GAPS for cell in cells)):
+                error = self._bad_time(line, stamp)
+                if timed or (data_lines > line).any() or not self._labelled(block, keep, row):
+                    raise error
+                reason, self._footer = "note or footer", self._footer or error
+            elif at_top and not self._has_units_row and self._take_units(row):
+                reason = "units row"
+            else:
+                reason, self._unread = "note or footer", self._unread or self._bad_time(line, stamp)
+            self._tally.rows_dropped[reason] += 1
+
+    def _labelled(self, block: Block, keep: np.ndarray, row: list[str]) -> bool:
+        """Whether a row starts with a word such as "Mean", and not with a station or a variable."""
+        column = next(at for at, cell in enumerate(row) if cell)
+        above = labels([block.where(keep).columns[column]])[1] if keep.any() else []
+        known = {fold(name) for name in above} | GAPS
+        return not meanings(row[column]) and fold(row[column]) not in known
+
+    def _take_units(self, row: list[str]) -> bool:
+        units = {at: cell.strip("()[]") for at, cell in enumerate(row) if fold(cell) not in GAPS}
+        units = {at: row[at] if row[at][0] not in "([" else text for at, text in units.items()}
+        brief = all(len(text) <= 30 for text in units.values())
+        self._has_units_row = brief and any(at in units for at in self._columns.values if at)
+        if self._has_units_row:
+            self._sheet.units |= units
+        return self._has_units_row
+
+    def _bad_time(self, line: int, stamp: list[str]) -> ValueError:
+        order = {None: "", True: ", day first", False: ", month first"}[self._reader.dayfirst]
+        return ValueError(
+            f"{self._sheet.at(line, *self._reader.columns)}: cannot read "
+            f"{' '.join(stamp).strip()[:60]!r} as a date and time{order}. Correct it or, if the "
+            "date and the time are in several columns, list them all in time=."
+        )
+
+    def _check(self, block: Block, times: Times) -> None:
+        if (wild := (times.seconds < _EARLIEST) | (times.seconds >= _LATEST)).any():
+            position = int(wild.argmax())
+            stamp = " ".join(block.row(position)[column] for column in self._reader.columns)
+            raise ValueError(
+                f"{self._sheet.at(block.lines[position], *self._reader.columns)}: {stamp!r} is "
+                "outside the years 1800 to 2100. Is the year mistyped?"
+            )
+        for column in self._columns.unnamed:
+            if column and (filled := _filled(block.columns[column])).any():
+                position = int(filled.argmax())
+                place = f"{self._sheet.at(block.lines[position], column)}: "
+                message = f"{place}{block.row(position)[column]!r} has no header above it"
+                if any(self._sheet.names[column:]):
+                    self._tally.warn("unnamed", f"{message}, so its column was not read.")
+                    continue
+                raise ValueError(
+                    f"{message}. Name the column, or quote the cell of this row that holds a "
+                    "separator or a decimal comma."
+                )
+        if short := block.short and block.short.intersection(block.lines.tolist()):
+            self._tally.warn(
+                "short",
+                f"{self._sheet.at(min(short))} has fewer cells than the header. The last columns "
+                "of such rows were read as gaps.",
+            )
+
+
+def _filled(column: pa.Array) -> np.ndarray:
+    text = pc.utf8_trim(column.cast(pa.string()), " \t\xa0\x1a")
+    return pc.not_equal(text, "").fill_null(False).to_numpy(False)

@@ -1,3 +1,37 @@
 """Predict hourly readings at a site that has never had a monitor."""
 
+from zsr_dask.data.export import write_predictions
+from zsr_dask.data.features import Calendar, Wind
+from zsr_dask.data.grid import sample_grid
+from zsr_dask.data.ingest import ingest
+from zsr_dask.data.problem import Problem
+from zsr_dask.data.store import open_store, verify_store, write_store
+from zsr_dask.data.synthetic import synthetic_network
+from zsr_dask.kernels.gram import gram
+from zsr_dask.models.dsil import DSIL
+from zsr_dask.models.estimator import load_model
+from zsr_dask.selection.folds import PredefinedFolds, ZeroShotKFold
+from zsr_dask.selection.search import search
+from zsr_dask.selection.validation import cross_validate
+
 __version__ = "0.1.0"
+
+__all__ = [
+    "DSIL",
+    "Calendar",
+    "PredefinedFolds",
+    "Problem",
+    "Wind",
+    "ZeroShotKFold",
+    "cross_validate",
+    "gram",
+    "ingest",
+    "load_model",
+    "open_store",
+    "sample_grid",
+    "search",
+    "synthetic_network",
+    "verify_store",
+    "write_predictions",
+    "write_store",
+]

@@ -1,6 +1,7 @@
 """Checks on a cluster, made before any work is sent to it."""
 
 import os
+from typing import Any
 
 from distributed import Client
 
@@ -17,7 +18,7 @@ def _release(package: str, version: str | None) -> list[str]:
 
 def check_versions(client: Client) -> None:
     """Refuse a cluster with another zsr-dask, or another minor release of what it builds on."""
-    found = client.get_versions(packages=_PACKAGES)
+    found: Any = client.get_versions(packages=_PACKAGES)
     ours = found["client"]["packages"]
     others = {"the scheduler": found["scheduler"]}
     others |= {f"worker {address}": versions for address, versions in found["workers"].items()}

@@ -1,7 +1,9 @@
 """The DSIL Gram matrix as a lazy, blockwise dask array."""
 
+from functools import partial
 from typing import Any
 
+import dask
 import dask.array as da
 import numpy as np
 from dask.base import tokenize
@@ -64,7 +66,7 @@ def gram(
     column_parts = row_parts if symmetric else [_chunked(part, grid[1]) for part in right]
 
     name = "gram-" + tokenize(formula, *row_parts, *column_parts, symmetric)
-    tasks = {}
+    tasks: dict[Any, Any] = {}
     for i, j in np.ndindex(len(grid[0]), len(grid[1])):
         key = (name, i, j)
         if symmetric and j < i:
@@ -73,8 +75,22 @@ def gram(
             inputs = [TaskRef((part.name, i, 0)) for part in row_parts]
             inputs += [TaskRef((part.name, j, 0)) for part in column_parts]
             tasks[key] = Task(key, _block, formula, *inputs)
-    graph = HighLevelGraph.from_collections(name, tasks, [*row_parts, *column_parts])
+    parts: list[Any] = row_parts + column_parts
+    graph = HighLevelGraph.from_collections(name, tasks, parts)
     return da.Array(graph, name, grid, meta=np.empty((0, 0)))
+
+
+def assemble(matrix: da.Array) -> np.ndarray:
+    """Compute a matrix in this thread. Unlike `compute`, never hold both it and all its blocks."""
+    whole, name = np.empty(matrix.shape), f"place-{matrix.name}"
+    graph = dict(matrix.dask)
+    keys = []
+    regions = da.core.slices_from_chunks(matrix.chunks)
+    for index, region in zip(np.ndindex(matrix.numblocks), regions, strict=True):
+        keys.append(key := (name, *index))
+        graph[key] = Task(key, partial(whole.__setitem__, region), TaskRef((matrix.name, *index)))
+    dask.get(graph, keys)
+    return whole
 
 
 def _rows(x: Any, s: Any, x_name: str, s_name: str) -> list[Any]:

@@ -58,7 +58,7 @@ class Block:
         return np.ones(len(self)) if self.weight is None else self.weight
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Selection:
     """Some targets (sorted indices) at some time groups (a mask): one side of a fold."""
 
@@ -127,10 +127,15 @@ def sum_by_target(blocks: Sequence[Block], by_cell: Iterable[Answer]) -> Answer:
 
 
 def run_program(program: Program[Result], batches: Sequence[Sequence[Block]]) -> Result:
-    """Run a program on rows that are all at hand."""
+    """Run a program on rows that are all at hand. A query's error is thrown into the program."""
     try:
         query = next(program)
         while True:
-            query = program.send(query.reply(query.scan(batch) for batch in batches if batch))
+            try:
+                reply = query.reply(query.scan(batch) for batch in batches if batch)
+            except Exception as error:
+                query = program.throw(error)
+            else:
+                query = program.send(reply)
     except StopIteration as stop:
         return stop.value

@@ -1,7 +1,8 @@
 """The ε-insensitive loss in time linear in the rows, as passes that keep no state on them.
 
 Smoothed Newton steps are cheap and come close while many rows lie near the kinks of the loss. The
-interior point method then finishes exactly on a working set, which for a small problem is every row.
+interior point method then finishes exactly on a working set, which for a small problem is every
+row.
 """
 
 from copy import copy

@@ -10,7 +10,7 @@ import numpy as np
 from scipy.linalg import cho_solve
 
 from zsr_dask.solvers.design import Design, factorise, penalised
-from zsr_dask.solvers.objective import Certificate, Settings, Solution
+from zsr_dask.solvers.objective import Certificate, Solution
 from zsr_dask.solvers.segments import apply_lines, bounds_of_runs, outer_sums, weighted_sums
 
 # A row's curvature is capped at the inverse of this, or it would round the norm's out of the

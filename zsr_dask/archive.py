@@ -1,0 +1,107 @@
+"""The file format of models and checkpoints: a zip of JSON and `.npy` arrays, with no pickle."""
+
+import io
+import json
+import os
+from collections.abc import Callable
+from dataclasses import fields
+from typing import Any, TypeVar
+from uuid import uuid4
+from zipfile import BadZipFile, ZipFile
+
+import fsspec
+import numpy as np
+from fsspec.implementations.local import LocalFileSystem
+
+FORMAT = 1
+
+Class = TypeVar("Class", bound=type)
+PathLike = str | os.PathLike[str]
+
+# Reading builds these classes and no others.
+_CLASSES: dict[str, Any] = {}
+
+
+def archived(name: str) -> Callable[[Class], Class]:
+    """Let a dataclass be stored. The name and the fields' names are part of the format."""
+
+    def register(cls: Class) -> Class:
+        _CLASSES[name] = cls
+        return cls
+
+    return register
+
+
+def write_archive(path: PathLike, kind: str, content: Any) -> None:
+    """Write to a path or URL. A reader sees the old file or the new one, never a part."""
+    arrays: list[np.ndarray] = []
+    index = {"kind": kind, "format": FORMAT, "content": _encode(content, arrays)}
+    buffer = io.BytesIO()
+    with ZipFile(buffer, "w") as archive:
+        archive.writestr("index.json", json.dumps(index, indent=1))
+        for number, array in enumerate(arrays):
+            with archive.open(f"{number}.npy", "w", force_zip64=True) as member:
+                np.save(member, array, allow_pickle=False)
+
+    files, final = fsspec.url_to_fs(os.fspath(path), use_listings_cache=False)
+    if not isinstance(files, LocalFileSystem):
+        files.pipe_file(final, buffer.getvalue())
+        return
+    files.makedirs(files._parent(final), exist_ok=True)
+    partial = f"{final}.{uuid4().hex[:8]}.partial"
+    try:
+        files.pipe_file(partial, buffer.getvalue())
+        os.replace(partial, final)  # noqa: PTH105
+    finally:
+        if files.exists(partial):
+            files.rm_file(partial)
+
+
+def read_archive(path: PathLike, kind: str) -> Any:
+    """The content of an archive of this kind."""
+    with fsspec.open(os.fspath(path), expand=False, use_listings_cache=False) as file:
+        try:
+            with ZipFile(file) as archive:
+                index = json.loads(archive.read("index.json"))
+                if index["kind"] != kind:
+                    raise ValueError(f"it holds a {index['kind']}")
+                if index["format"] <= FORMAT:
+                    return _decode(index["content"], archive)
+        except (BadZipFile, EOFError, KeyError, TypeError, ValueError) as error:
+            raise ValueError(
+                f"{path} is not a zsr-dask {kind}, or it is damaged ({error})."
+            ) from None
+    raise ValueError(
+        f"{path} has format {index['format']}, and this release reads up to {FORMAT}. "
+        "Upgrade zsr-dask."
+    )
+
+
+def _encode(value: Any, arrays: list[np.ndarray]) -> Any:
+    if isinstance(value, np.generic):
+        value = value.item()
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, list | tuple):
+        return [_encode(item, arrays) for item in value]
+    if isinstance(value, dict):
+        return {"map": {key: _encode(item, arrays) for key, item in value.items()}}
+    if isinstance(value, np.ndarray):
+        arrays.append(value)
+        return {"array": f"{len(arrays) - 1}.npy"}
+    for name, cls in _CLASSES.items():
+        if type(value) is cls:
+            state = {field.name: getattr(value, field.name) for field in fields(cls)}
+            return {"class": name, **_encode(state, arrays)}
+    raise ValueError(f"A {type(value).__name__} cannot be saved: files hold data, never code.")
+
+
+def _decode(value: Any, archive: ZipFile) -> Any:
+    if isinstance(value, list):
+        return tuple(_decode(item, archive) for item in value)
+    if not isinstance(value, dict):
+        return value
+    if "array" in value:
+        return np.load(io.BytesIO(archive.read(value["array"])), allow_pickle=False)
+    state = {key: _decode(item, archive) for key, item in value["map"].items()}
+    return _CLASSES[value["class"]](**state) if "class" in value else state

@@ -1,0 +1,99 @@
+"""The commands that evaluate, fit and apply a model."""
+
+from pathlib import Path
+from typing import Annotated
+
+import fsspec
+import typer
+
+from zsr_dask.cli.connect import Scheduler, Workers, connect
+from zsr_dask.cli.experiment import read_experiment
+from zsr_dask.cli.tables import print_table, print_validation
+from zsr_dask.data.export import write_predictions
+from zsr_dask.data.store import open_store
+from zsr_dask.models.estimator import load_model
+from zsr_dask.selection.grid import describe
+from zsr_dask.selection.search import search
+from zsr_dask.selection.validation import cross_validate
+
+ExperimentFile = Annotated[Path, typer.Argument(help="The experiment's TOML file.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the output if it exists.")]
+
+
+def _check_output(path: str, overwrite: bool, endings: tuple[str, ...] = ("",)) -> None:
+    """Refuse an output now that would be refused after the long work."""
+    if not path.rstrip("/").lower().endswith(endings):
+        raise ValueError(f"Cannot tell the format of {path}: end it in {' or '.join(endings)}.")
+    files, name = fsspec.url_to_fs(path)
+    if files.exists(name) and not overwrite:
+        raise FileExistsError(f"{path} already exists. Pass --overwrite, or choose another path.")
+
+
+def evaluate(
+    experiment: ExperimentFile,
+    predictions: Annotated[
+        str | None, typer.Option(help="Write the out-of-fold predictions to this .csv or .zarr.")
+    ] = None,
+    overwrite: Overwrite = False,
+    scheduler: Scheduler = None,
+    workers: Workers = None,
+) -> None:
+    """Estimate the error at unmonitored sites, by nested cross-validation."""
+    given = read_experiment(experiment)
+    if predictions:
+        _check_output(predictions, overwrite, (".csv", ".zarr"))
+    with connect(scheduler, workers) as client:
+        result = cross_validate(
+            given.model,
+            given.problem,
+            given.grid,
+            given.cv,
+            given.inner_cv,
+            client,
+            checkpoint=given.checkpoint_of("evaluate"),
+        )
+        print_validation(result)
+        if predictions:
+            write_predictions(result.predictions, predictions, overwrite=overwrite, client=client)
+
+
+def fit(
+    experiment: ExperimentFile,
+    model: Annotated[str, typer.Argument(help="Where to save the model, such as no2.zsr.")],
+    overwrite: Overwrite = False,
+    scheduler: Scheduler = None,
+    workers: Workers = None,
+) -> None:
+    """Choose the grid's best parameters, train on every station, and save the model."""
+    given = read_experiment(experiment)
+    _check_output(model, overwrite)
+    with connect(scheduler, workers) as client:
+        if given.grid:
+            checkpoint = given.checkpoint_of("fit")
+            found = search(
+                given.model, given.problem, given.grid, given.cv, client, checkpoint=checkpoint
+            )
+            print_table(found.tuning.loc[:, (found.tuning != "").any()])
+            typer.echo(f"\nChose {describe(found.best_params)}.")
+            fitted = found.best_model
+        else:
+            fitted = given.model.fit(given.problem, client=client)
+    fitted.save(model)
+    typer.echo(f"Trained on {fitted.n_rows_:,} rows and saved {model}.")
+
+
+def predict(
+    model: Annotated[str, typer.Argument(help="A model that `zsr fit` saved.")],
+    store: Annotated[str, typer.Argument(help="A store of the sites' weather and descriptions.")],
+    output: Annotated[str, typer.Argument(help="A .csv file or a .zarr folder to write.")],
+    overwrite: Overwrite = False,
+    scheduler: Scheduler = None,
+    workers: Workers = None,
+) -> None:
+    """Predict at every site and hour of a store."""
+    _check_output(output, overwrite, (".csv", ".zarr"))
+    predictions = load_model(model).predict(open_store(store))
+    with connect(scheduler, workers) as client:
+        write_predictions(predictions, output, overwrite=overwrite, client=client)
+    sites, times = predictions.shape
+    typer.echo(f"Wrote {predictions.name} at {sites:,} sites × {times:,} times to {output}.")

@@ -1,0 +1,78 @@
+"""A made-up monitoring network, for trying the package without a download."""
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from scipy.signal import lfilter
+
+from zsr_dask.data.inputs import DIMS
+
+_ZONE = "Europe/Madrid"
+_SETTINGS = {"urban": 14.0, "suburban": 6.0, "rural": 0.0}
+
+
+def synthetic_network(n_targets: int = 24, days: int = 365, seed: int = 0) -> xr.Dataset:
+    """Synthetic hourly NO2 and weather at made-up stations. None of it was measured.
+
+    NO2 follows rush hours, weekends, the season and the wind, with strengths that depend on each
+    station's traffic, elevation and setting. It also has what a model cannot know: a bias for each
+    station, regional episodes, noise, and gaps from single hours to outages of weeks.
+
+    >>> dict(synthetic_network(n_targets=3, days=2).sizes)
+    {'target': 3, 'time': 48}
+    """
+    if n_targets < 1 or days < 1:
+        raise ValueError("A network needs at least one target and one day.")
+    rng = np.random.default_rng(seed)
+    time = pd.date_range("2021-01-01", periods=24 * days, freq="h")
+    local = time.tz_localize("UTC").tz_convert(_ZONE)
+    hour, workday = local.hour.to_numpy(), local.dayofweek < 5
+    winter = np.cos(2 * np.pi * (local.dayofyear.to_numpy() - 15) / 365.25)
+    afternoon = np.cos(2 * np.pi * (hour - 15) / 24)
+    shape = (n_targets, len(time))
+
+    def drift(hours: float, rows: int = 1) -> np.ndarray:
+        """Noise of unit variance that forgets itself over some hours."""
+        memory = np.exp(-1 / hours)
+        return lfilter([np.sqrt(1 - memory**2)], [1, -memory], rng.normal(size=(rows, len(time))))
+
+    setting = rng.permutation(np.resize(np.array(list(_SETTINGS), object), n_targets))
+    built_up = np.array([_SETTINGS[kind] for kind in setting])[:, None]
+    traffic = rng.uniform(0, 30, (n_targets, 1)) + built_up
+    elevation = rng.uniform(500, 1100, (n_targets, 1))
+
+    temperature = 19 - 9 * winter + 5 * afternoon - 0.0065 * elevation + 3 * drift(72)
+    temperature += 0.6 * drift(6, n_targets)
+    east = 1 + 2 * drift(24) + 0.7 * drift(4, n_targets)
+    north = 2 * drift(24) + 0.7 * drift(4, n_targets)
+    speed = np.hypot(east, north) * (1 + 0.2 * afternoon)
+    rain = np.maximum(drift(8) + 0.3 * drift(2, n_targets) - 1.5, 0) * 4
+
+    rush = np.exp(-((hour - 8) ** 2) / 8) + np.exp(-((hour - 20) ** 2) / 12)
+    emitted = 6 + built_up + traffic * (0.5 + rush) * np.where(workday, 1, 0.6)
+    trapped = np.exp(0.3 * winter - 0.18 * speed - 0.15 * afternoon - 0.15 * rain)
+    trapped *= np.exp(-(elevation - 800) / 1500 + 0.03 * east)
+    chance = 0.05 * rng.normal(size=(n_targets, 1)) + 0.12 * drift(48) + 0.15 * drift(3, n_targets)
+    no2 = 1.5 * emitted * trapped * np.exp(chance)
+    no2[(rng.random(shape) < 0.01) | (drift(200, n_targets) > 2)] = np.nan
+    temperature[rng.random(shape) < 0.003] = np.nan
+
+    readings = {
+        "NO2": (no2, "ug m-3"),
+        "temperature": (temperature, "degC"),
+        "rain": (rain, "mm"),
+        "wind_speed": (speed, "m s-1"),
+        "wind_direction": (np.degrees(np.arctan2(-east, -north)) % 360, "degrees"),
+    }
+    return xr.Dataset(
+        {name: (DIMS, v.round(1), {"units": units}) for name, (v, units) in readings.items()}
+        | {
+            "lon": ("target", rng.uniform(-4.1, -3.3, n_targets).round(3)),
+            "lat": ("target", rng.uniform(40.1, 40.7, n_targets).round(3)),
+            "elevation": ("target", elevation[:, 0].round(), {"units": "m"}),
+            "traffic": ("target", traffic[:, 0].round(1), {"units": "1000 vehicles a day"}),
+            "setting": ("target", setting),
+        },
+        {"target": [f"synthetic-{number:03}" for number in range(n_targets)], "time": time},
+        {"title": "Synthetic network made by zsr-dask: not real measurements", "timezone": _ZONE},
+    )

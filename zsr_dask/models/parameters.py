@@ -1,0 +1,27 @@
+"""Checks of estimators' parameters."""
+
+from collections.abc import Collection
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+
+from zsr_dask.errors import unknown_name
+
+
+def check_number(name: str, value: Any, zero: bool = False) -> None:
+    """Require a finite number above zero, or at least zero."""
+    if not isinstance(value, Real) or not 0 <= float(value) < np.inf or (value == 0 and not zero):
+        kind = "of at least 0" if zero else "above 0"
+        raise ValueError(f"{name} must be a finite number {kind}, not {value!r}.")
+
+
+def check_count(name: str, value: Any, least: int) -> int:
+    if not isinstance(value, Integral) or int(value) < least:
+        raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+    return int(value)
+
+
+def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
+    if not isinstance(value, str | bool | np.bool_) or value not in choices:
+        raise unknown_name(name, value, choices)

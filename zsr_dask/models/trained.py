@@ -1,0 +1,136 @@
+"""A fit with all that it needs to predict from a raw Dataset."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import dask.array as da
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from zsr_dask.archive import archived
+from zsr_dask.cluster.threads import one_blas_thread
+from zsr_dask.data.inputs import DIMS, Inputs, as_grid, over_grid, refuse_infinities
+from zsr_dask.data.side import SideEncoder, read_side
+from zsr_dask.data.units import check_units
+from zsr_dask.errors import listing
+from zsr_dask.models.fits import Fit
+from zsr_dask.solvers.blocks import BLOCK_ROWS
+
+# Predictions in one chunk of a lazy result.
+_CHUNK_ROWS = 2**18
+
+
+@archived("Trained")
+@dataclass(frozen=True)
+class Trained:
+    """`targets` and `side` describe the training targets."""
+
+    fit: Fit
+    inputs: Inputs
+    encoder: SideEncoder
+    targets: tuple[str, ...]
+    side: np.ndarray
+    rows: int
+    dropped_rows: int
+
+    def describe(self, data: xr.Dataset | None, warn: bool = True) -> tuple[pd.Index, np.ndarray]:
+        """The labels and encoded side information of a Dataset's targets, or of training's."""
+        if data is None:
+            return pd.Index(self.targets, name="target"), self.side
+        table = read_side(data, self.inputs.side)
+        self._check_units(data, self.inputs.side)
+        side = self.encoder.encode(table, np.arange(data.sizes["target"]))
+        for name, unseen in self.encoder.unseen(table).items():
+            if warn and unseen.any():
+                warnings.warn(
+                    f"Training never saw {name} {listing(np.unique(table[name][unseen]))} (at "
+                    f"{listing(data['target'].values[unseen])}). It counts as the average of "
+                    f"{listing(self.encoder.categories[name] or ())}.",
+                    stacklevel=4,
+                )
+        return data.get_index("target"), side
+
+    def predict(self, data: xr.Dataset, warn: bool = True, lazy: bool = False) -> xr.DataArray:
+        """Predictions over (target, time): lazy for lazy features, NaN where one is missing."""
+        data = as_grid(data)
+        timezone = data.attrs.get("timezone") or self.inputs.timezone
+        inputs = replace(self.inputs, y=None, timezone=timezone)
+        inputs.check(data)
+        self._check_units(data, inputs.sources)
+        side, labels = self.describe(data, warn)[1], data["target"].values
+        predict = _Predictor(self.fit, inputs, data["time"].values)
+        columns = [over_grid(data.variables[name]) for name in inputs.sources]
+        values: Any
+        if lazy or any(variable.chunks for variable in data.variables.values()):
+            values = _lazily(predict, side, labels, columns)
+        else:
+            values = predict(side, labels, *(column.values for column in columns))
+        name = self.inputs.y
+        attrs = {"units": self.inputs.units.get(str(name)), "timezone": timezone}
+        return xr.DataArray(
+            values,
+            {dim: data[dim].variable for dim in DIMS},
+            DIMS,
+            name,
+            {key: value for key, value in attrs.items() if value},
+        )
+
+    def _check_units(self, data: xr.Dataset, names: Sequence[str]) -> None:
+        for name in names:
+            found = data.variables[name].attrs.get("units")
+            check_units(name, self.inputs.units.get(name), found and str(found), "the model")
+
+
+@dataclass(frozen=True)
+class _Predictor:
+    fit: Fit
+    inputs: Inputs
+    time: np.ndarray
+
+    def __call__(self, side: np.ndarray, labels: np.ndarray, *raw: np.ndarray) -> np.ndarray:
+        columns = dict(zip(self.inputs.sources, raw, strict=True))
+        refuse_infinities(columns, labels.tolist(), self.time)
+        m, n = len(side), len(self.time)
+        features = [np.broadcast_to(f, (m, n)) for f in self.inputs.derive(columns, self.time)]
+        predictions = np.full((m, n), np.nan)
+        together = max(1, BLOCK_ROWS // n)
+        for start in range(0, m, together):
+            for begin in range(0, n, BLOCK_ROWS):
+                tile = np.s_[start : start + together, begin : begin + BLOCK_ROWS]
+                x = np.empty((len(features), *predictions[tile].shape))
+                for row, feature in zip(x, features, strict=True):
+                    row[...] = feature[tile]
+                if (complete := ~np.isnan(x.sum(axis=0))).any():
+                    with one_blas_thread():
+                        predictions[tile][complete] = self.fit.predict(
+                            x[:, complete].T, side[tile[0]], complete.nonzero()[0]
+                        )
+        return predictions
+
+
+def _lazily(
+    predict: _Predictor, side: np.ndarray, labels: np.ndarray, columns: list[xr.Variable]
+) -> da.Array:
+    n = len(predict.time)
+    # Whole series, because a derived feature may look back in time.
+    size = max(1, _CHUNK_ROWS // n)
+    arrays = [column.chunk({"target": size, "time": -1}).data for column in columns]
+    sides, names = da.from_array(side, (size, -1)), da.from_array(labels.astype(str), size)
+    # One task holds the predictor, so that its time axis is not repeated in every other.
+    return da.map_blocks(
+        _predict,
+        da.from_array(np.array([[predict]], object), 1, name=False),
+        sides,
+        names[:, None],
+        *arrays,
+        chunks=(sides.chunks[0], (n,)),
+        meta=np.empty((0, 0)),
+        dtype=float,
+    )
+
+
+def _predict(predict: np.ndarray, side: np.ndarray, labels: np.ndarray, *raw: Any) -> np.ndarray:
+    return predict.item()(side, labels[:, 0], *raw)

@@ -1,0 +1,141 @@
+"""Training and scoring many estimators on many subsets of one set of rows."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+
+from zsr_dask.cluster.cache import BatchCache
+from zsr_dask.cluster.checkpoint import Checkpoint, digest
+from zsr_dask.cluster.passes import run_in_step
+from zsr_dask.cluster.progress import progress_bar
+from zsr_dask.data.side import SideEncoder, SideTable
+from zsr_dask.data.time_groups import TimeGroups
+from zsr_dask.models.fits import Fit, Outcome
+from zsr_dask.models.jobs import Chain, Job, run_chains
+from zsr_dask.models.learner import Learner, Route, attempt
+from zsr_dask.models.subset import Subset
+from zsr_dask.solvers.blocks import Answer, Block, Selection, join
+from zsr_dask.solvers.moments import Moments, measure
+
+logger = logging.getLogger(__name__)
+
+# Of a worker's memory, for the matrices of its tasks. Dask pauses a worker at 80%.
+_ROOM_SHARE = 0.6
+
+
+class Trainer:
+    """Making one reads the rows once, for their moments. That is also where bad rows are found."""
+
+    def __init__(
+        self,
+        cache: BatchCache,
+        side: SideTable,
+        groups: TimeGroups,
+        checkpoint: Checkpoint | None = None,
+        progress: bool = False,
+    ) -> None:
+        self._cache, self.side, self.groups = cache, side, groups
+        self._checkpoint, self._progress = checkpoint, progress
+        self._logged: set[str] = set()
+        self._moments = self._survey()
+        self.rows = int(self._moments.rows.sum())
+        self.monitored = np.unique(self._moments.targets)
+
+    def _survey(self) -> Moments:
+        numbers = range(len(self._cache.batches))
+        grouping = digest(self.groups.labels) if self._checkpoint else ""
+        keys = [f"moments-{digest(grouping, batch.targets)}" for batch in self._cache.batches]
+        answers = [self._checkpoint and self._checkpoint.get(key) for key in keys]
+        missing = [number for number in numbers if answers[number] is None]
+        handles = [self._cache.submit(survey, number) for number in missing]
+        with progress_bar("Reading", len(missing), self._progress) as advance:
+            for position, answer in self._cache.runner.completed(handles):
+                answers[missing[position]] = answer
+                if self._checkpoint:
+                    self._checkpoint.put(keys[missing[position]], answer)
+                advance(1)
+        if not any(answers):
+            raise ValueError(
+                "No row has both the output and every feature. Look for a variable that is "
+                "always missing, with data.count() or `zsr info`."
+            )
+        return Moments(*join(answer for answer in answers if answer))
+
+    def subset(
+        self, targets: np.ndarray, times: np.ndarray, encoder: SideEncoder | None = None
+    ) -> Subset:
+        """The rows of these targets at these times. Without an encoder, one is learned on them."""
+        groups = self.groups.mask(times)
+        assert groups is not None, "the time groups were not made for these times"
+        moments = self._moments.of(Selection(targets, groups))
+        encoder = encoder or SideEncoder.learn(self.side, moments.targets)
+        side = encoder.encode(self.side, moments.targets)
+        return Subset(Selection(moments.targets, groups), moments, side, encoder)
+
+    def route(self, train: Subset, learner: Learner) -> Route | Exception:
+        """How the estimator would be trained, or why it cannot be."""
+        return attempt(learner._route, train, int(_ROOM_SHARE * self._cache.runner.capacity.memory))
+
+    def fit(
+        self, requests: Sequence[tuple[Subset, Sequence[Learner]]], label: str = "Fitting"
+    ) -> list[list[Outcome]]:
+        """For each training set, the outcome of each of its estimators."""
+        outcomes: dict[tuple[Subset, int], Outcome] = {}
+
+        def record(job: Job, results: Sequence[Outcome]) -> None:
+            for learner, result in zip(job.path, results, strict=True):
+                outcomes[job.train, id(learner)] = result
+
+        chains = []
+        for train, learners in requests:
+            paths: dict[Route, list[Learner]] = defaultdict(list)
+            for learner in sorted(learners, key=lambda learner: learner._complexity()):
+                if isinstance(route := self.route(train, learner), Exception):
+                    outcomes[train, id(learner)] = route
+                else:
+                    paths[route].append(learner)
+            for route, path in paths.items():
+                self._log(route)
+                parts = [tuple(path)] if route.together else [(learner,) for learner in path]
+                jobs, before = [Job(train, route, part) for part in parts], []
+                while jobs and (stored := self._stored(jobs[0])):
+                    record(jobs.pop(0), before := list(stored))
+                if jobs:
+                    chains.append(Chain(jobs, before))
+
+        total = sum(len(job.path) for chain in chains for job in chain.jobs)
+        with progress_bar(label, total, self._progress) as advance:
+
+            def finished(job: Job, results: list[Outcome]) -> None:
+                record(job, results)
+                if self._checkpoint and all(isinstance(result, Fit) for result in results):
+                    self._checkpoint.put(_key(job), results)
+                advance(len(results))
+
+            run_chains(self._cache, chains, finished)
+        return [[outcomes[train, id(one)] for one in learners] for train, learners in requests]
+
+    def squared_errors(self, trials: Sequence[tuple[Subset, Fit]]) -> list[np.ndarray]:
+        """For each test set and fit, every test target's sum of squared errors."""
+        programs = [(test.selection, fit.squared_errors(test)) for test, fit in trials]
+        return run_in_step(self._cache, programs)
+
+    def _stored(self, job: Job) -> Sequence[Outcome] | None:
+        return self._checkpoint.get(_key(job)) if self._checkpoint else None
+
+    def _log(self, route: Route) -> None:
+        if (message := f"Using the {route.solver} solver: {route.why}.") not in self._logged:
+            self._logged.add(message)
+            logger.info(message)
+
+
+def survey(blocks: Sequence[Block]) -> Answer:
+    return measure(blocks) if blocks else ()
+
+
+def _key(job: Job) -> str:
+    selection = job.train.selection
+    settings = [learner._identity() for learner in job.path]
+    return f"fit-{digest(selection.targets, selection.groups, settings)}"

@@ -1,0 +1,82 @@
+"""Choosing parameters on zero-shot folds, and refitting on everything."""
+
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from distributed import Client
+
+from zsr_dask.archive import PathLike
+from zsr_dask.cluster.runner import open_runner
+from zsr_dask.data.problem import Problem
+from zsr_dask.models.estimator import Estimator
+from zsr_dask.selection.folds import Fold, Splitter, ZeroShotKFold, check_splitter
+from zsr_dask.selection.grid import Grid, GridSpec, describe
+from zsr_dask.selection.study import Plan, run_study
+
+
+@dataclass(frozen=True, repr=False)
+class SearchResult:
+    """What `search` found.
+
+    Attributes
+    ----------
+    best_model : the chosen grid point, refitted on everything
+    best_params : dict
+    on_edge : list of the parameters whose best value is at an end of the grid
+    tuning : DataFrame with a row per grid point: its mean scores, or the `error` that it raised
+    """
+
+    best_model: Estimator
+    best_params: dict[str, Any]
+    on_edge: list[str]
+    tuning: pd.DataFrame
+
+    def __repr__(self) -> str:
+        return f"Best: {describe(self.best_params)}\n{self.tuning}"
+
+
+def search(
+    model: Estimator,
+    problem: Problem,
+    grid: GridSpec = None,
+    cv: Splitter | None = None,
+    client: Client | None = None,
+    *,
+    checkpoint: PathLike | None = None,
+    progress: bool = True,
+) -> SearchResult:
+    """Choose the grid point with the lowest MSE on zero-shot folds, and refit it on everything.
+
+    Ties go to the simpler model. The winner's score is optimistic, since it was chosen for it:
+    `cross_validate` gives the honest figure.
+
+    Parameters
+    ----------
+    grid : dict of lists, or a list of those
+    cv : folds; by default `ZeroShotKFold(3)`, or 2 folds for two targets
+    client : the cluster; by default the current client, or else this process
+    checkpoint : a folder or s3:// URL that keeps finished work, so that the call can resume
+    progress : whether to show progress bars
+    """
+    points = Grid(model, grid)
+    check_splitter("cv", cv)
+
+    def planner(targets: np.ndarray) -> list[Plan]:
+        times, nothing = np.arange(len(problem.time)), np.arange(0)
+        folds = (cv or ZeroShotKFold()._inner(len(targets)))._split(problem, targets, times)
+        everything = Fold(np.arange(len(problem.targets)), times, nothing, nothing)
+        return [Plan("the search", everything, folds)]
+
+    with open_runner(client) as runner:
+        (finding,) = run_study(problem, points, planner, runner, checkpoint, progress)
+    best = points.points[finding.point]
+    if on_edge := points.edges(finding.point):
+        warnings.warn(
+            f"The best {describe({name: best[name] for name in on_edge})} is on the grid's edge. "
+            "A wider grid may do better.",
+            stacklevel=2,
+        )
+    return SearchResult(finding.model, best, on_edge, finding.tuning)

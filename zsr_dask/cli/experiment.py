@@ -2,11 +2,12 @@
 
 import tomllib
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from inspect import Parameter, signature
 from pathlib import Path
 from typing import Any
 
+from zsr_dask.cluster.checkpoint import digest
 from zsr_dask.data.features import Calendar, Wind
 from zsr_dask.data.problem import Problem
 from zsr_dask.data.store import open_store
@@ -37,10 +38,14 @@ class Experiment:
         return self.checkpoint and f"{self.checkpoint}/{command}"
 
 
-def read_experiment(path: Path) -> Experiment:
-    """Read and check an experiment. Its paths are relative to the file."""
+def read_experiment(path: Path, checkpoints: str | None = None) -> Experiment:
+    """Read and check an experiment. Its paths are relative to the file.
+
+    With `checkpoints`, its checkpoint is a subfolder that no other settings or data would name.
+    """
     try:
-        return _experiment(tomllib.loads(path.read_text(encoding="utf-8-sig")), path.parent)
+        document = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        given = _experiment(document, path.parent)
     except tomllib.TOMLDecodeError as error:
         raise ValueError(
             f"{path} is not valid TOML: {error}. Put text in straight quotes, and write paths "
@@ -50,6 +55,11 @@ def read_experiment(path: Path) -> Experiment:
         raise ValueError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except (TypeError, ValueError) as error:
         raise ValueError(f"{path}: {error}") from None
+    if not checkpoints:
+        return given
+    # The name of a stored array covers the store's version.
+    arrays = sorted(array.data.name for array in given.problem.data.values() if array.chunks)
+    return replace(given, checkpoint=f"{checkpoints.rstrip('/')}/{digest(document, arrays)}")
 
 
 def _experiment(document: dict[str, Any], folder: Path) -> Experiment:

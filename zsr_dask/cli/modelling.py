@@ -18,6 +18,10 @@ from zsr_dask.selection.validation import cross_validate
 
 ExperimentFile = Annotated[Path, typer.Argument(help="The experiment's TOML file.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the output if it exists.")]
+Checkpoints = Annotated[
+    str | None,
+    typer.Option(help="Keep checkpoints under this folder: one for each experiment and its data."),
+]
 
 
 def _check_output(path: str, overwrite: bool, endings: tuple[str, ...] = ("",)) -> None:
@@ -35,11 +39,12 @@ def evaluate(
         str | None, typer.Option(help="Write the out-of-fold predictions to this .csv or .zarr.")
     ] = None,
     overwrite: Overwrite = False,
+    checkpoints: Checkpoints = None,
     scheduler: Scheduler = None,
     workers: Workers = None,
 ) -> None:
     """Estimate the error at unmonitored sites, by nested cross-validation."""
-    given = read_experiment(experiment)
+    given = read_experiment(experiment, checkpoints)
     if predictions:
         _check_output(predictions, overwrite, (".csv", ".zarr"))
     with connect(scheduler, workers) as client:
@@ -61,11 +66,12 @@ def fit(
     experiment: ExperimentFile,
     model: Annotated[str, typer.Argument(help="Where to save the model, such as no2.zsr.")],
     overwrite: Overwrite = False,
+    checkpoints: Checkpoints = None,
     scheduler: Scheduler = None,
     workers: Workers = None,
 ) -> None:
     """Choose the grid's best parameters, train on every station, and save the model."""
-    given = read_experiment(experiment)
+    given = read_experiment(experiment, checkpoints)
     _check_output(model, overwrite)
     with connect(scheduler, workers) as client:
         if given.grid:

@@ -5,6 +5,8 @@ import pytest
 from distributed import Client, LocalCluster
 from hypothesis import HealthCheck, settings
 
+import zsr_dask as zsr
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
 )
@@ -34,3 +36,16 @@ def client():
         Client(cluster, set_as_default=False) as client,
     ):
         yield client
+
+
+@pytest.fixture(scope="session")
+def small_network():
+    """Nine stations for twelve weeks, in memory. Copy it before changing it."""
+    return zsr.synthetic_network(n_targets=9, days=84)
+
+
+@pytest.fixture(scope="session")
+def small_store(small_network, tmp_path_factory):
+    path = tmp_path_factory.mktemp("small") / "network.zarr"
+    zsr.write_store(small_network, path)
+    return path

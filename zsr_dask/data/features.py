@@ -113,8 +113,8 @@ class Calendar(Feature):
         # Both cycles take few distinct values, so each is worked out once.
         (hour_codes, hours), (day_codes, dates) = pd.factorize(seconds), pd.factorize(days)
         dates = pd.DatetimeIndex(dates.astype("M8[D]"))
-        hour, day = 2 * np.pi * hours / 86400, 2 * np.pi * dates.dayofyear.to_numpy() / 365.25
-        by_day = [np.sin(day), np.cos(day), (dates.dayofweek >= 5).astype(float)]
+        hour, day = 2 * np.pi * hours / 86400, 2 * np.pi * dates.day_of_year.to_numpy() / 365.25
+        by_day = [np.sin(day), np.cos(day), (dates.day_of_week >= 5).astype(float)]
         return [np.sin(hour)[hour_codes], np.cos(hour)[hour_codes], *(v[day_codes] for v in by_day)]
 
 

@@ -26,8 +26,8 @@ def synthetic_network(n_targets: int = 24, days: int = 365, seed: int = 0) -> xr
     rng = np.random.default_rng(seed)
     time = pd.date_range("2021-01-01", periods=24 * days, freq="h")
     local = time.tz_localize("UTC").tz_convert(_ZONE)
-    hour, workday = local.hour.to_numpy(), local.dayofweek < 5
-    winter = np.cos(2 * np.pi * (local.dayofyear.to_numpy() - 15) / 365.25)
+    hour, workday = local.hour.to_numpy(), local.day_of_week < 5
+    winter = np.cos(2 * np.pi * (local.day_of_year.to_numpy() - 15) / 365.25)
     afternoon = np.cos(2 * np.pi * (hour - 15) / 24)
     shape = (n_targets, len(time))
 

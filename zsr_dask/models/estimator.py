@@ -24,7 +24,7 @@ from zsr_dask.data.inputs import Inputs
 from zsr_dask.data.loading import problem_batches
 from zsr_dask.data.problem import Problem, column_names
 from zsr_dask.data.time_groups import TimeGroups
-from zsr_dask.errors import listing
+from zsr_dask.errors import listing, unknown_name
 from zsr_dask.models.fits import Fit
 from zsr_dask.models.learner import Learner
 from zsr_dask.models.parameters import check_count
@@ -152,7 +152,8 @@ class Estimator(RegressorMixin, BaseEstimator, Learner):
         if isinstance(X, xr.Dataset):
             return trained.predict(X)
         features = trained.inputs.feature_names
-        if isinstance(X, pd.DataFrame) and not hasattr(self, "feature_names_in_"):
+        named = isinstance(X, pd.DataFrame) and X.columns.inferred_type == "string"
+        if named and not hasattr(self, "feature_names_in_"):
             X = _in_order(X, features + trained.encoder.names)
         X = validate_data(self, X, dtype=np.float64, reset=False)
         side, targets = np.unique(X[:, len(features) :], axis=0, return_inverse=True)
@@ -227,5 +228,8 @@ def _check_weights(sample_weight: Any, rows: int) -> np.ndarray:
 
 
 def _in_order(frame: pd.DataFrame, names: list[str]) -> Any:
-    """Named columns are never taken by position, if the names are the model's."""
-    return frame[names].to_numpy() if set(names) <= set(frame.columns) else frame
+    """Named columns are never taken by position."""
+    for name in names:
+        if name not in frame.columns:
+            raise unknown_name("column", name, frame.columns)
+    return frame[names].to_numpy()

@@ -78,11 +78,13 @@ def factorise(hessian: np.ndarray, penalty: float = 1.0) -> tuple[np.ndarray, bo
     """The Cholesky factor of a Hessian plus that of the norm, for `cho_solve`."""
     diagonal = hessian.diagonal() + penalty * (np.arange(len(hessian)) > 0)
     # Rounding can make a nearly singular matrix indefinite; a slightly larger diagonal cures it.
-    for jitter in (0, *np.logspace(-15, -3, 7)):
+    for jitter in (0, *np.logspace(-15, -3, 7)) if np.isfinite(diagonal).all() else ():
         matrix = hessian.copy()
         np.fill_diagonal(matrix, diagonal * (1 + jitter))
         try:
             return cho_factor(matrix.T, lower=True, overwrite_a=True, check_finite=False)
         except LinAlgError:
             continue
-    raise ValueError("The features are too badly scaled to solve for. Use standardize=True.")
+    raise ValueError(
+        "The problem is too badly scaled. Use standardize=True, and a smaller C or side_scale."
+    )

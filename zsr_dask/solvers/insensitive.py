@@ -20,6 +20,7 @@ from zsr_dask.solvers.moments import Moments
 from zsr_dask.solvers.objective import Certificate, Settings, Solution
 from zsr_dask.solvers.ridge import Ridge
 
+_FEW_ROWS = 5000
 _NEWTON_STEPS, _ROUNDS = 25, 40
 
 
@@ -55,7 +56,7 @@ class InsensitiveSolver:
 
     def solve(self, start: np.ndarray | None = None) -> Program[Solution]:
         """Solve from `start`, the solution at a nearby C, or else from a ridge fit."""
-        if self._rows <= max(3 * self._working_rows, 4 * len(self._moments.rows), 5000):
+        if self._rows <= max(3 * self._working_rows, 4 * len(self._moments.rows), _FEW_ROWS):
             return (yield Query(partial(working_set.all_rows, self._scaling), self._interior()))
         if (near := (yield from self._approach(start))) is not None:
             yield from self._finish(near)
@@ -106,7 +107,8 @@ class InsensitiveSolver:
             trial = yield Query(partial(scan, rounds), self._interior())
             certificate.bound = max(certificate.bound, trial.objective - trial.gap)
             yield from self._evaluate(trial.coef, self._sharp)
-            if certificate.met():
+            # If the working set's own gap is what remains, more rows cannot help.
+            if certificate.met() or (not trial.converged and trial.gap > certificate.gap / 2):
                 return
             step = trial.coef - best
             best = best + step * (yield from self._line_search(best, step, self._sharp))

@@ -1,0 +1,109 @@
+import subprocess
+import sys
+
+import numpy as np
+import pandas as pd
+import pytest
+import xarray as xr
+from typer.testing import CliRunner
+
+import zsr_dask as zsr
+from tests.networks import no2_problem
+from zsr_dask.cli import app
+from zsr_dask.cli.experiment import read_experiment
+
+EXPERIMENT = """\
+store = "{store}"
+y = "NO2"
+side = ["traffic", "elevation", "setting"]
+features = [
+    "temperature",
+    "rain",
+    {{ type = "Wind", speed = "wind_speed", direction = "wind_direction" }},
+    {{ type = "Calendar" }},
+]
+
+[model]
+loss = "squared"
+
+[grid]
+C = [0.001, 1]
+
+[cv]
+seed = 2
+"""
+API = {
+    "model": zsr.DSIL(loss="squared"),
+    "grid": {"C": [0.001, 1]},
+    "cv": zsr.ZeroShotKFold(seed=2),
+}
+
+
+@pytest.fixture
+def experiment(small_store, tmp_path):
+    (path := tmp_path / "no2.toml").write_text(EXPERIMENT.format(store=small_store.as_posix()))
+    return path
+
+
+@pytest.fixture
+def command(client):
+    def run(*words):
+        words = [*map(str, words), "--scheduler", client.scheduler.address]
+        return CliRunner().invoke(app, words, catch_exceptions=False).stdout
+
+    return run
+
+
+def test_evaluate_gives_the_apis_score_and_predictions(
+    command, experiment, small_network, tmp_path
+):
+    printed = command("evaluate", experiment, "--predictions", tmp_path / "folds.zarr")
+    expected = zsr.cross_validate(problem=no2_problem(small_network), **API)
+    assert f"{expected.relative_mse:.1f}%" in printed
+    written = xr.open_zarr(tmp_path / "folds.zarr", consolidated=False)
+    np.testing.assert_allclose(written.NO2, expected.predictions)
+
+
+def test_fit_then_predict(command, experiment, small_network, tmp_path):
+    zsr.write_store(sites := small_network.isel(target=[2]).drop_vars("NO2"), tmp_path / "new.zarr")
+    assert "Chose C=" in command("fit", experiment, tmp_path / "no2.zsr")
+    command("predict", tmp_path / "no2.zsr", tmp_path / "new.zarr", tmp_path / "new.csv")
+    expected = zsr.search(problem=no2_problem(small_network), **API).best_model.predict(sites)
+    np.testing.assert_allclose(pd.read_csv(tmp_path / "new.csv").NO2, expected[0])
+    with pytest.raises(FileExistsError, match="--overwrite"):
+        command("fit", experiment, tmp_path / "no2.zsr")
+
+
+def test_an_experiment_as_windows_saves_it(experiment):
+    text = experiment.read_text().replace("[model]", "[Model]").replace("C = ", "c = ")
+    experiment.write_text(text.replace('"Wind"', '"wind"'), encoding="utf-8-sig", newline="\r\n")
+    given = read_experiment(experiment)
+    assert (given.model.loss, given.grid, given.cv) == ("squared", API["grid"], API["cv"])
+    assert "wind_speed_u" in given.problem.feature_names
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("features =", "feature =", "Did you mean 'features'"),
+        ('y = "NO2"', "", "y is missing"),
+        ('y = "NO2"', "y = NO2", "not valid TOML.*line 2"),
+        ('"rain"', '"rian"', "Did you mean 'rain'"),
+        ('speed = "wind_speed", ', "", "Wind needs a value for speed"),
+        ("loss =", "los =", "Did you mean 'loss'"),
+        ("[0.001, 1]", '["0.001"]', "C must be a finite number"),
+        ("seed = 2", "n_splits = 1", "at least 2"),
+    ],
+)
+def test_a_bad_experiment_is_explained(experiment, old, new, message):
+    experiment.write_text(experiment.read_text().replace(old, new))
+    with pytest.raises(ValueError, match=f"no2.toml.*{message}"):
+        read_experiment(experiment)
+
+
+def test_bad_input_exits_with_2_and_no_traceback(tmp_path):
+    words = [sys.executable, "-m", "zsr_dask", "evaluate", tmp_path / "absent.toml"]
+    run = subprocess.run(words, capture_output=True, text=True)
+    assert run.returncode == 2
+    assert "absent.toml" in run.stderr
+    assert "Traceback" not in run.stderr

@@ -1,0 +1,99 @@
+import logging
+from concurrent.futures import ThreadPoolExecutor
+from threading import Barrier
+
+import dask
+import numpy as np
+import pandas as pd
+import pytest
+from distributed.protocol.pickle import dumps
+from threadpoolctl import threadpool_info, threadpool_limits
+
+import zsr_dask as zsr
+from tests.networks import no2_problem
+from zsr_dask.cluster import memory
+from zsr_dask.cluster.runner import open_runner
+from zsr_dask.cluster.threads import one_blas_thread
+from zsr_dask.data.loading import _Loader
+
+
+def test_spreading_is_chosen_logged_and_gives_the_same_fit(small_store, client, caplog):
+    problem = no2_problem(zsr.open_store(small_store))
+    with caplog.at_level(logging.INFO, "zsr_dask"):
+        whole = zsr.DSIL().fit(problem, client=client)
+        assert "a whole fit in each task" in caplog.text
+        with dask.config.set({"zsr.cache-limit": 0}):
+            spread = zsr.DSIL().fit(problem, client=client)
+        assert "Spreading each fit" in caplog.text
+    pd.testing.assert_frame_equal(whole.coef_, spread.coef_, rtol=1e-12)
+
+
+def test_one_reading_of_a_batch_serves_every_fold_and_path(small_store, monkeypatch):
+    loads, load = [], _Loader.__call__
+    monkeypatch.setattr(_Loader, "__call__", lambda self: loads.append(1) or load(self))
+
+    def count(grid, cache):
+        loads.clear()
+        with dask.config.set({"zsr.cache-limit": cache}):
+            zsr.search(zsr.DSIL(), no2_problem(zsr.open_store(small_store)), grid)
+        return len(loads)
+
+    assert count({"C": [0.01, 1]}, "1GB") == 5
+    assert count({"side_scale": [0.5, 0.7, 1, 1.5, 2, 3]}, 0) < 2 * count(None, 0)
+
+
+def test_no_rows_travel_in_tasks_or_to_the_client(client, tmp_path, monkeypatch):
+    data = zsr.synthetic_network(6, 1500)
+    zsr.write_store(data, tmp_path / "long.zarr")
+    sizes, submit, gather = [], client.submit, client.gather
+
+    def measured(value):
+        sizes.append(len(dumps(value)))
+        return value
+
+    monkeypatch.setattr(client, "submit", lambda *a, **k: submit(*measured(a), **k))
+    monkeypatch.setattr(client, "gather", lambda *a, **k: measured(gather(*a, **k)))
+    with dask.config.set({"zsr.cache-limit": 0}):
+        zsr.search(zsr.DSIL(), no2_problem(zsr.open_store(tmp_path / "long.zarr")), client=client)
+    assert max(sizes) < data.NO2[0].nbytes / 2
+
+
+def test_the_current_client_is_the_default(client):
+    with open_runner(None) as runner:
+        assert runner.capacity.workers == 1
+    with client.as_current(), open_runner(None) as runner:
+        assert runner.capacity.workers == 2
+
+
+def blas_threads():
+    return {pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"}
+
+
+def test_blas_has_one_thread_until_the_last_task_ends():
+    with threadpool_limits(2):
+        first, second = one_blas_thread(), one_blas_thread()
+        first.__enter__(), second.__enter__()
+        first.__exit__(None, None, None)
+        assert blas_threads() == {1}
+        second.__exit__(None, None, None)
+        assert blas_threads() == {2}
+
+
+def test_large_matrices_wait_for_room():
+    pair = Barrier(2, timeout=60)
+
+    def hold(_):
+        with memory.reserve(40, room=100):
+            pair.wait()
+            return memory._reserved
+
+    with ThreadPoolExecutor(6) as pool:
+        assert max(pool.map(hold, range(6))) == 80
+
+
+@pytest.mark.parametrize("model", [zsr.DSIL(), zsr.DSIL(loss="squared", solver="gram")], ids=repr)
+def test_inputs_are_never_written_to(small_network, model):
+    data = small_network.isel(time=slice(100)).copy(deep=True)
+    for variable in data.data_vars.values():
+        variable.values.flags.writeable = False
+    assert np.isfinite(model.fit(no2_problem(data)).predict(data)).any()

@@ -1,0 +1,26 @@
+import numpy as np
+import pandas as pd
+import pytest
+
+import zsr_dask as zsr
+
+
+@pytest.mark.parametrize(
+    "direction", [[0, 90, 225, np.nan, np.nan], ["n", "E", " SW", "calm", None]]
+)
+def test_wind_components_point_where_it_blows(direction):
+    columns = {"speed": np.array([2, 2, 2, 0, 2.0]), "from": np.array(direction)}
+    _, u, v = zsr.Wind("speed", "from").derive(columns, pd.RangeIndex(5))
+    np.testing.assert_allclose(u, [0, -2, 2**0.5, 0, np.nan], atol=1e-6)
+    np.testing.assert_allclose(v, [-2, 0, 2**0.5, 0, np.nan], atol=1e-6)
+
+
+@pytest.mark.parametrize("zone", ["Europe/Madrid", "Asia/Kolkata", "America/Denver"])
+def test_calendar_follows_the_local_clock_through_its_changes(zone):
+    time = pd.date_range("1969-12-01", "2021-12-31", freq="173h", tz="UTC")
+    local = time.tz_convert(zone)
+    hour = 2 * np.pi * (local.hour + local.minute / 60) / 24
+    day = 2 * np.pi * local.day_of_year / 365.25
+    expected = [np.sin(hour), np.cos(hour), np.sin(day), np.cos(day), local.day_of_week >= 5]
+    np.testing.assert_allclose(zsr.Calendar().derive({}, local), expected, atol=1e-12)
+    np.testing.assert_allclose(zsr.Calendar(zone).derive({}, time), expected, atol=1e-12)

@@ -1,0 +1,34 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import zsr_dask as zsr
+
+
+@pytest.fixture(scope="module")
+def example(real_data, tmp_path_factory):
+    """The folder in which the example has run, and what it printed."""
+    folder, script = tmp_path_factory.mktemp("beijing"), Path(__file__).parents[1] / "examples"
+    command = [sys.executable, script / "beijing.py", real_data / "beijing"]
+    return folder, subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True)
+
+
+def test_the_example_leaves_a_model_with_skill(example):
+    folder, run = example
+    assert "Relative MSE" in run.stdout
+    data = zsr.open_store(folder / "beijing.zarr")
+    error = zsr.load_model(folder / "no2.zsr").predict(data) - data.NO2
+    assert error.size == 420_768
+    assert (error**2).mean() < 0.7 * data.NO2.var()
+
+
+def test_tuning_side_scale_reaches_the_reference(example):
+    features = ["TEMP", "PRES", "DEWP", "RAIN", zsr.Wind("WSPM", "wd"), zsr.Calendar()]
+    data = zsr.open_store(example[0] / "beijing.zarr").sortby("target")
+    problem = zsr.Problem(data, "NO2", features, ["lon", "lat", "setting"])
+    grid = {"C": np.logspace(-3, 3, 7), "side_scale": [0, 0.01, 0.03, 0.1, 0.3, 1]}
+    cv = zsr.PredefinedFolds(np.arange(12) % 3, np.arange(35_064) // 168 % 3)
+    assert zsr.cross_validate(zsr.DSIL(loss="squared"), problem, grid, cv).relative_mse <= 64

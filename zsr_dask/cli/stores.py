@@ -61,7 +61,7 @@ def ingest(
     variables: Annotated[Several, _layout("Variables to keep: NAME or OLD=NEW.")] = None,
     variable: Annotated[Text, _layout("Long: the column naming the variable.")] = None,
     value: Annotated[Text, _layout("Long: the column of readings.")] = None,
-    wide: Annotated[Text, _layout("A column per station: their variable.")] = None,
+    wide: Annotated[Text, _layout("A column per station: their variable, or its column.")] = None,
     hours: Annotated[Several, _layout("A row per day: the hour columns, such as 'H??'.")] = None,
     units: Annotated[Several, _values("VARIABLE=UNITS, or the column of units.")] = None,
     missing: Annotated[Several, _values("A number or word that marks a gap. Repeatable.")] = None,

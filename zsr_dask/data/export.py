@@ -18,7 +18,7 @@ from distributed import Client
 from zsr_dask.cluster.runner import Runner, current_client, open_runner
 from zsr_dask.data.store.batches import submit_batches
 from zsr_dask.data.store.reading import SPAN, is_plain
-from zsr_dask.data.store.repository import locate
+from zsr_dask.data.store.repository import is_remote, locate
 from zsr_dask.data.store.snapshot import FORMAT, unseen
 
 _CSV_ROWS = 2**20
@@ -83,7 +83,13 @@ def write_predictions(
                 _write_zarr(data, location + suffix, runner)
             if files.exists(final):
                 files.rm(final, recursive=True)
-        files.mv(final + suffix, final, recursive=kind == "zarr")
+        if kind == "zarr" and is_remote(location):
+            # Object by object: some servers list folders as empty objects, but cannot copy them.
+            found = files.find(final + suffix, detail=True)
+            parts = [name for name in found if found[name]["size"]]
+            files.copy(parts, [final + name.removeprefix(final + suffix) for name in parts])
+        else:
+            files.mv(final + suffix, final)
     finally:
         with suppress(FileNotFoundError):
             files.rm(final + suffix, recursive=True)

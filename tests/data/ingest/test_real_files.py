@@ -1,9 +1,12 @@
-"""Files as agencies published them, read by the recipes in docs/ingest.md."""
+"""Files as agencies published them."""
+
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 
+import zsr_dask as zsr
 from zsr_dask.data.ingest import ingest
 from zsr_dask.data.store import open_store
 
@@ -78,6 +81,20 @@ def test_published_values_come_back(real_data, tmp_path, name):
         found = data[variable].sel(target=other[0] if other else station, time=pd.Timestamp(time))
         np.testing.assert_equal(float(found), value)
     assert summary.warnings == []
+
+
+def test_the_recipes_in_the_docs(real_data, tmp_path):
+    page = (Path(__file__).parents[3] / "docs/ingest.md").read_text()
+    recipes = page.partition("## Recipes")[2].split("```")[1].split("\n# ")[1:]
+    stores = [tmp_path / name for name in AGENCIES]
+    for recipe, store in zip(recipes, stores, strict=True):
+        exec(f"# {recipe}", {"zsr": zsr, "files": real_data / "formats" / store.name, "store": store})
+    defra, _, _, epa, madrid, buoy, embassy, _ = map(open_store, stores)
+    assert defra["Nitrogen dioxide"].sel(time="2019-01-01 23:00") == 16.92322
+    assert madrid.NOx.sel(target="8", time="2019-03-07 09:00") == 202
+    assert embassy["PM2.5"].sel(time="2016-12-31 16:00") == 505
+    units = defra["Nitric oxide"].units, epa["PM2.5"].units, buoy.atmp.units, buoy.latitude.units
+    assert units == ("ugm-3", "ug/m3 LC", "degree_C", "degrees_north")
 
 
 def test_beijing_matches_pandas(real_data, tmp_path):

@@ -47,7 +47,8 @@ def time_axis(new: np.ndarray, stored: np.ndarray, step: int | None, zone: str) 
         if np.isin(stamps, days).all():
             return days
     if finest % HOUR and finest != step and np.mean(gaps == finest) < 0.25:
-        usual = min(usual_step(stamps) or HOUR, HOUR)
+        usual = usual_step(stamps) or HOUR
+        usual = HOUR if HOUR % usual else usual
         phases, counts = np.unique((stored if len(stored) else new) % usual, return_counts=True)
         strays = new[new % usual != phases[counts.argmax()]]
         raise StrayStampError(

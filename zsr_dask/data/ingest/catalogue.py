@@ -50,7 +50,7 @@ def catalogue(
         )
 
     side = _side(files, sites, listed, [t for t in pieces if t], stations, base, options, tally)
-    text = _text_columns(files)
+    text = _text_columns(files, base)
     described = {fold(name) for name in [*side.data_vars, *(base.side.data_vars if base else ())]}
     names = [
         n for n in dict.fromkeys(n for part in spelt.values() for n in part) if fold(n) not in text
@@ -85,9 +85,10 @@ def _known(name: str, names: list[str], variables: Spellings) -> str:
     return variables.of(name)
 
 
-def _text_columns(files: list[Staged]) -> dict[str, tuple[str, str]]:
+def _text_columns(files: list[Staged], base: Snapshot | None) -> dict[str, tuple[str, str]]:
     """The columns with text and never a number. A column with both is an error."""
     numeric = {fold(name) for file in files for name in file.found.numeric}
+    numeric |= {fold(name) for name in base.series} if base else set()
     text: dict[str, tuple[str, str]] = {}
     for name, message in (item for file in files for item in file.found.text.items()):
         if fold(name) in numeric:
@@ -158,4 +159,4 @@ def _side(
     # A line of the site table with one cell, and no readings to its name, is a note.
     described = {fact.target for fact in facts} if tabled else set(listed)
     targets = sorted({*read, *described})
-    return side_information(facts, targets, base.side if base else None, tally)
+    return side_information(facts, targets, base.side if base else None, tally, options.dayfirst)

@@ -8,8 +8,8 @@ from zsr_dask.data.ingest.options import Options
 from zsr_dask.data.ingest.sheet import Sheet, fold, split_units
 from zsr_dask.errors import listing
 
-_UNITS = re.compile(r"(.*[ _.])?(units?|uom)|units? ?_?of ?_?measure(ment)?")
-FLAG_NAME = re.compile(r"(.*[ _.])?(validity|valid|flags?|qc|qc name|qa)")
+_UNITS = re.compile(r"(?:(.*)[ _.])?(?:units?|uom)|units?[ _]?of[ _]?measure(?:ment)?")
+_FLAGS = re.compile(r"(.*[ _.])?(validity|valid|flags?|qc|qc name|qa)")
 
 
 @dataclass(frozen=True)
@@ -34,49 +34,57 @@ def storable(name: str) -> str:
 def assign(sheet: Sheet, options: Options, time: list[int]) -> Columns:
     target = [sheet.column(name) for name in options.target_columns]
     variable = sheet.column(options.variable) if options.variable else None
-    flags = _matching(sheet, options.flag)
-    named = [column for column, name in enumerate(sheet.names) if name]
-    if options.unit_column:
-        units = _matching(sheet, [options.unit_column])
-    else:
-        units = [column for column in named if _UNITS.fullmatch(fold(sheet.names[column]))]
+    if options.wide and sheet.find(options.wide) not in time:
+        variable = sheet.find(options.wide)
+    flags, units = _matching(sheet, options.flag), _unit_columns(sheet, options)
     side = [column for name in options.side if (column := sheet.find(name)) is not None]
     side = list(dict.fromkeys(side + sheet.side))
     taken = {*time, *target, variable, *flags, *units, *side}
-    free = [column for column in named if column not in taken]
-    hours = {column: _hour(sheet, column) for column in _matching(sheet, options.hours)}
-    hours = {column: hour for column, hour in hours.items() if column not in taken}
+    free = [column for column, name in enumerate(sheet.names) if name and column not in taken]
+    hours = {c: _hour(sheet, c) for c in _matching(sheet, options.hours) if c not in taken}
+    flag_like = [column for column in free if _FLAGS.fullmatch(fold(sheet.names[column]))]
+    if hours and len(free) >= 2 * len(hours):
+        flag_like += [column + 1 for column in hours if column + 1 in set(free) - set(hours)]
 
-    if options.value:
-        values = {sheet.column(options.value): ""}
-    elif hours:
-        values = dict.fromkeys(hours, "")
-    elif options.variables and not options.wide:
-        found = {sheet.find(old): new for old, new in options.variables.items()}
-        values = {column: storable(new) for column, new in found.items() if column is not None}
+    spell = (lambda name: split_units(name)[0]) if options.wide else storable
+    if options.value or hours:
+        values = dict.fromkeys([sheet.column(options.value)] if options.value else hours, "")
+        owners = set(values)
     else:
-        name = (lambda text: split_units(text)[0]) if options.wide else storable
-        values = {column: name(sheet.names[column]) for column in free}
+        chosen = {column: sheet.names[column] for column in free}
+        if options.variables and variable is None:
+            found = {sheet.find(old): new for old, new in options.variables.items()}
+            chosen = {column: new for column, new in found.items() if column is not None}
+        values = {column: spell(name) for column, name in chosen.items()}
+        # A flag or a unit may belong to a column that was not asked for, but not to a status.
+        owners = {c for c in free if c not in flag_like and fold(sheet.names[c]) != "status"}
     if not values:
         asked = f"none of {listing(options.variables)}" if options.variables else "no readings"
-        raise ValueError(f"{sheet.source} has {asked}. Its columns are {listing(sheet.names, 30)}.")
+        names = listing(filter(None, sheet.names), 30)
+        raise ValueError(f"{sheet.source} has {asked}. Its columns are {names}.")
 
-    owners = sorted({*free, *values}) if not (options.value or hours) else sorted(values)
+    ordered = sorted(owners or values)
+    one_unit = bool(options.value or hours or options.wide or options.unit_column)
     return Columns(
         target=target,
         variable=variable,
         values=values,
         hours=hours,
-        flag_of=_beside(sheet, owners, flags, whole_row=True),
-        unit_of=_beside(
-            sheet, owners, units, whole_row=len(values) == 1 or bool(hours or options.wide)
-        ),
+        flag_of=_beside(sheet, ordered, flags, whole_row=True),
+        unit_of=_beside(sheet, ordered, units, whole_row=one_unit),
         side=side,
         unnamed=[column for column, name in enumerate(sheet.names) if not name],
-        unused_flags=[]
-        if flags
-        else [c for c in free if FLAG_NAME.fullmatch(fold(sheet.names[c]))],
+        unused_flags=[] if flags else flag_like,
     )
+
+
+def _unit_columns(sheet: Sheet, options: Options) -> list[int]:
+    if options.unit_column:
+        return _matching(sheet, [options.unit_column])
+    names = [fold(name) for name in sheet.names]
+    # "NO2_unit" holds units if there is an "NO2". "Mobile unit" may be a station.
+    matches = [_UNITS.fullmatch(name) for name in names]
+    return [at for at, match in enumerate(matches) if match and match[1] in (None, *names)]
 
 
 def _matching(sheet: Sheet, patterns: list[str]) -> list[int]:

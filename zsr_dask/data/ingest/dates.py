@@ -94,7 +94,9 @@ def _with_month_name(text: str) -> int | None:
     try:
         # A part that the text lacks would come from the default, so two defaults must agree.
         first, second = (
-            parser.parse(text, dt.datetime(year, 1, year % 10), dayfirst=True, ignoretz=True)
+            parser.parse(
+                text, default=dt.datetime(year, 1, year % 10), dayfirst=True, ignoretz=True
+            )
             for year in (2001, 2002)
         )
     except (ValueError, OverflowError):

@@ -41,10 +41,11 @@ def read_delimited(source: str, opener: Opener, wanted: Wanted, encoding: str) -
     head[0] = head[0].lstrip("\ufeff")
     _utf8("".join(head), source, 1, encoding)
     words = {fold(name).partition(" ")[0] for choice in wanted for name in choice}
+    mentions = re.compile("|".join(map(re.escape, sorted(words)))).search
     separators = {
         number: _separator(head[number : number + 10])
         for number, line in enumerate(head)
-        if any(word in line.casefold() for word in words)
+        if mentions(line.casefold())
     }
     rows = {number: next(_rows(head[number:], mark), []) for number, mark in separators.items()}
     start = pick_header(rows.items(), wanted)
@@ -59,7 +60,7 @@ def read_delimited(source: str, opener: Opener, wanted: Wanted, encoding: str) -
     # Rows often end in a separator that the header lacks. The last column takes any surplus.
     width = max(len(names), len(next(reader, [])))
     names += [""] * (width + 1 - len(names))
-    blocks = partial(_blocks, source, opener, encoding, separator, skip, width)
+    blocks = partial(_blocks, source, opener, encoding, separator, skip, names)
     return Sheet(source, names, blocks, title_of(_rows(head[:start], separator)), separator)
 
 
@@ -111,7 +112,7 @@ def _rows(lines: list[str], separator: str) -> "Reader":
 
 
 def _blocks(
-    source: str, opener: Opener, encoding: str, separator: str, skip: int, width: int
+    source: str, opener: Opener, encoding: str, separator: str, skip: int, names: list[str]
 ) -> Iterator[Block]:
     with _text(source, opener, encoding) as file:
         for _ in range(skip):
@@ -125,7 +126,7 @@ def _blocks(
                 quotes += line.count('"')
                 rest.append(line)
             text = "".join([text, *rest]).removesuffix("\n") + "\n"
-            block = _parse(_utf8(text, source, first, encoding), separator, width, first)
+            block = _parse(_utf8(text, source, first, encoding), separator, names, first)
             lines = text.count("\n")
             if len(block.lines) != lines:
                 _renumber(block, source, separator)
@@ -133,7 +134,8 @@ def _blocks(
             first += lines
 
 
-def _parse(data: bytes, separator: str, width: int, first: int) -> Block:
+def _parse(data: bytes, separator: str, header: list[str], first: int) -> Block:
+    width = len(header) - 1
     ragged: dict[int, str] = {}
 
     def set_aside(row: Any) -> str:
@@ -161,7 +163,9 @@ def _parse(data: bytes, separator: str, width: int, first: int) -> Block:
     if not ragged:
         return Block(columns, first + positions)
     rows = [next(_rows([text], separator), []) for text in ragged.values()]
-    short = frozenset(first + at for at, row in zip(ragged, rows, strict=True) if len(row) < width)
+    short = frozenset(
+        first + at for at, row in zip(ragged, rows, strict=True) if any(header[len(row) :])
+    )
     padded = [[*(row + [""] * width)[:width], " ".join(row[width:])] for row in rows]
     order = np.argsort(np.concatenate([np.delete(positions, list(ragged)), list(ragged)]))
     columns = [

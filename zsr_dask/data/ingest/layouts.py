@@ -180,6 +180,8 @@ class Reshaper:
             or re.match(r"[<>≤≥]\s*[\d.]|-?inf", text.lower())
         ):
             raise ValueError(message)
+        if len(texts) > 1 and all(re.fullmatch(r"-?[\d.,]+ ?[^\d,.]{1,8}\d?", t) for t in texts):
+            self._tally.warn(f"text {name}", f"{message} The column was not stored.")
         self._found.text.setdefault(self._columns.values[column], message)
         return False
 

@@ -1,20 +1,20 @@
 """Cells to numbers: gaps, decimal commas, grouped thousands and sentinels."""
 
 import re
-from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from zsr_dask.data.ingest.sheet import Block, Sheet, distinct
+from zsr_dask.data.ingest.sheet import NARROW, Block, Sheet, distinct
 
 GAPS = {
     *["", "-", "--", "---", "----", "–", "—", ".", "..", "?", "#n/a", "#na", "<na>", "missing"],
     *["n.a.", "n/a", "na", "nan", "no data", "no_data", "nodata", "none", "null", "not available"],
 }
 _COMMONEST_GAPS = pa.array(["", "NA"])
+_PLAIN = re.compile(r"[-+.\deE]*|NA|NaN")
 _NINES = [99, 99.9, 99.99, 999, 999.9, 999.99, 9999, 9999.9, 9999.99, 99999, 99999.9, 999999]
 _SENTINELS = {*(-n for n in _NINES), *_NINES[3:], -200, -888, -7777, -8888, -32767, -32768, 32767}
 
@@ -45,7 +45,7 @@ def meanings(text: str) -> dict[str, float]:
     >>> meanings("1,5"), meanings("1,234"), meanings("12"), meanings("<5")
     ({',': 1.5}, {'.': 1234.0, ',': 1.234}, {'': 12.0}, {})
     """
-    text = text.replace("−", "-").removeprefix("'")
+    text = (text if text.isascii() else text.translate(NARROW).replace("−", "-")).removeprefix("'")
     if _SPACED.fullmatch(text):
         text = re.sub("[ '’]", "", text)
     if _WHOLE.fullmatch(text):
@@ -67,13 +67,12 @@ class NumberReader:
         self._sentinels = [n for text in missing for n in list(meanings(text).values())[:1]]
 
     def read(self, block: Block, columns: list[int]) -> dict[int, Cells]:
-        cells = {column: self._cast(block.columns[column]) for column in columns}
-        spelt = {c: self._spell(block, c) for c in columns if cells[c] is None}
+        read = self._cast_all(block, columns)
+        spelt = {column: self._spell(block, column) for column in columns if column not in read}
         if any("," in found for _, _, options in spelt.values() for found in options):
             # With commas about, a point elsewhere is evidence, and may group thousands.
             texts = [c for c in columns if c not in spelt and _is_text(block.columns[c])]
             spelt |= {column: self._spell(block, column) for column in texts}
-        read = {c: cells_ for c, cells_ in cells.items() if cells_ is not None}
         read |= {column: self._choose(block, column, *spelt[column]) for column in spelt}
         for found in read.values():
             found.text |= np.isinf(found.values)
@@ -82,21 +81,27 @@ class NumberReader:
                 found.values[np.isin(found.values, [sentinel, float(np.float32(sentinel))])] = (
                     np.nan
                 )
-        return read
+        return {column: read[column] for column in columns}
 
-    def _cast(self, column: pa.Array) -> Cells | None:
-        """The quick way, for a column of plain numbers."""
-        if _is_text(column):
-            if self._decimal == "," or (self._sheet.separator == ";" and not self._decimal):
-                return None
-            if any("," in self._marks[other] for other in self._marks):
-                return None
-            column = pc.if_else(pc.is_in(column, _COMMONEST_GAPS), None, column)
-        with suppress(pa.ArrowInvalid, pa.ArrowNotImplementedError):
-            column[:1].cast(pa.float64())  # Failing on every cell of a text column is slow.
-            values = column.cast(pa.float64(), safe=False).to_numpy(False, writable=True)
-            return Cells(values, np.zeros(len(values), bool))
-        return None
+    def _cast_all(self, block: Block, columns: list[int]) -> dict[int, Cells]:
+        """The quick way, for the columns that hold only plain numbers."""
+        commas = self._decimal == "," or any("," in marks for marks in self._marks.values())
+        plain = not commas and (self._sheet.separator != ";" or self._decimal == ".")
+        texts = [c for c in columns if block.columns[c].type == pa.string()]
+        hopeful = [c for c in texts if plain and _PLAIN.fullmatch(str(block.columns[c][0]))]
+        groups = [
+            [c] for c in columns if c not in texts and (plain or not _is_text(block.columns[c]))
+        ]
+        read: dict[int, Cells] = {}
+        # All at once if they allow it, since in a small file the calls cost more than the cells.
+        for group in (groups := [*groups, *filter(None, [hopeful])]):
+            values = _cast(pa.concat_arrays([block.columns[column] for column in group]))
+            if values is not None:
+                rows = zip(group, values.reshape(len(group), -1), strict=True)
+                read |= {column: Cells(row, np.zeros(len(row), bool)) for column, row in rows}
+            elif len(group) > 1:
+                groups.extend([column] for column in group)
+        return read
 
     def _spell(
         self, block: Block, column: int
@@ -143,6 +148,15 @@ class NumberReader:
         if semicolons:
             return None if whole else written
         return "." if written == "." else None
+
+
+def _cast(column: pa.Array) -> np.ndarray | None:
+    if _is_text(column):
+        column = pc.if_else(pc.is_in(column, _COMMONEST_GAPS), pa.scalar(None, column.type), column)
+    try:
+        return column.cast(pa.float64(), safe=False).to_numpy(False, writable=True)
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
+        return None
 
 
 def _is_text(column: pa.Array) -> bool:

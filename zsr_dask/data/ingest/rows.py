@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 from zsr_dask.data.ingest.columns import Columns
 from zsr_dask.data.ingest.numbers import GAPS, meanings
-from zsr_dask.data.ingest.sheet import Block, Sheet, fold, labels
+from zsr_dask.data.ingest.sheet import Block, Sheet, fold, headless, labels, unbracketed
 from zsr_dask.data.ingest.summary import Tally
 from zsr_dask.data.ingest.times import TimeReader, Times
 
@@ -25,7 +25,6 @@ class RowFilter:
         self._sheet, self._columns, self._reader, self._tally = sheet, columns, reader, tally
         self._started = self._has_units_row = False
         self._footer: ValueError | None = None  # what to raise if data follows it
-        self._unread: ValueError | None = None  # what to raise if no data ever comes
 
     def data(self, block: Block) -> tuple[Block, Times]:
         times = self._reader.read(block)
@@ -35,17 +34,15 @@ class RowFilter:
             raise self._footer
         if not keep.all():
             self._account(block, keep)
-            block, times = (
-                block.where(keep),
-                Times(times.seconds[keep], times.utc[keep], keep[keep]),
-            )
+            block = block.where(keep)
+            times = Times(times.seconds[keep], times.utc[keep], keep[keep])
         self._started |= bool(keep.any())
         self._check(block, times)
         return block, times
 
     def finish(self) -> None:
-        if not self._started and (error := self._footer or self._unread):
-            raise error
+        if not self._started and self._footer:
+            raise self._footer
 
     def _account(self, block: Block, keep: np.ndarray) -> None:
         others = block.where(~keep)
@@ -66,13 +63,14 @@ class RowFilter:
                 reason = "note or footer"
             elif numbers or (timed and any(cell.casefold() not in GAPS for cell in cells)):
                 error = self._bad_time(line, stamp)
+                timed = timed or len(re.findall(r"\d+", " ".join(stamp))) > 1
                 if timed or (data_lines > line).any() or not self._labelled(block, keep, row):
                     raise error
                 reason, self._footer = "note or footer", self._footer or error
             elif at_top and not self._has_units_row and self._take_units(row):
                 reason = "units row"
             else:
-                reason, self._unread = "note or footer", self._unread or self._bad_time(line, stamp)
+                reason = "note or footer"
             self._tally.rows_dropped[reason] += 1
 
     def _labelled(self, block: Block, keep: np.ndarray, row: list[str]) -> bool:
@@ -83,8 +81,7 @@ class RowFilter:
         return not meanings(row[column]) and fold(row[column]) not in known
 
     def _take_units(self, row: list[str]) -> bool:
-        units = {at: cell.strip("()[]") for at, cell in enumerate(row) if fold(cell) not in GAPS}
-        units = {at: row[at] if row[at][0] not in "([" else text for at, text in units.items()}
+        units = {at: unbracketed(cell) for at, cell in enumerate(row) if fold(cell) not in GAPS}
         brief = all(len(text) <= 30 for text in units.values())
         self._has_units_row = brief and any(at in units for at in self._columns.values if at)
         if self._has_units_row:
@@ -110,14 +107,11 @@ class RowFilter:
         for column in self._columns.unnamed:
             if column and (filled := _filled(block.columns[column])).any():
                 position = int(filled.argmax())
-                place = f"{self._sheet.at(block.lines[position], column)}: "
-                message = f"{place}{block.row(position)[column]!r} has no header above it"
-                if any(self._sheet.names[column:]):
-                    self._tally.warn("unnamed", f"{message}, so its column was not read.")
-                    continue
-                raise ValueError(
-                    f"{message}. Name the column, or quote the cell of this row that holds a "
-                    "separator or a decimal comma."
+                place, cell = self._sheet.at(block.lines[position]), block.row(position)[column]
+                if not any(self._sheet.names[column:]):
+                    raise headless(place, cell)
+                self._tally.warn(
+                    "unnamed", f"{place}: {cell!r} is in a column with no name, which was not read."
                 )
         if short := block.short and block.short.intersection(block.lines.tolist()):
             self._tally.warn(

@@ -91,11 +91,13 @@ def ingest(
     hour_ending
         Whether stamps mark the end of their period. They are then moved to its start.
     variables
-        The variables to keep, or a mapping from their names in the files to new names.
+        The variables (in a wide file of one variable, the stations) to keep, or
+        a mapping from their names in the files to new names.
     variable, value
         Long layout: the columns with each row's variable and its reading.
     wide
-        Wide layout, a column for each station: the name of the variable that they hold.
+        Wide layout, a column for each station: the variable that they hold, or the column
+        that names it.
     hours
         A row for each day: the hour columns, as a list or a pattern such as "H??".
     units

@@ -128,6 +128,8 @@ class _Rows:
             f"\n  {spell(self.stamps[first])}: {shown(first)} and {shown(second)}"
             for first, second in zip(firsts[:3], seconds, strict=False)
         )
+        if self.pieces[self.owners[seconds[0]]].names.count(self.name) > 1:
+            return ValueError(f"Several columns are named {self.name!r}. Rename them.{examples}")
         return ValueError(
             f"{self.name!r}{f' at {target!r}' if target else ''} has conflicting duplicates, "
             f"{len(seconds):,} in all:{examples}\nPick a rule with duplicates='first', 'last' or "

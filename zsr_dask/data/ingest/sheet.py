@@ -16,6 +16,8 @@ from zsr_dask.errors import unknown_name
 HEAD_LINES = 200
 MAX_COLUMNS = 20_000
 BLOCK_CELLS = 2**20
+# East Asian keyboards type ASCII at full width.
+NARROW = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)}
 
 # Sets of column names. The header is a row that holds every name of one set.
 Wanted = Sequence[Sequence[str]]
@@ -91,7 +93,7 @@ def clean(cell: object) -> str:
 
 
 def fold(name: object) -> str:
-    return clean(name).casefold()
+    return clean(name).translate(NARROW).casefold()
 
 
 def split_units(name: str) -> tuple[str, str | None]:
@@ -102,6 +104,10 @@ def split_units(name: str) -> tuple[str, str | None]:
     """
     match = re.fullmatch(r"(.+?)[ _]*[(\[]([^()\[\]]+)[)\]]", name)
     return (match[1], match[2].strip()) if match and looks_like_units(match[2]) else (name, None)
+
+
+def unbracketed(units: str) -> str:
+    return units[1:-1].strip() if units[:1] + units[-1:] in ("()", "[]") else units
 
 
 def distinct(column: pa.Array) -> tuple[np.ndarray, list[str]]:
@@ -121,7 +127,7 @@ def labels(columns: Sequence[pa.Array]) -> tuple[np.ndarray, list[str]]:
         halves = [(names[pair // len(parts)], parts[pair % len(parts)]) for pair in pairs]
         names = ["-".join(half) if all(half) else "" for half in halves]
     merged: dict[str, tuple[int, str]] = {}
-    recode = [merged.setdefault(name.casefold(), (len(merged), name))[0] for name in names]
+    recode = [merged.setdefault(fold(name), (len(merged), name))[0] for name in names]
     return np.array(recode, np.int64)[codes], [name for _, name in merged.values()]
 
 
@@ -147,6 +153,13 @@ def no_header(source: str, rows: Sequence[list[str]], wanted: Wanted) -> NoHeade
     absent = [name for name in wanted[0] if fold(name) not in map(fold, guess)]
     error = unknown_name("column", (absent or wanted[0])[0], [cell[:60] for cell in guess])
     return NoHeaderError(f"{source}: {error}")
+
+
+def headless(place: str, cell: str) -> ValueError:
+    return ValueError(
+        f"{place}: {cell!r} has no header above it. Name the column, or quote the cell of this "
+        "row that holds a separator or a decimal comma."
+    )
 
 
 def title_of(rows: Iterable[list[str]]) -> str:

@@ -1,6 +1,7 @@
 """Side information, from a site table or from columns repeated on every row of readings."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -9,17 +10,32 @@ import pandas as pd
 import xarray as xr
 
 from zsr_dask.data.ingest.columns import storable
+from zsr_dask.data.ingest.dates import parse_date
 from zsr_dask.data.ingest.names import Spellings
 from zsr_dask.data.ingest.numbers import GAPS, NumberReader, meanings, suspects
-from zsr_dask.data.ingest.sheet import Block, Sheet, distinct, fold, labels, split_units
+from zsr_dask.data.ingest.sheet import (
+    Block,
+    Sheet,
+    distinct,
+    fold,
+    headless,
+    labels,
+    split_units,
+    unbracketed,
+)
 from zsr_dask.data.ingest.sources import Request, expand, reading, tables
 from zsr_dask.data.ingest.summary import Tally
-from zsr_dask.data.units import check_units, looks_like_units
+from zsr_dask.data.units import check_units
 
 MAX_SITES = 100_000
 _KEYS = ["station", "target", "site"]
 _FALLBACK_KEYS = ["station_id", "site_id", "code", "id", "name"]
-_NOTE = re.compile(r"#.*|.*: .*|total|sum|mean|average|end of .*", re.IGNORECASE)
+_NOTE = re.compile(
+    r"(#\D|©|\*|(sources?|notes?) ?:|end of "
+    r"|(\w+ ){0,2}(updat|generat|download|export|creat)ed\b).*"
+    r"|(total|sum|mean|average):?",
+    re.IGNORECASE,
+)
 
 
 class Fact(NamedTuple):
@@ -91,34 +107,20 @@ def read_site_table(
 def _site_rows(sheet: Sheet, block: Block, keys: list[int]) -> tuple[Block, list[str]]:
     """The rows that describe a site, and their names."""
     codes, names = labels([block.columns[column] for column in keys])
-    keep = np.zeros(len(codes), bool)
+    keep, header, blank = np.zeros(len(codes), bool), list(map(fold, sheet.names)), False
     for position, row in enumerate(zip(*map(_texts, block.columns), strict=True)):
         filled = {column: cell for column, cell in enumerate(row) if fold(cell) not in GAPS}
         name, line = names[codes[position]], block.lines[position]
-        if not filled and not name:
-            continue
+        apart, blank = blank or line in block.short, not any(row)
         first = next(iter(filled.values()), name)
-        worded = not any(map(meanings, filled.values()))
-        note = _NOTE.fullmatch(first) and (
-            len(filled) <= 2 or not re.search("[#:]", first) or worded
-        )
-        if note or list(map(fold, row)) == list(map(fold, sheet.names)):
+        sentence = apart and len(filled) == 1 and " " in first
+        if blank or sentence or _NOTE.fullmatch(first) or list(map(fold, row)) == header:
             continue
-        if (
-            worded
-            and not keep.any()
-            and any(
-                looks_like_units(cell) or fold(cell).startswith("degree")
-                for column, cell in filled.items()
-                if column not in keys
-            )
-        ):
-            sheet.units |= {column: cell.strip("()[]") for column, cell in filled.items()}
-        elif surplus := [column for column in filled if not any(sheet.names[column:])]:
-            raise ValueError(
-                f"{sheet.at(line)}: {row[surplus[0]]!r} has no header above it. Name the column, "
-                "or quote the cell of this row that holds a separator or a decimal comma."
-            )
+        nameless = fold(name) in {*GAPS, "unit", "units"}
+        if nameless and not keep.any() and not any(map(meanings, filled.values())):
+            sheet.units |= {column: unbracketed(cell) for column, cell in filled.items()}
+        elif surplus := [column for column in filled if not any(header[column:])]:
+            raise headless(sheet.at(line), row[surplus[0]])
         elif name:
             keep[position] = True
         elif len(filled) > 1:
@@ -132,7 +134,11 @@ def _texts(column: Any) -> list[str]:
 
 
 def side_information(
-    facts: list[Fact], targets: list[str], stored: xr.Dataset | None, tally: Tally
+    facts: list[Fact],
+    targets: list[str],
+    stored: xr.Dataset | None,
+    tally: Tally,
+    dayfirst: bool | None = None,
 ) -> xr.Dataset:
     """The facts as (target,) variables. Names and categories are spelt as the store has them."""
     stored = xr.Dataset() if stored is None else stored
@@ -143,8 +149,13 @@ def side_information(
     side = xr.Dataset(coords={"target": np.array(targets, object)})
     for name, cells in columns.items():
         old = stored[name].values if name in stored else np.array([])
-        categories = Spellings(old[pd.notna(old)] if old.dtype == object else ())
         numeric = old.dtype != object and _is_numeric(cells, tally)
+        cells = cells if numeric else _with_iso_dates(cells, dayfirst)
+        categories = Spellings(old[pd.notna(old)] if old.dtype == object else ())
+        tallies = Counter(fact.text for fact in cells)
+        # Of several spellings the commonest is kept, and of equals the one with fewest capitals.
+        for text in sorted(tallies, key=lambda text: (-tallies[text], sum(map(str.isupper, text)))):
+            categories.of(text)
         known: dict[str, tuple[Any, Fact]] = {}
         units = next((fact.units for fact in cells if fact.units), None)
         for fact in cells:
@@ -180,3 +191,15 @@ def _is_numeric(cells: list[Fact], tally: Tally) -> bool:
     ):
         tally.warn(f"side {words[0].name}", f"{message}, so its column was stored as categories.")
     return False
+
+
+def _with_iso_dates(cells: list[Fact], dayfirst: bool | None) -> list[Fact]:
+    """Spell a column of dates one way, if it is clear what they mean."""
+    if any(meanings(fact.text) for fact in cells):
+        return cells
+    orders = list(zip(*(parse_date(fact.text) for fact in cells), strict=True))
+    possible = [days for days in dict.fromkeys(orders) if None not in days]
+    if not possible or (len(possible) > 1 and dayfirst is None):
+        return cells
+    days = np.array(possible[-1 if dayfirst is False else 0], "M8[s]").astype("M8[D]")
+    return [fact._replace(text=str(day)) for fact, day in zip(cells, days, strict=True)]

@@ -27,6 +27,8 @@ from zsr_dask.data.store.repository import STAGING, is_remote
 from zsr_dask.data.store.snapshot import unseen
 from zsr_dask.data.store.stamps import Stamps
 
+BATCH_BYTES = 24 * 2**20
+_OBJECT_BYTES = 800
 _UTC = re.compile(r"(?<![a-z])(utc|gmt)(?![a-z]| ?[+-] ?\d)")
 _HINT = (
     "Name the columns with time= and target=. If no column names the station, see target_name=, "
@@ -78,24 +80,37 @@ def staging_area(location: str) -> Iterator[str]:
 def stage(source: Source, options: Options, path: str) -> Staged:
     if not is_remote(path) and not Path(path).parent.is_dir():
         raise unseen(str(Path(path).parents[2]))
-    staged, stamps, last = Staged(), np.array([], np.int64), None
+    staged, stamps = Staged(), np.array([], np.int64)
     axes = options.time[0], next(iter(options.target_columns), None)
     request = Request([options.required], options.encoding, _HINT, axes)
     with fsspec.open(path, "wb") as out, reading(source):
         for sheet in tables(source, request, staged.tally):
-            for records in _records(sheet, options, staged):
-                staged.pieces.append(_put(out, path, sheet, records))
-                _report_sentinels(sheet, records, staged.tally)
-                if last is None or not np.array_equal(last, records.stamps):
-                    last = records.stamps
-                    stamps = merge_stamps(stamps, last)
+            localiser = Localiser(sheet, options.clock or "UTC", options.hour_ending, staged.tally)
+            for batch in localiser.convert_all(_gathered(_records(sheet, options, staged))):
+                for records in batch:
+                    staged.pieces.append(_put(out, path, sheet, records))
+                    _report_sentinels(sheet, records, staged.tally)
+                stamps = merge_stamps(stamps, *(records.stamps for records in batch))
     staged.stamps = Stamps.pack(stamps)
     return staged
 
 
-def merge_stamps(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+def _gathered(stream: Iterator[Records]) -> Iterator[list[Records]]:
+    """Join each series' records over many blocks. A file sorted by time has few in any one."""
+    held: dict[object, list[Records]] = {}
+    size = 0
+    for records in stream:
+        held.setdefault((records.target, records.names), []).append(records)
+        size += records.values.nbytes + 2 * records.stamps.nbytes + _OBJECT_BYTES
+        if size > BATCH_BYTES:
+            yield [Records.join(held.pop(key)) for key in list(held)]
+            size = 0
+    yield [Records.join(held.pop(key)) for key in list(held)]
+
+
+def merge_stamps(*parts: np.ndarray) -> np.ndarray:
     """Their sorted union. A stable sort merges sorted runs in linear time."""
-    both = np.sort(np.concatenate([first, second]), kind="stable")
+    both = np.sort(np.concatenate(parts), kind="stable")
     return both[np.diff(both, prepend=both[:1] - 1) > 0]
 
 
@@ -105,7 +120,6 @@ def _records(sheet: Sheet, options: Options, staged: Staged) -> Iterator[Records
     columns = assign(sheet, options, reader.columns)
     rows = RowFilter(sheet, columns, reader, tally)
     reshaper = Reshaper(sheet, columns, options, staged.found, tally)
-    localiser = Localiser(sheet, options.clock or "UTC", options.hour_ending, tally)
     side_numbers = NumberReader(sheet, options.decimal, options.missing)
     for block in sheet.blocks():
         block, times = rows.data(block)
@@ -113,9 +127,7 @@ def _records(sheet: Sheet, options: Options, staged: Staged) -> Iterator[Records
             continue
         if any(_says_utc(sheet, column) for column in reader.columns):
             times.utc[:] = True
-        for records in reshaper.records(block, times):
-            if len((records := localiser.convert(records)).stamps):
-                yield records
+        yield from reshaper.records(block, times)
         if columns.side and not (options.shared or options.wide):
             staged.facts += _side_facts(sheet, block, reshaper, columns.side, side_numbers)
         for column in columns.unused_flags:
@@ -126,7 +138,6 @@ def _records(sheet: Sheet, options: Options, staged: Staged) -> Iterator[Records
                     "and was not applied. To apply it, pass flag= and valid=.",
                 )
     rows.finish()
-    yield from localiser.finish()
 
 
 def _says_utc(sheet: Sheet, column: int) -> bool:

@@ -101,7 +101,7 @@ def _native(column: pa.Array) -> Times | None:
     """The quick way, for a column that is typed as time or is ISO 8601 throughout."""
     if pa.types.is_timestamp(column.type):
         kinds = [pa.timestamp("ms", column.type.tz)]
-    elif pa.types.is_date(column.type) or pa.types.is_string(column.type):
+    elif pa.types.is_date(column.type) or column.type in (pa.string(), pa.large_string()):
         kinds = [pa.timestamp("ms"), pa.timestamp("ms", "UTC")]
         # Without seconds, an offset may be the end of a period: 04:00-05:00.
         kinds = kinds[:1] if len(str(column[0])) == len("2020-01-01 04:00-05:00") else kinds

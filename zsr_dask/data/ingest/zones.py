@@ -15,7 +15,7 @@ _NEVER = np.iinfo(np.int64).min  # NaT
 
 @dataclass
 class Records:
-    """The readings of one station from one block: `values` has a row for each name."""
+    """The readings of one station from part of a file: `values` has a row for each name."""
 
     target: str | None  # None for what all stations share
     names: tuple[str, ...]
@@ -24,15 +24,31 @@ class Records:
     lines: np.ndarray
     values: np.ndarray
 
+    @staticmethod
+    def join(parts: list["Records"]) -> "Records":
+        if len(parts) == 1:
+            return parts[0]
+        arrays = zip(*((p.stamps, p.utc, p.lines, p.values) for p in parts), strict=True)
+        return Records(parts[0].target, parts[0].names, *(np.concatenate(a, -1) for a in arrays))
+
     def take(self, which: np.ndarray) -> "Records":
         parts = self.stamps[which], self.utc[which], self.lines[which], self.values[:, which]
         return Records(self.target, self.names, *parts)
 
 
-def to_utc(wall: np.ndarray, zone: str, summer: bool = True, skipped: str = "NaT") -> np.ndarray:
+def to_utc(
+    wall: np.ndarray, zone: str, summer: np.ndarray | bool = True, skipped: str = "NaT"
+) -> np.ndarray:
     index = pd.DatetimeIndex(wall.astype("M8[s]"))
     local = index.tz_localize(zone, ambiguous=np.full(len(wall), summer), nonexistent=skipped)
     return local.tz_convert(None).to_numpy("M8[s]").astype(np.int64)
+
+
+def _both_ways(wall: np.ndarray, zone: str, skipped: str) -> np.ndarray:
+    """The earlier and the later UTC time of each stamp. They differ in a repeated hour."""
+    summer = np.arange(2 * len(wall)) < len(wall)
+    first, second = to_utc(np.tile(wall, 2), zone, summer, skipped).reshape(2, -1)
+    return np.stack([np.minimum(first, second), np.maximum(first, second)])
 
 
 def to_wall(utc: np.ndarray, zone: str) -> np.ndarray:
@@ -57,7 +73,12 @@ class Localiser:
         self._forward = self._backward = 0
         self._last: tuple[int, np.ndarray, np.ndarray] | None = None
 
-    def convert(self, records: Records) -> Records:
+    def convert_all(self, batches: Iterator[list[Records]]) -> Iterator[list[Records]]:
+        for batch in batches:
+            yield [records for records in map(self._convert, batch) if len(records.stamps)]
+        yield list(self._repeated_hours())
+
+    def _convert(self, records: Records) -> Records:
         key, period = (records.target, records.names), 0
         if self._ending:
             found = usual_step(records.stamps) or HOUR
@@ -90,12 +111,11 @@ class Localiser:
             return self._last[2]  # The stations of a file usually share their stamps.
         # A date stands for its day, even where the clocks skip midnight.
         skipped = "NaT" if (wall % DAY).any() else "shift_forward"
-        early, late = (to_utc(wall - period, self._zone, s, skipped) for s in (True, False))
-        early, late = np.minimum(early, late), np.maximum(early, late)
+        early, late = _both_ways(wall - period, self._zone, skipped)
         alone = early
         if period:
             # Some agencies number the hour by its start plus one, others read the clock at its end.
-            ends = np.sort([to_utc(wall, self._zone, summer) for summer in (True, False)], axis=0)
+            ends = _both_ways(wall, self._zone, "NaT")
             repeated = ends[0] != ends[1]
             use = repeated | ((early == _NEVER) & (ends[0] != _NEVER))
             early, late = np.where(use, ends - period, [early, late])
@@ -103,7 +123,7 @@ class Localiser:
         self._last = period, wall, np.stack([early, late, alone])
         return self._last[2]
 
-    def finish(self) -> Iterator[Records]:
+    def _repeated_hours(self) -> Iterator[Records]:
         """The records of repeated hours, told apart by their order in the file."""
         for parts in self._waiting.values():
             for records, options in parts:

@@ -1,5 +1,6 @@
 """Running a function on a lazy Dataset's values, a few whole targets at a time."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,7 +10,7 @@ import dask
 import dask.array as da
 import numpy as np
 import xarray as xr
-from dask.core import flatten, get_dependencies
+from dask.core import flatten, get_dependencies, istask
 from distributed import futures_of
 
 from zsr_dask.cluster.runner import Handle, LocalRunner, Runner
@@ -86,18 +87,15 @@ def _batched(variable: xr.Variable, size: int) -> da.Array:
 
 
 def _separate(graph: dict[Any, Any], batches: list[_Batch]) -> bool:
-    """Give each batch the tasks that it needs, unless batches would repeat much of the work."""
-    distinct: set[Any] = set()
-    total = 0
+    """Give each batch the tasks that it needs, unless a task would then be run many times."""
+    uses: Counter[Any] = Counter()
     for batch in batches:
-        batch.graph, pending = {}, list(batch.keys.values())
+        pending = list(batch.keys.values())
         while pending:
             if (key := pending.pop()) not in batch.graph:
                 batch.graph[key] = graph[key]
-                needs = get_dependencies(graph, key)
-                pending.extend(needs)
-        distinct.update(batch.graph)
-        total += len(batch.graph)
-        if total > 1.5 * len(distinct):
-            return False
+                pending.extend(get_dependencies(graph, key))
+                uses[key] += istask(graph[key])
+                if uses[key] > 2:  # Two neighbours may share the chunk on their border.
+                    return False
     return True

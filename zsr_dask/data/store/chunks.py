@@ -6,14 +6,14 @@ from typing import Any
 
 import google_crc32c
 import numpy as np
-from icechunk import IcechunkStore
+from icechunk import IcechunkError, IcechunkStore
 from numcodecs import blosc
 from zarr.codecs import BloscCodec, Crc32cCodec
 from zarr.core.buffer import default_buffer_prototype
 from zarr.core.sync import sync
 
 # Longer chunks read faster, but an append rewrites the last chunk of every series.
-LENGTH = 2**14
+LENGTH = 2**15
 
 # The row of a (time,) variable, which belongs to no target.
 SHARED = -1
@@ -31,7 +31,7 @@ def key(name: str, row: int, number: int) -> str:
     return f"{name}/c/{number}" if row == SHARED else f"{name}/c/{row}/{number}"
 
 
-def _checksum(data: bytes) -> bytes:
+def _checksum(data: bytes | np.ndarray) -> bytes:
     return google_crc32c.value(data).to_bytes(4, "little")
 
 
@@ -40,8 +40,8 @@ def encode(values: np.ndarray) -> bytes:
     return data + _checksum(data)
 
 
-def decode(data: bytes, out: np.ndarray) -> None:
-    if _checksum(body := data[:-4]) != data[-4:]:
+def decode(data: np.ndarray, out: np.ndarray) -> None:
+    if _checksum(body := data[:-4]) != data[-4:].tobytes():
         raise ValueError("its checksum is wrong")
     blosc.decompress(body, out)
 
@@ -53,10 +53,14 @@ def _together(calls: Iterable[Awaitable[Any]]) -> list[Any]:
     return sync(gather())
 
 
-def fetch(store: IcechunkStore, keys: list[str]) -> list[bytes | BaseException | None]:
-    """For each key its bytes, None if it was never written, or the reason it cannot be read."""
-    found = _together(store.get(key, PROTOTYPE) for key in keys)
-    return [item.to_bytes() if isinstance(item, PROTOTYPE.buffer) else item for item in found]
+def fetch(store: IcechunkStore, keys: list[str]) -> list[np.ndarray | BaseException | None]:
+    """For each key its bytes, None if there is no such chunk, or why it cannot be read."""
+    try:
+        # One call for all is far quicker, but does not say which chunk failed, or why.
+        found: list[Any] = sync(store.get_partial_values(PROTOTYPE, [(key, None) for key in keys]))
+    except (TypeError, IcechunkError):
+        found = _together(store.get(key, PROTOTYPE) for key in keys)
+    return [item.as_numpy_array() if isinstance(item, PROTOTYPE.buffer) else item for item in found]
 
 
 def put(store: IcechunkStore, chunks: dict[str, bytes | None]) -> None:

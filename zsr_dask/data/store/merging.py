@@ -2,6 +2,7 @@
 
 import pickle
 from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -64,11 +65,15 @@ class Writer:
             raise unseen(self.location)
         base = open_snapshot(self.location, self.base) if self.base else None
         time, written = self.time.unpack(), Written()
-        with reaching(self.location):
+        with reaching(self.location), ThreadPoolExecutor(1) as uploads:
             session = pickle.loads(self.session)
-            for row, readings in rows:
+            sending = uploads.submit(chunks.put, session.store, {})
+            for row, readings in rows:  # One row is sent while the next is merged.
                 written.rows.append(row)
-                chunks.put(session.store, self._merge_row(base, time, row, readings, written))
+                encoded = self._merge_row(base, time, row, readings, written)
+                sending.result()
+                sending = uploads.submit(chunks.put, session.store, encoded)
+            sending.result()
         written.session = pickle.dumps(session)
         return written
 
@@ -133,7 +138,7 @@ class Writer:
     ) -> dict[Chunk, np.ndarray]:
         """The stored chunks that this write may change, laid out on the new time axis."""
         if not self.moved:
-            held = {chunk: self._blank(chunk[0]) for chunk in touched if base.count(*chunk)}
+            held = {c: np.empty(self.length, self.series[c[0]].dtype) for c in touched}
             base.read(list(held), list(held.values()))
             return held
         held, positions = {}, np.searchsorted(time, base.time)

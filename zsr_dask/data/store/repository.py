@@ -4,7 +4,7 @@ import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from uuid import uuid4
 
@@ -65,6 +65,13 @@ def _storage(location: str) -> icechunk.Storage:
     _silence_logs()
     if not is_remote(location):
         return icechunk.local_filesystem_storage(location)
+    settings = sorted(item for item in os.environ.items() if item[0].startswith("AWS_"))
+    return _s3_storage(location, hash(tuple(settings)))
+
+
+@lru_cache(maxsize=8)
+def _s3_storage(location: str, settings: int) -> icechunk.Storage:
+    """A connection, which is slow to set up, kept for as long as the AWS_* variables stand."""
     bucket, _, prefix = location.removeprefix("s3://").partition("/")
     endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
     return icechunk.s3_storage(

@@ -118,14 +118,15 @@ class Snapshot:
     def read_into(self, wanted: Sequence[Chunk], outs: Sequence[np.ndarray]) -> dict[Chunk, str]:
         """Fill each array with its chunk. Returns what is wrong with those that cannot be read."""
         faults = {}
-        fetched = chunks.fetch(self._store, [chunks.key(*chunk) for chunk in wanted])
-        for chunk, data, out in zip(wanted, fetched, outs, strict=True):
-            if isinstance(data, BaseException):
-                faults[chunk] = f"missing or cut short ({first_line(data)})"
-            elif data is None:
+        keys = {chunk: chunks.key(*chunk) for chunk in wanted if self.count(*chunk)}
+        fetched = dict(zip(keys, chunks.fetch(self._store, list(keys.values())), strict=True))
+        for chunk, out in zip(wanted, outs, strict=True):
+            if chunk not in fetched:  # The record says that it holds only gaps.
                 out[:] = np.nan
-                if self.count(*chunk):
-                    faults[chunk] = "missing"
+            elif (data := fetched[chunk]) is None:
+                faults[chunk] = "missing"
+            elif isinstance(data, BaseException):
+                faults[chunk] = f"missing or unreadable ({first_line(data)})"
             else:
                 try:
                     chunks.decode(data, out)

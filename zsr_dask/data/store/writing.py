@@ -10,7 +10,7 @@ import pandas as pd
 import xarray as xr
 from distributed import Client
 
-from zsr_dask.cluster.runner import open_runner
+from zsr_dask.cluster.runner import current_client, open_runner
 from zsr_dask.data.compass import to_degrees
 from zsr_dask.data.store.batches import submit_batches
 from zsr_dask.data.store.chunks import SHARED
@@ -40,7 +40,8 @@ def write_store(
     "keep".
     """
     dataset = _normalise(dataset)
-    schema = _schema(dataset)
+    side = dataset[[name for name, array in dataset.items() if array.dims == ("target",)]]
+    schema = _schema(dataset.assign(side.compute(scheduler=current_client(client) or "sync")))
     with open_runner(client) as runner, transaction(locate(store), append, on_conflict) as write:
         writer, row_of = write.plan(schema)
         rows = np.array([row_of[target] for target in dataset["target"].values])

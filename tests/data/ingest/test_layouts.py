@@ -54,6 +54,17 @@ def test_a_flag_that_is_not_applied_is_reported(read):
         read(LONG, **AS_LONG | {"flag": None, "valid": None}, missing="fault")
 
 
+def test_flags_that_never_match_are_reported(read):
+    with pytest.warns(IngestWarning, match="No reading is flagged 'V'"):
+        assert read(LONG, **AS_LONG | {"valid": "V"}).no2.count() == 0
+
+
+def test_wide_as_pandas_writes_it(read):
+    frame = TIDY.pivot(index="time", columns="station", values="NO2").rename_axis(None)
+    check(read(frame, wide="NO2"))
+    check(read(frame.to_csv(), wide="NO2", time=""))
+
+
 def test_wide(read):
     text = "time,b,007,day\n2021-03-13 23:00,3,1.125,Sat\n2021-03-14 00:00,4,,Sun\n"
     check(read(text, wide="NO2", units={"NO2": "ppb"}), "ppb")
@@ -107,6 +118,7 @@ def test_flags_and_units_beside_each_column(read):
 def test_units_in_the_header_or_below_it(read):
     check(read(CSV.replace("NO2", "NO2 (µg/m3)")), "µg/m3")
     check(read(CSV.replace("NO2", "NO2\n,UTC,[ppb]")), "ppb")
+    check(read(CSV.replace("NO2", "NO2\n,,Nitrogen dioxide\n,,ppb\n,,Avg")), "ppb")
 
 
 def test_other_units_are_an_error_that_names_both(read, file, store):

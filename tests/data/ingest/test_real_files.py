@@ -88,7 +88,9 @@ def test_the_recipes_in_the_docs(real_data, tmp_path):
     recipes = page.partition("## Recipes")[2].split("```")[1].split("\n# ")[1:]
     stores = [tmp_path / name for name in AGENCIES]
     for recipe, store in zip(recipes, stores, strict=True):
-        exec(f"# {recipe}", {"zsr": zsr, "files": real_data / "formats" / store.name, "store": store})
+        exec(
+            f"# {recipe}", {"zsr": zsr, "files": real_data / "formats" / store.name, "store": store}
+        )
     defra, _, _, epa, madrid, buoy, embassy, _ = map(open_store, stores)
     assert defra["Nitrogen dioxide"].sel(time="2019-01-01 23:00") == 16.92322
     assert madrid.NOx.sel(target="8", time="2019-03-07 09:00") == 202

@@ -26,7 +26,14 @@ def times(data):
         *["13/03/2021 18.00.00", "3/13/2021 6:00 PM", "13.03.21 18:00", "18:00 13-03-2021"],
         *["13 Mar 2021 18:00", "March 13, 2021 6:00 pm", "13-MAR-21 18:00", "13MAR2021:18:00:00"],
         *["Sat, 13 Mar 2021 18:00:00 GMT", "2021年3月13日 18:00", "2021-03-13 18:00 - 19:00"],
-        *["2021031318", "202103131800", "20210313T1800", "1615658400", "44268.75"],
+        *[
+            "3/13/2021 6:00:00 p. m.",
+            "2021031318",
+            "202103131800",
+            "20210313T1800",
+            "1615658400",
+            "44268.75",
+        ],
     ],
 )
 def test_one_moment_in_many_spellings(read, stamp):
@@ -42,12 +49,18 @@ def test_one_moment_in_many_spellings(read, stamp):
         ("date;hour", "13/03/2021;12:00 AM"),
         ("date;hour", "2021-03-13;00:00-01:00"),
         ("date;hour;minute", "2021-03-13;0;0"),
+        ("DIA;MES;ANO", "13;3;2021"),
         ("Y;M;D;H", "2021;03;12;24"),
         ("day;month;year;hour;minute", "13;Mar;2021;0;0"),
     ],
 )
 def test_date_and_time_in_several_columns(read, header, cells):
     assert times(read(table([cells], header), time=header.split(";"))) == ["2021-03-13 00:00"]
+
+
+def test_an_offset_that_looks_like_a_period_and_a_month_alone(read):
+    assert times(read(table(["2021-01-01T04:00-05:00"]))) == ["2021-01-01 09:00"]
+    assert times(read(table(["2021-01", "2021-02"]))) == ["2021-01-01 00:00", "2021-02-01 00:00"]
 
 
 def test_the_whole_file_settles_day_and_month(read, monkeypatch):

@@ -17,6 +17,8 @@ from zsr_dask.data.export import write_predictions
 from zsr_dask.data.ingest import ingest
 from zsr_dask.data.store import open_store, verify_store, write_store
 
+pytest_plugins = ["tests.s3_server"]
+
 # Imports once and forks for each request, so that a kill lands in the write and not in start-up.
 KILLER = """
 import json, os, signal, sys, time

@@ -63,6 +63,8 @@ def catalogue(
     if files and not names:
         raise ValueError("The files hold no readings. " + next(iter(text.values()), ("", ""))[1])
     _check_asked(files, options)
+    if files and options.flag and not any(file.found.any_valid for file in files):
+        tally.warn("valid", f"No reading is flagged {listing(options.valid)}. Check valid=.")
     units = _units(files, names, variables, options)
     series = {
         name: Series(

@@ -19,10 +19,11 @@ _EXCEL_DAYS_TO_1970 = 25569
 _ZONE = r"\s*(?P<utc>Z|UTC|GMT)?\s*(?:(?P<sign>[+-])(?P<zh>\d\d?):?(?P<zm>\d\d)?)?"
 _CLOCK = re.compile(
     r"(?P<h>\d\d?)(?:[:.h]?(?P<m>\d\d)(?:[:.]?(?P<s>\d\d(?:[.,]\d+)?))?|\.0)?"
-    rf"\s*(?:(?P<half>[ap])\.?m\.?|h|uhr)?{_ZONE}",
+    rf"\s*(?:(?P<half>[ap])\.? ?m\.?|h|uhr)?{_ZONE}",
     re.IGNORECASE,
 )
 _INTERVAL = re.compile(r"(\d\d?):(\d\d) ?[-–] ?(\d\d?):(\d\d)")
+_ISO_MINUTES = re.compile(r"(\dT\d\d:\d\d)-")
 _NUMERIC_DATE = r"\d{1,4}[-/.] ?\d\d?[-/.] ?\d{1,4}\.?|\d{8}"
 _DATE_THEN_CLOCK = re.compile(rf"({_NUMERIC_DATE})(?:[T_]|,? )(\d.*)")
 _CLOCK_WITHIN = re.compile(
@@ -31,7 +32,7 @@ _CLOCK_WITHIN = re.compile(
     re.IGNORECASE,
 )
 _YEAR_FIRST = re.compile(r"(\d{4})(?:\.0)?[-/.|年] ?(\d\d?)(?:\.0)?[-/.|月] ?(\d\d?)(?:\.0)?[日.]?")
-_YEAR_LAST = re.compile(r"(\d\d?)([-/. ]) ?(\d\d?)[-/. ] ?(\d{4}|\d\d)\.?")
+_YEAR_LAST = re.compile(r"(\d\d?)[-/. |] ?(\d\d?)[-/. |] ?(\d{4}|(?<!\|)\d\d)\.?")
 _COMPACT = re.compile(r"((?:19|20)\d\d)(\d\d)(\d\d)(\d\d)?(\d\d)?(\d\d)?")
 
 
@@ -41,6 +42,8 @@ def split_stamp(text: str) -> tuple[str, str]:
     >>> split_stamp("10/03/2004 18.00.00"), split_stamp("6:00 PM 1 Feb 2020")
     (('10/03/2004', '18.00.00'), ('1 Feb 2020', '6:00 PM'))
     """
+    # After ISO's T, what follows the minutes is an offset and never the end of a period.
+    text = _ISO_MINUTES.sub(r"\1:00-", text) if "T" in text else text
     if match := _DATE_THEN_CLOCK.fullmatch(text):
         return match[1], match[2]
     if match := _CLOCK_WITHIN.fullmatch(text):
@@ -68,11 +71,13 @@ def may_start_with_year(text: str) -> bool:
 @lru_cache(maxsize=2**15)
 def parse_date(text: str) -> Date:
     if match := _YEAR_LAST.fullmatch(text):
-        first, _, second, year = match.groups()
+        first, second, year = match.groups()
         full = int(year) + (0 if len(year) == 4 else 1900 if int(year) >= 69 else 2000)
         return _day(full, second, first), _day(full, first, second)
     if match := _YEAR_FIRST.fullmatch(text):
         seconds = _day(*match.groups())
+    elif match := re.fullmatch(r"(\d{4})[-/](\d\d)", text):
+        seconds = _day(match[1], match[2], 1)
     elif match := _COMPACT.fullmatch(text):
         day = _day(*match.groups()[:3])
         clock = _parse_clock(":".join(filter(None, match.groups()[3:])))

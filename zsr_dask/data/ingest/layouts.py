@@ -30,6 +30,7 @@ class Findings:
 
     text: dict[str, str] = field(default_factory=dict)  # columns with text and no number
     numeric: set[str] = field(default_factory=set)
+    any_valid: bool = False  # whether a flag has matched valid=
     compass: set[str] = field(default_factory=set)
     offered: set[str] = field(default_factory=set)  # the names that variables= could pick
     units: dict[tuple[str, str], str] = field(default_factory=dict)  # by variable and units
@@ -143,7 +144,9 @@ class Reshaper:
 
     def _is_valid(self, block: Block, column: int) -> np.ndarray:
         codes, flags = distinct(block.columns[column])
-        return np.array([_flag(flag) in self._valid for flag in flags], bool)[codes]
+        valid = np.array([_flag(flag) in self._valid for flag in flags], bool)
+        self._found.any_valid |= bool(valid.any())
+        return valid[codes]
 
     def _settle_text(
         self, block: Block, column: int, name: str, cells: Cells, rows: np.ndarray

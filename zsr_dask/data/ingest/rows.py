@@ -11,6 +11,7 @@ from zsr_dask.data.ingest.numbers import GAPS, meanings
 from zsr_dask.data.ingest.sheet import Block, Sheet, fold, headless, labels, unbracketed
 from zsr_dask.data.ingest.summary import Tally
 from zsr_dask.data.ingest.times import TimeReader, Times
+from zsr_dask.data.units import looks_like_units
 
 _TIME_LIKE = re.compile(
     r"\d[\d\WTZ]*|\d+[-/.:]\w+[-/.:]\d.*|\d\d? \w+ \d{4}.*|\w+\.? \d\d?, \d{4}.*"
@@ -67,7 +68,7 @@ class RowFilter:
                 if timed or (data_lines > line).any() or not self._labelled(block, keep, row):
                     raise error
                 reason, self._footer = "note or footer", self._footer or error
-            elif at_top and not self._has_units_row and self._take_units(row):
+            elif at_top and self._take_units(row):
                 reason = "units row"
             else:
                 reason = "note or footer"
@@ -83,17 +84,19 @@ class RowFilter:
     def _take_units(self, row: list[str]) -> bool:
         units = {at: unbracketed(cell) for at, cell in enumerate(row) if fold(cell) not in GAPS}
         brief = all(len(text) <= 30 for text in units.values())
-        self._has_units_row = brief and any(at in units for at in self._columns.values if at)
-        if self._has_units_row:
-            self._sheet.units |= units
-        return self._has_units_row
+        found = [units[at] for at in self._columns.values if at and at in units]
+        # Of several rows under the header the first is taken, unless another plainly has units.
+        if not (brief and found) or (self._has_units_row and not any(map(looks_like_units, found))):
+            return False
+        self._sheet.units, self._has_units_row = units, True
+        return True
 
     def _bad_time(self, line: int, stamp: list[str]) -> ValueError:
         order = {None: "", True: ", day first", False: ", month first"}[self._reader.dayfirst]
         return ValueError(
             f"{self._sheet.at(line, *self._reader.columns)}: cannot read "
             f"{' '.join(stamp).strip()[:60]!r} as a date and time{order}. Correct it or, if the "
-            "date and the time are in several columns, list them all in time=."
+            "date and the time are in several columns, list them all in time=, from the year down."
         )
 
     def _check(self, block: Block, times: Times) -> None:

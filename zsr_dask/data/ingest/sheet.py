@@ -19,6 +19,9 @@ BLOCK_CELLS = 2**20
 # East Asian keyboards type ASCII at full width.
 NARROW = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)}
 
+# Quotes that the CSV reader leaves, and ="007", which keeps a spreadsheet from dropping zeros.
+_QUOTED = re.compile(r"""=?(["'])(.*)\1""")
+
 # Sets of column names. The header is a row that holds every name of one set.
 Wanted = Sequence[Sequence[str]]
 
@@ -59,7 +62,7 @@ class Sheet:
     def __post_init__(self) -> None:
         if len(self.names) > MAX_COLUMNS:
             raise ValueError(f"{self.source} has more than {MAX_COLUMNS:,} columns. Split it.")
-        self.names = [clean(name) for name in self.names]
+        self.names = _uncommented([clean(name) for name in self.names])
 
     def at(self, line: int, *columns: int) -> str:
         """A place in the file, for a message."""
@@ -68,6 +71,8 @@ class Sheet:
 
     def find(self, name: str) -> int | None:
         """The column with this name: as spelt, else in any case, else followed by units."""
+        if not name:  # pandas writes an index with no name.
+            return 0 if self.names[:1] == [""] else None
         for spell in (clean, fold, lambda text: fold(split_units(text)[0])):
             wanted = clean(name) if spell is clean else fold(name)
             found = [at for at, other in enumerate(self.names) if spell(other) == wanted]
@@ -89,7 +94,9 @@ def clean(cell: object) -> str:
     text = "" if cell is None else " ".join(str(cell).split())
     if not text.isascii():
         text = unicodedata.normalize("NFC", re.sub("[\ufeff\u200b]", "", text)).strip()
-    return text[1:-1].strip() if len(text) > 1 and text[0] == text[-1] == '"' else text
+    if text.endswith(('"', "'")) and (quoted := _QUOTED.fullmatch(text)):
+        return quoted[2].strip()
+    return text
 
 
 def fold(name: object) -> str:
@@ -104,6 +111,11 @@ def split_units(name: str) -> tuple[str, str | None]:
     """
     match = re.fullmatch(r"(.+?)[ _]*[(\[]([^()\[\]]+)[)\]]", name)
     return (match[1], match[2].strip()) if match and looks_like_units(match[2]) else (name, None)
+
+
+def _uncommented(header: list[str]) -> list[str]:
+    """A header without the # that some programs put before it."""
+    return [re.sub(r"^# ?(?=\w)", "", name) for name in header[:1]] + header[1:]
 
 
 def unbracketed(units: str) -> str:
@@ -135,7 +147,7 @@ def pick_header(rows: Iterable[tuple[int, list[str]]], wanted: Wanted) -> int | 
     """The number of the row that is the header. A title such as "Date,2020-01-01" is not."""
     ranked = []
     for number, row in rows:
-        cells = [fold(cell) for cell in row]
+        cells = _uncommented([fold(cell) for cell in row])
         names = {*cells, *(split_units(cell)[0] for cell in cells)}
         if any(names.issuperset(map(fold, choice)) for choice in wanted):
             numeric = sum(cell[:1].isdigit() for cell in cells)

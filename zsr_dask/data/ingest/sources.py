@@ -51,6 +51,11 @@ Source: TypeAlias = File | pd.DataFrame
 
 def expand(files: Any) -> list[Source]:
     """Each file once, in the order given. A glob and a folder give theirs sorted by name."""
+    if hasattr(files, "read") or hasattr(files, "dims"):
+        raise TypeError(
+            f"Give paths, URLs or DataFrames, not a {type(files).__name__}. "
+            "For an xarray Dataset, use write_store."
+        )
     single = isinstance(files, str | os.PathLike | pd.DataFrame)
     found: dict[object, Source] = {}
     for item in [files] if single else files:

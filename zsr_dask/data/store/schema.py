@@ -34,7 +34,9 @@ class Schema:
         for name in names:
             reserved = name in ("target", "time", "_zsr", "zarr.json") or name.startswith("__")
             if reserved or "/" in name or "\\" in name or not name.strip("."):
-                raise ValueError(f"A store cannot hold a variable named {name!r}. Rename it.")
+                raise ValueError(
+                    f"A store cannot hold a variable named {name!r}. Rename it or leave it out."
+                )
             if name in self.series and name in self.side:
                 raise ValueError(
                     f"{name!r} is both side information and a variable that changes with time. "

@@ -41,7 +41,7 @@ def main(folder: Path, client: Client) -> None:
     grid = {"C": [1e-3, 1e-2, 1e-1, 1, 10, 100, 1000]}
     print(zsr.cross_validate(zsr.DSIL(), problem, grid=grid, client=client))
 
-    # Twelve stations say little about how a site's description matters, so tune how far to trust it.
+    # Twelve stations say little about how a site's description matters, so tune the trust in it.
     model, grid = zsr.DSIL(loss="squared"), grid | {"side_scale": [0, 0.01, 0.03, 0.1, 0.3, 1]}
     print("\nWith the squared loss and side_scale tuned:")
     print(zsr.cross_validate(model, problem, grid=grid, client=client))

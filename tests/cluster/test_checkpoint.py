@@ -13,6 +13,8 @@ import zsr_dask as zsr
 from tests.networks import no2_problem
 from zsr_dask.data.loading import _Loader
 
+pytest_plugins = ["tests.s3_server"]
+
 GRID = {"C": [1e-3, 1e-2, 1e-1]}
 ROOT = Path(__file__).parents[2]
 
@@ -132,3 +134,13 @@ def test_format_1_still_resumes(tmp_path, after_fits):
     fits = after_fits(0, None)
     pd.testing.assert_frame_equal(sample_search(tmp_path / "kept"), expected)
     assert not fits
+
+
+def test_checkpoints_and_models_on_s3(small_network, s3, after_fits):
+    folder, problem = s3.url("kept"), no2_problem(small_network)
+    first = zsr.search(zsr.DSIL(loss="squared"), problem, GRID, checkpoint=folder)
+    fits = after_fits(0, None)
+    again = zsr.search(zsr.DSIL(loss="squared"), problem, GRID, checkpoint=folder)
+    assert not fits
+    again.best_model.save(path := s3.url("no2.zsr"))
+    pd.testing.assert_frame_equal(zsr.load_model(path).coef_, first.best_model.coef_)

@@ -24,16 +24,16 @@ def test_matches_nested_loops_in_numpy():
         return Y[np.ix_(*test)] - predict(X[np.ix_(*test)], S[test[0]])
 
     def inner_mse(train, point):
-        sides = [[[t & ((f == j) == is_test) for t, f in zip(train, inner, strict=True)]
-                  for is_test in (False, True)] for j in range(2)]  # fmt: skip
-        return np.mean([np.nanmean(errors(*both, point) ** 2) for both in sides])
+        halves = [[t & (f == j) for t, f in zip(train, inner, strict=True)] for j in range(2)]
+        return np.mean([np.nanmean(errors(*both, point) ** 2) for both in (halves, halves[::-1])])
 
     relative = []
     for j, row in result.folds.iterrows():
         train, test = [f != j for f in outer], [f == j for f in outer]
         scores = {(C, s): inner_mse(train, (C, s)) for C in grid["C"] for s in grid["side_scale"]}
         np.testing.assert_allclose(result.tuning.query("fold == @j").mse, list(scores.values()))
-        assert (row.C, row.side_scale) == (best := min(scores, key=scores.get))
+        best = min(scores, key=scores.get)
+        assert (row.C, row.side_scale) == best
         error, truth = errors(train, test, best), Y[np.ix_(*test)]
         constant = np.nanmean(Y[np.ix_(*train)], axis=1).mean()
         baseline = np.nanmean((truth - constant) ** 2, axis=1).sum()

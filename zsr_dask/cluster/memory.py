@@ -1,7 +1,11 @@
-"""Keeping the threads of one worker from holding more large matrices than it has room for."""
+"""A worker's memory: room for large matrices, and reuse of freed pages."""
 
+import ctypes
+import os
+import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from threading import Condition
 
 _changed = Condition()
@@ -21,3 +25,16 @@ def reserve(nbytes: int, room: int) -> Iterator[None]:
         with _changed:
             _reserved -= nbytes
             _changed.notify_all()
+
+
+@cache
+def reuse_freed_pages() -> None:
+    """Let glibc keep about one batch of freed memory, on a worker with Dask's default setting.
+
+    That setting returns every array to the system at once, and faulting the pages back in then
+    takes half of each pass. Any other value of it is the user's choice, and stands.
+    """
+    if platform.libc_ver()[0] == "glibc" and os.environ.get("MALLOC_TRIM_THRESHOLD_") == "65536":
+        trim_threshold, top_pad, mmap_threshold = -1, -2, -3
+        for option, mebibytes in (trim_threshold, 128), (top_pad, 64), (mmap_threshold, 16):
+            ctypes.CDLL(None).mallopt(option, mebibytes * 2**20)

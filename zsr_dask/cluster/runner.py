@@ -13,6 +13,7 @@ import dask
 from distributed import Client, Future, as_completed, get_worker
 from distributed.system import MEMORY_LIMIT
 
+from zsr_dask.cluster.memory import reuse_freed_pages
 from zsr_dask.cluster.preflight import check_versions
 from zsr_dask.cluster.threads import one_blas_thread
 
@@ -55,6 +56,7 @@ class Runner(ABC):
 
 
 def _run(function: Callable[..., Any], *args: Any) -> Any:
+    reuse_freed_pages()
     with one_blas_thread():
         return function(*args)
 

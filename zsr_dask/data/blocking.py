@@ -1,7 +1,7 @@
 """Laying rows out as the solvers' blocks."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from itertools import product
 
 import numpy as np
 
@@ -14,30 +14,37 @@ def grid_blocks(
 ) -> Iterator[Block]:
     """The complete rows of (target, time) arrays, given the group of each time."""
     m, n = y.shape
-    columns = [np.broadcast_to(column, y.shape) for column in (*features, y)]
-    order = np.argsort(groups, kind="stable") if groups.any() else None
+    described = np.ones(y.shape, bool)
+    for feature in features:
+        described &= ~np.isnan(feature)
+    complete = described & ~np.isnan(y)
+    order = np.argsort(groups, kind="stable")
     span = -(-n // max(1, round(n / BLOCK_ROWS)))
     together = max(1, BLOCK_ROWS // n)
-    for start in range(0, m, together):
-        targets = range(start, min(start + together, m))
-        for begin in range(0, n, span):
-            times: Any = (
-                slice(begin, begin + span) if order is None else order[begin : begin + span]
-            )
-            labels = groups[times]
-            values = np.empty((len(columns) + 1, len(targets), len(labels)))
-            for row, column in zip(values[1:], columns, strict=True):
-                part = column[targets.start : targets.stop]
-                row[...] = part[:, times] if order is None else part.take(times, axis=1)
-            runs = bounds_of_runs(labels)
-            block = _block(
-                values.reshape(len(values), -1),
-                lengths=np.tile(np.diff(runs), len(targets)),
-                targets=first_target + np.repeat(targets, len(runs) - 1),
-                groups=np.tile(labels[runs[:-1]], len(targets)),
-            )
-            if len(block):
-                yield block
+    for start, begin in product(range(0, m, together), range(0, n, span)):
+        targets, times = slice(start, start + together), order[begin : begin + span]
+        kept = complete[targets].take(times, axis=1)
+        if not kept.any():
+            continue
+        # The origin ignores y, so that not even rounding carries one fold's outputs into another.
+        first = np.unravel_index(described[targets].argmax(), described[targets].shape)
+        parts = [np.broadcast_to(column, y.shape)[targets] for column in (*features, y)]
+        origin = np.array([part[first] for part in parts[:-1]], float)
+
+        # With no gaps and no groups the rows are a slice, which is far cheaper than a gather.
+        whole = kept.all() and not groups.any()
+        rows = None if whole else (n * np.arange(len(kept))[:, None] + times)[kept]
+        values = np.empty((len(parts) + 1, np.count_nonzero(kept)))
+        values[0] = 1
+        for row, part, zero in zip(values[1:], parts, np.append(origin, 0), strict=True):
+            picked = part[:, begin : begin + span].ravel() if rows is None else part.take(rows)
+            np.subtract(picked, zero, out=row)
+
+        runs = bounds_of_runs(groups[times])[:-1]
+        lengths = np.add.reduceat(kept, runs, axis=1, dtype=int)
+        target, run = lengths.nonzero()
+        bounds = np.concatenate([[0], lengths[target, run].cumsum()])
+        yield Block(values, origin, bounds, first_target + start + target, groups[times[runs[run]]])
 
 
 def plain_blocks(
@@ -47,30 +54,11 @@ def plain_blocks(
     order, blocks = np.argsort(targets, kind="stable"), []
     for start in range(0, len(order), BLOCK_ROWS):
         rows = order[start : start + BLOCK_ROWS]
-        values = np.empty((x.shape[1] + 2, len(rows)))
-        values[1:-1], values[-1] = x[rows].T, y[rows]
-        cells, lengths = np.unique(targets[rows], return_counts=True)
-        weights = None if weight is None else weight[rows]
-        blocks.append(_block(values, lengths, cells, np.zeros_like(cells), weights))
+        origin = x[rows[0]]
+        values = np.ascontiguousarray(
+            np.column_stack([np.ones(len(rows)), x[rows] - origin, y[rows]]).T
+        )
+        bounds = bounds_of_runs(targets[rows])
+        cells, weights = targets[rows[bounds[:-1]]], None if weight is None else weight[rows]
+        blocks.append(Block(values, origin, bounds, cells, np.zeros_like(cells), weights))
     return blocks
-
-
-def _block(
-    values: np.ndarray,
-    lengths: np.ndarray,
-    targets: np.ndarray,
-    groups: np.ndarray,
-    weight: np.ndarray | None = None,
-) -> Block:
-    values[0] = 1
-    complete = ~np.isnan(values[:-1].sum(axis=0))
-    # The origin ignores y, so that not even rounding carries one fold's outputs into another.
-    origin = values[1:-1, complete.argmax()].copy()
-    complete &= ~np.isnan(values[-1])
-    if not complete.all():
-        values = values.compress(complete, axis=1)
-        lengths = np.add.reduceat(complete, lengths.cumsum() - lengths, dtype=int)
-    values[1:-1] -= origin[:, None]
-    filled = lengths > 0
-    bounds = np.concatenate([[0], lengths[filled].cumsum()])
-    return Block(values, origin, bounds, targets[filled], groups[filled], weight)

@@ -3,6 +3,8 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
+from datetime import tzinfo
+from functools import lru_cache
 
 import numpy as np
 import pandas as pd
@@ -108,14 +110,16 @@ class Calendar(Feature):
         return "hour_sin", "hour_cos", "day_sin", "day_cos", "weekend"
 
     def derive(self, columns: Columns, time: pd.Index) -> list[np.ndarray]:
-        local = (time.tz_convert(self.timezone) if self.timezone else time).tz_localize(None)
-        days, seconds = np.divmod(local.as_unit("s").asi8, 86400)
-        # Both cycles take few distinct values, so each is worked out once.
-        (hour_codes, hours), (day_codes, dates) = pd.factorize(seconds), pd.factorize(days)
-        dates = pd.DatetimeIndex(dates.astype("M8[D]"))
-        hour, day = 2 * np.pi * hours / 86400, 2 * np.pi * dates.day_of_year.to_numpy() / 365.25
-        by_day = [np.sin(day), np.cos(day), (dates.day_of_week >= 5).astype(float)]
-        return [np.sin(hour)[hour_codes], np.cos(hour)[hour_codes], *(v[day_codes] for v in by_day)]
+        return list(_calendar(time.as_unit("s").asi8.tobytes(), self.timezone or time.tz))
+
+
+# Every batch of a problem has the same times.
+@lru_cache(maxsize=2)
+def _calendar(utc_seconds: bytes, zone: str | tzinfo) -> np.ndarray:
+    local = pd.DatetimeIndex(np.frombuffer(utc_seconds, "M8[s]"), tz="UTC").tz_convert(zone)
+    hour = 2 * np.pi * (local.hour + local.minute / 60) / 24
+    day = 2 * np.pi * local.day_of_year / 365.25
+    return np.array([np.sin(hour), np.cos(hour), np.sin(day), np.cos(day), local.day_of_week >= 5])
 
 
 def check_timezone(name: str) -> None:

@@ -32,7 +32,8 @@ class _Reader:
     lazy: Subgraph
 
     def __call__(self, *needs: Any) -> dict[str, np.ndarray]:
-        return {name: part.values for name, part in self.held.items()} | self.lazy(*needs)
+        columns = {name: part.values for name, part in self.held.items()} | self.lazy(*needs)
+        return {name: np.ascontiguousarray(values) for name, values in columns.items()}
 
 
 @dataclass(frozen=True)

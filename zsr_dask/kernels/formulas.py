@@ -39,10 +39,12 @@ def _by_quadratic(x: np.ndarray, s: np.ndarray, x2: np.ndarray, s2: np.ndarray) 
     kernel = np.empty((len(x), len(x2)))
     x2, s2 = np.ascontiguousarray(x2.T), np.ascontiguousarray(s2.T)
     step = max(16, _STRIP // max(1, kernel.shape[1]))
+    scratch = np.empty((2, step, kernel.shape[1]))
     for start in range(0, len(x), step):
         rows = slice(start, start + step)
-        u, v = x[rows] @ x2, s[rows] @ s2
-        strip = np.add(u, v, out=kernel[rows])
+        strip = kernel[rows]
+        u, v = scratch[:, : len(strip)]
+        np.add(np.matmul(x[rows], x2, out=u), np.matmul(s[rows], s2, out=v), out=strip)
         strip += 1
         strip *= strip
         strip -= np.square(u, out=u)

@@ -1,6 +1,7 @@
 """The DSIL Gram matrix as a lazy, blockwise dask array."""
 
 from functools import partial
+from itertools import chain, combinations_with_replacement
 from typing import Any
 
 import dask
@@ -8,7 +9,7 @@ import dask.array as da
 import numpy as np
 from dask.base import tokenize
 from dask.highlevelgraph import HighLevelGraph
-from dask.task_spec import Task, TaskRef
+from dask.task_spec import Alias, Task, TaskRef
 from numpy.typing import ArrayLike
 
 from zsr_dask.errors import unknown_name
@@ -61,22 +62,36 @@ def gram(
     grid = da.core.normalize_chunks(
         _AUTO_ROWS if chunks == "auto" else chunks, (len(left[0]), len(right[0])), dtype="f8"
     )
-    symmetric = X2 is None and grid[0] == grid[1]
-    row_parts = [_chunked(part, grid[0]) for part in left]
-    column_parts = row_parts if symmetric else [_chunked(part, grid[1]) for part in right]
+    if X2 is None and grid[0] == grid[1]:
+        return _symmetric(formula, left, grid)
+    rows, columns = (
+        [_chunked(part, grid[axis]) for part in parts] for axis, parts in enumerate([left, right])
+    )
+    indices = chain(*zip([*rows, *columns], ["ix", "is", "jx", "js"], strict=True))
+    return da.blockwise(
+        partial(_block, formula),
+        "ij",
+        *indices,
+        concatenate=True,
+        token="gram",
+        meta=np.empty((0, 0)),
+    )
 
-    name = "gram-" + tokenize(formula, *row_parts, *column_parts, symmetric)
+
+def _symmetric(formula: str, parts: list[Any], grid: tuple[tuple[int, ...], ...]) -> da.Array:
+    # With so few inputs, Dask queues the blocks and lets each one's users finish first. Otherwise
+    # every block would wait in memory for its transpose's turn.
+    wholes: list[Any] = [_chunked(part, (len(part),)) for part in parts]
+    inputs = [TaskRef((whole.name, 0, 0)) for whole in wholes]
+    token = tokenize(formula, grid, *wholes)
+    name, spans = f"gram-{token}", da.core.slices_from_chunks(grid[:1])
     tasks: dict[Any, Any] = {}
-    for i, j in np.ndindex(len(grid[0]), len(grid[1])):
-        key = (name, i, j)
-        if symmetric and j < i:
-            tasks[key] = Task(key, np.transpose, TaskRef((name, j, i)))
-        else:
-            inputs = [TaskRef((part.name, i, 0)) for part in row_parts]
-            inputs += [TaskRef((part.name, j, 0)) for part in column_parts]
-            tasks[key] = Task(key, _block, formula, *inputs)
-    parts: list[Any] = row_parts + column_parts
-    graph = HighLevelGraph.from_collections(name, tasks, parts)
+    for i, j in combinations_with_replacement(range(len(spans)), 2):
+        key = (f"upper_gram-{token}", i, j)
+        tasks[key] = Task(key, partial(_upper_block, formula, spans[i], spans[j]), *inputs)
+        tasks[name, j, i] = Task((name, j, i), np.transpose, TaskRef(key))
+        tasks[name, i, j] = Alias((name, i, j), key)
+    graph = HighLevelGraph.from_collections(name, tasks, wholes)
     return da.Array(graph, name, grid, meta=np.empty((0, 0)))
 
 
@@ -117,3 +132,7 @@ def _chunked(part: Any, rows: tuple[int, ...]) -> da.Array:
 
 def _block(formula: str, *parts: np.ndarray) -> np.ndarray:
     return FORMULAS[formula](*(np.asarray(part, float) for part in parts))
+
+
+def _upper_block(formula: str, rows: Any, columns: Any, x: np.ndarray, s: np.ndarray) -> np.ndarray:
+    return _block(formula, x[rows], s[rows], x[columns], s[columns])

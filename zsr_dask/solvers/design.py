@@ -8,6 +8,8 @@ from scipy.linalg import LinAlgError, cho_factor
 from zsr_dask.kernels.formulas import with_constant
 from zsr_dask.solvers.blocks import Block
 
+_JITTERS = (0, 1e-15, 1e-13, 1e-11, 1e-9, 1e-7, 1e-5, 1e-3)
+
 
 @dataclass(frozen=True)
 class Scaling:
@@ -78,7 +80,7 @@ def factorise(hessian: np.ndarray, penalty: float = 1.0) -> tuple[np.ndarray, bo
     """The Cholesky factor of a Hessian plus that of the norm, for `cho_solve`."""
     diagonal = hessian.diagonal() + penalty * (np.arange(len(hessian)) > 0)
     # Rounding can make a nearly singular matrix indefinite; a slightly larger diagonal cures it.
-    for jitter in (0, *np.logspace(-15, -3, 7)) if np.isfinite(diagonal).all() else ():
+    for jitter in _JITTERS if np.isfinite(diagonal).all() else ():
         matrix = hessian.copy()
         np.fill_diagonal(matrix, diagonal * (1 + jitter))
         try:

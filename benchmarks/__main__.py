@@ -1,0 +1,60 @@
+"""Run the benchmarks, each in a fresh process, and write their figures and plots."""
+
+import argparse
+import json
+import warnings
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from pathlib import Path
+
+from benchmarks import beijing, gram, scale, solvers
+from benchmarks.plots import draw
+
+BENCHMARKS = {
+    function.__name__: function
+    for function in [
+        solvers.libsvm,
+        solvers.liblinear,
+        solvers.numpy_pass,
+        beijing.beijing,
+        beijing.grid_search,
+        gram.gram_rounding,
+        gram.gram_build,
+        gram.gram_stream,
+        scale.rows,
+        scale.workers,
+        scale.rich,
+        scale.national,
+    ]
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser.add_argument("names", nargs="*", help=f"any of {', '.join(BENCHMARKS)}; default: all")
+    parser.add_argument(
+        "--folder",
+        type=Path,
+        default=Path("benchmark-results"),
+        help="for figures.json, plots.png and 7 GB of generated stores, which later runs reuse",
+    )
+    arguments = parser.parse_args()
+    if unknown := set(arguments.names) - set(BENCHMARKS):
+        parser.error(f"there is no benchmark {', '.join(unknown)}")
+    (folder := arguments.folder.resolve()).mkdir(parents=True, exist_ok=True)
+    figures = folder / "figures.json"
+    results = json.loads(figures.read_text()) if figures.exists() else {}
+    for name in arguments.names or BENCHMARKS:
+        with ProcessPoolExecutor(
+            1, get_context("spawn"), warnings.simplefilter, ["ignore"]
+        ) as pool:
+            results[name] = pool.submit(BENCHMARKS[name], folder).result()
+        print(f"\n{name}: {BENCHMARKS[name].__doc__}")
+        for key, value in results[name].items():
+            print(*(value if key == "table" else [f"{key}: {value}"]), sep="\n", flush=True)
+        figures.write_text(json.dumps(results, indent=1))
+    draw(results, folder / "plots.png")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,114 @@
+"""Made-up networks, clusters, clocks and memory readings for the benchmarks."""
+
+import logging
+import os
+import resource
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import dask
+import dask.array as da
+import numpy as np
+import pandas as pd
+import psutil
+import xarray as xr
+from distributed import Client
+
+import zsr_dask as zsr
+
+Figures = dict[str, Any]
+C_GRID = [1e-3, 1e-2, 1e-1, 1, 10, 100, 1000]
+
+
+def _lines(m: int, a_x: int, a_s: int) -> tuple[np.ndarray, np.ndarray]:
+    rng = np.random.default_rng(0)
+    side = rng.normal(size=(m, a_s))
+    coef = rng.normal(size=(a_s + 1, a_x + 1)) / np.sqrt((a_x + 1) * (a_s + 1))
+    return side, np.column_stack([np.ones(m), side]) @ coef
+
+
+def _series(line: np.ndarray, n: int, seed: int, dtype: str) -> np.ndarray:
+    """One target's features, then its output. The noise is skewed, as pollution's is."""
+    rng = np.random.default_rng([1, seed])
+    values = rng.standard_normal((len(line), n), dtype)
+    values[-1] = line[0] + line[1:] @ values[:-1] + 0.7 * np.exp(0.5 * values[-1])
+    return values
+
+
+def arrays(m: int, n: int, a_x: int = 12, a_s: int = 16) -> tuple[np.ndarray, ...]:
+    """X (m, n, a_x), S and Y of a bilinear network, all near unit scale."""
+    side, lines = _lines(m, a_x, a_s)
+    values = np.stack([_series(line, n, seed, "f8") for seed, line in enumerate(lines)])
+    return np.ascontiguousarray(values[:, :-1].swapaxes(1, 2)), side, values[:, -1].copy()
+
+
+def stored(folder: Path, m: int, n: int, a_x: int = 12, a_s: int = 16) -> zsr.Problem:
+    """The same kind of network, hourly and in single precision, from a store that is made once."""
+    path = folder / f"network-{m}x{n}-{a_x}-{a_s}.zarr"
+    features, names = [f"x{i}" for i in range(a_x)], [f"s{i}" for i in range(a_s)]
+    if not path.exists():
+        side, lines = _lines(m, a_x, a_s)
+        tasks = [dask.delayed(_series)(line, n, seed, "f4") for seed, line in enumerate(lines)]
+        values = da.stack([da.from_delayed(task, (a_x + 1, n), "f4") for task in tasks])
+        data = xr.Dataset(
+            {name: (("target", "time"), values[:, i]) for i, name in enumerate([*features, "y"])}
+            | {name: ("target", side[:, i]) for i, name in enumerate(names)},
+            {
+                "target": [f"t{number:04}" for number in range(m)],
+                "time": pd.date_range("2010-01-01", periods=n, freq="h"),
+            },
+        )
+        with cluster(2) as client:
+            zsr.write_store(data, path.with_suffix(".new"), append=True, client=client)
+        path.with_suffix(".new").rename(path)
+    return zsr.Problem(zsr.open_store(path), "y", features, names)
+
+
+def _pin(core: int) -> None:
+    if hasattr(os, "sched_setaffinity"):
+        cores = sorted(os.sched_getaffinity(0))
+        for thread in psutil.Process().threads():
+            os.sched_setaffinity(thread.id, {cores[core % len(cores)]})
+
+
+@contextmanager
+def cluster(workers: int, memory: str = "auto", pin: bool = False) -> Iterator[Client]:
+    """Workers of one thread. Pinning keeps a lone worker's I/O threads off the other cores."""
+    with Client(
+        n_workers=workers,
+        threads_per_worker=1,
+        memory_limit=memory,
+        host="127.0.0.1",
+        dashboard_address="127.0.0.1:0",
+        silence_logs=logging.ERROR,
+        set_as_default=False,
+    ) as client:
+        client.run(peak_megabytes)  # Imports the package, which no timing should include.
+        for core, address in enumerate(client.nthreads() if pin else ()):
+            client.run(_pin, core, workers=[address])
+        yield client
+
+
+def timed(function: Callable[[], Any], repeats: int = 1) -> tuple[float, Any]:
+    """The least seconds of some runs, and the last result."""
+    seconds = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        result = function()
+        seconds.append(time.perf_counter() - start)
+    return min(seconds), result
+
+
+def peak_megabytes() -> float:
+    """The most memory that this process has held."""
+    if sys.platform == "linux":  # There `ru_maxrss` is inherited from the parent.
+        return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024 / 1e6
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+
+
+def worker_megabytes(client: Client) -> float:
+    return max(client.run(peak_megabytes).values())

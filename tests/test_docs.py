@@ -1,0 +1,28 @@
+import re
+from pathlib import Path
+
+import pandas as pd
+
+from zsr_dask.cli.experiment import read_experiment
+
+ROOT = Path(__file__).parents[1]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
+
+
+def test_the_modelling_page_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    exec("\n".join(blocks("docs/modelling.md", "python")), names)
+    assert names["result"].relative_mse < 100
+    assert pd.read_csv("no2.csv").NO2.notna().mean() > 0.99
+    Path("no2.toml").write_text(*blocks("docs/modelling.md", "toml"))
+    assert read_experiment(Path("no2.toml")).model.loss == "squared"
+
+
+def test_links_between_pages_lead_somewhere():
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
+        for link in re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text("utf-8")):
+            assert (page.parent / link).exists(), f"{page.name} links to {link}"

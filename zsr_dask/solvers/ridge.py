@@ -21,7 +21,7 @@ class Ridge:
     def solve(self, C: float) -> Solution:
         penalty = 1 / (2 * C)
         factor = factorise(self._hessian, penalty)
-        coef = np.zeros((self._design.side.shape[1], self._products.shape[1] - 1))
+        coef = np.zeros_like(self._design.gradient(self._products[:, 0, :-1]))
         # The first step solves the equations; the second mends its rounding and measures the gap.
         for _ in range(2):
             weights = np.column_stack([-self._design.lines(coef), np.ones(len(self._products))])

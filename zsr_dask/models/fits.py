@@ -14,6 +14,8 @@ class Fit(ABC):
     """A trained function of features and encoded side information."""
 
     converged: bool
+    # False for a fit that holds code, which no file may.
+    storable = True
 
     @abstractmethod
     def predict(self, x: np.ndarray, side: np.ndarray, targets: np.ndarray) -> np.ndarray:

@@ -110,7 +110,7 @@ class Trainer:
 
             def finished(job: Job, results: list[Outcome]) -> None:
                 record(job, results)
-                if self._checkpoint and all(isinstance(result, Fit) for result in results):
+                if self._checkpoint and all(isinstance(r, Fit) and r.storable for r in results):
                     self._checkpoint.put(_key(job), results)
                 advance(len(results))
 

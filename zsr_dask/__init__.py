@@ -1,5 +1,6 @@
 """Predict hourly readings at a site that has never had a monitor."""
 
+from zsr_dask.data.artificial import artificial_problem
 from zsr_dask.data.export import write_predictions
 from zsr_dask.data.features import Calendar, Wind
 from zsr_dask.data.grid import sample_grid
@@ -8,8 +9,13 @@ from zsr_dask.data.problem import Problem
 from zsr_dask.data.store import open_store, verify_store, write_store
 from zsr_dask.data.synthetic import synthetic_network
 from zsr_dask.kernels.gram import gram
+from zsr_dask.models.baseline import Baseline
 from zsr_dask.models.dsil import DSIL
 from zsr_dask.models.estimator import load_model
+from zsr_dask.models.mplc import MPLC
+from zsr_dask.models.paper import paper_models
+from zsr_dask.models.similarity import SimilarityRegressor
+from zsr_dask.models.wrapper import SklearnRegressor
 from zsr_dask.selection.folds import PredefinedFolds, ZeroShotKFold
 from zsr_dask.selection.search import search
 from zsr_dask.selection.validation import cross_validate
@@ -18,16 +24,22 @@ __version__ = "0.1.0"
 
 __all__ = [
     "DSIL",
+    "MPLC",
+    "Baseline",
     "Calendar",
     "PredefinedFolds",
     "Problem",
+    "SimilarityRegressor",
+    "SklearnRegressor",
     "Wind",
     "ZeroShotKFold",
+    "artificial_problem",
     "cross_validate",
     "gram",
     "ingest",
     "load_model",
     "open_store",
+    "paper_models",
     "sample_grid",
     "search",
     "synthetic_network",

@@ -1,7 +1,7 @@
 """Training f(x, s) = s̃ᵀ W x̃ by either solver, and the fit that results."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -13,9 +13,9 @@ from zsr_dask.kernels.gram import assemble, gram
 from zsr_dask.models.fits import Fit, LinearFit, Outcome
 from zsr_dask.models.learner import attempt
 from zsr_dask.models.subset import Subset
+from zsr_dask.models.svr import Loss, check_finite, gram_bytes
 from zsr_dask.solvers.blocks import Program, Query
 from zsr_dask.solvers.design import Design, Scaling
-from zsr_dask.solvers.dual import solve_kernel_ridge, solve_svr
 from zsr_dask.solvers.insensitive import InsensitiveSolver
 from zsr_dask.solvers.objective import Settings, Solution
 from zsr_dask.solvers.ridge import Ridge
@@ -49,17 +49,12 @@ class BilinearFit(LinearFit):
         return np.vstack([coef[0] - self.side_center @ slopes, slopes])
 
 
-def gram_bytes(rows: int, squared: bool) -> int:
-    """The memory of the Gram solver: the matrix, and for the squared loss its factor."""
-    return 8 * rows**2 * (2 if squared else 1)
-
-
 class Bilinear:
     """One training set under one scaling. `Settings` given to it are in standardised units."""
 
     def __init__(self, train: Subset, standardize: bool, side_scale: float, squared: bool) -> None:
-        self._train, self._squared = train, squared
-        self._scaling, self._unit = train.x_scaling(standardize), train.y_scale(standardize)
+        self._train, self._scaling = train, train.x_scaling(standardize)
+        self._loss = Loss(squared, train.y_scale(standardize))
         side = train.side_scaling(standardize)
         self._side_center, self._side_factor = side.center, side_scale / side.scale
         self._side = (train.side - self._side_center) * self._side_factor
@@ -79,7 +74,7 @@ class Bilinear:
         """The ε-insensitive loss on the structured solver."""
         design = Design(self._side)
         solver = InsensitiveSolver(
-            design, self._scaling, self._train.moments, self._in_output_units(settings)
+            design, self._scaling, self._train.moments, self._loss.in_output_units(settings)
         )
         warm = design.project(start.coef) if isinstance(start, BilinearFit) else None
         solution = yield from solver.solve(warm)
@@ -99,37 +94,28 @@ class Bilinear:
         weight: np.ndarray,
     ) -> list[Outcome]:
         side = self._side[targets]
-        mean = np.average(y, weights=weight)
 
         def solve(settings: Settings) -> Fit:
-            # LIBSVM's tolerance is absolute, so it gets the standardised output.
-            method = solve_kernel_ridge if self._squared else solve_svr
-            solution = method(kernel, (y - mean) / self._unit, weight, settings)
+            solution = self._loss.solve_dual(kernel, y, weight, settings)
             # The kernel is linear in φ, so the support vectors collapse into W.
-            coef = self._unit * (with_constant(side).T * solution.coef[1:]) @ x
-            coef[0, 0] += self._unit * solution.coef[0] + mean
-            fit = self._fit("gram", coef, solution)
-            return replace(fit, objective=solution.objective, gap=solution.gap)
+            coef = (with_constant(side).T * solution.coef[1:]) @ x
+            coef[0, 0] += solution.coef[0]
+            return self._fit("gram", coef, solution)
 
-        with reserve(gram_bytes(len(y), self._squared), room):
+        with reserve(gram_bytes(len(y), self._loss.squared), room):
             kernel = assemble(gram(x[:, 1:], side))
             return [attempt(solve, settings) for settings in path]
 
-    def _in_output_units(self, settings: Settings) -> Settings:
-        return replace(settings, C=settings.C * self._unit, epsilon=settings.epsilon * self._unit)
-
     def _fit(self, solver: str, coef: np.ndarray, solution: Solution) -> BilinearFit:
-        if not np.isfinite(coef).all():
-            raise ValueError("The solver overflowed. Use standardize=True and a smaller C.")
         return BilinearFit(
-            coef=coef,
+            coef=check_finite(coef),
             x_center=self._scaling.center,
             x_scale=self._scaling.scale,
             side_center=self._side_center,
             side_factor=self._side_factor,
             solver=solver,
-            objective=solution.objective / self._unit**2,
-            gap=solution.gap / self._unit**2,
+            objective=solution.objective / self._loss.unit**2,
+            gap=solution.gap / self._loss.unit**2,
             steps=max(solution.steps, 1),
             converged=bool(solution.converged),
         )

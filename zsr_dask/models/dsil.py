@@ -5,23 +5,24 @@ from typing import Self, cast
 
 import pandas as pd
 import xarray as xr
-from dask.utils import format_bytes
 
 from zsr_dask.data.problem import Problem
-from zsr_dask.models.bilinear import Bilinear, BilinearFit, gram_bytes
-from zsr_dask.models.estimator import Estimator
+from zsr_dask.models.bilinear import Bilinear, BilinearFit
 from zsr_dask.models.fits import Fit, Outcome
 from zsr_dask.models.learner import Route
-from zsr_dask.models.parameters import check_choice, check_count, check_number
+from zsr_dask.models.parameters import check_choice, check_number
 from zsr_dask.models.subset import Subset
+from zsr_dask.models.svr import (
+    FEW_COEFFICIENTS,
+    SOLVERS,
+    SupportVectorEstimator,
+    choose_solver,
+    gram_bytes,
+)
 from zsr_dask.solvers.blocks import Program
-from zsr_dask.solvers.objective import Settings
-
-# Up to this many coefficients the structured solver is quick however few the rows.
-_FEW_COEFFICIENTS = 1000
 
 
-class DSIL(Estimator):
+class DSIL(SupportVectorEstimator):
     """A linear model for each target, whose coefficients are linear in its side information.
 
     It minimises ½‖w‖² + C Σ L(y − f(x, s)), where f(x, s) = (1, s)ᵀ W (1, x): an SVR with the
@@ -123,35 +124,22 @@ class DSIL(Estimator):
         return self._bilinear.steps
 
     def _check_params(self) -> None:
-        check_number("C", self.C)
-        check_number("epsilon", self.epsilon, zero=True)
-        check_choice("loss", self.loss, ["epsilon_insensitive", "squared"])
-        check_choice("solver", self.solver, ["auto", "structured", "gram"])
-        check_choice("value of standardize", self.standardize, [True, False])
+        super()._check_params()
+        check_choice("solver", self.solver, SOLVERS)
         check_number("side_scale", self.side_scale, zero=True)
-        check_number("tol", self.tol)
-        if self.max_iter is not None:
-            check_count("max_iter", self.max_iter, least=1)
 
     def _expects_passes(self) -> bool:
-        return self.loss != "squared" or self.solver == "gram"
+        return not self._squared or self.solver == "gram"
 
     def _complexity(self) -> tuple[float, ...]:
         return self.C, self.side_scale, -self.epsilon
 
     def _route(self, train: Subset, room: int) -> Route:
-        squared = self.loss == "squared"
+        squared = self._squared
         size = (train.n_features + 1) * (min(train.side.shape) + 1)
         needs = {"gram": gram_bytes(train.rows, squared), "structured": 3 * 8 * size**2}
-        solver, why = self.solver, "as asked"
-        if solver == "auto":
-            solver, why = "structured", "its time is linear in the rows"
-            if size > max(train.rows, _FEW_COEFFICIENTS):
-                solver, why = "gram", "there are more coefficients than rows"
-            elif needs["gram"] <= room < needs["structured"]:
-                solver, why = "gram", "the structured solver's Hessian would not fit a worker"
-        if needs[solver] > room:
-            raise ValueError(_too_large(solver, train.rows, size, needs, room))
+        wide = size > max(train.rows, FEW_COEFFICIENTS)
+        solver, why = choose_solver(self.solver, train.rows, size, needs, room, wide)
         together = squared or solver == "gram"
         family = (self.loss, self.standardize, self.side_scale, None if together else self.epsilon)
         return Route(solver, why, family, together, solver == "gram" or not squared, room)
@@ -159,26 +147,10 @@ class DSIL(Estimator):
     def _solve(
         self, train: Subset, route: Route, path: Sequence[Self], start: Fit | None
     ) -> Program[list[Outcome]]:
-        bilinear = Bilinear(train, self.standardize, self.side_scale, self.loss == "squared")
-        settings = [Settings(one.C, one.epsilon, one.tol, one.max_iter) for one in path]
+        bilinear = Bilinear(train, self.standardize, self.side_scale, self._squared)
+        settings = [one._settings for one in path]
         if route.solver == "gram":
             return (yield from bilinear.by_gram(settings, route.room))
-        if self.loss == "squared":
+        if self._squared:
             return bilinear.by_moments(settings)
         return [(yield from bilinear.by_passes(settings[0], start))]
-
-
-def _too_large(solver: str, rows: int, size: int, needs: dict[str, int], room: int) -> str:
-    other = "structured" if solver == "gram" else "gram"
-    what = (
-        f"The Gram matrix of {rows:,} rows" if solver == "gram" else f"Solving for {size:,} terms"
-    )
-    advice = (
-        f'Use solver="{other}", which solves the same problem in {format_bytes(needs[other])}.'
-        if needs[other] <= room
-        else f'solver="{other}" would not fit either: use fewer features, or larger workers.'
-    )
-    return (
-        f"{what} needs {format_bytes(needs[solver])}, and a worker has room for "
-        f"{format_bytes(room)} (60% of its memory). {advice}"
-    )

@@ -11,6 +11,7 @@ from sklearn.model_selection import ParameterGrid
 from zsr_dask.errors import unknown_name
 from zsr_dask.models.estimator import Estimator
 from zsr_dask.models.learner import attempt
+from zsr_dask.models.wrapper import as_estimator, parameter_names
 
 GridSpec = Mapping[str, Any] | Sequence[Mapping[str, Any]] | None
 
@@ -21,14 +22,16 @@ _TIE = 1e-7
 class Grid:
     """`errors` holds, by position, why a point cannot be used. The other points carry on."""
 
-    def __init__(self, model: Estimator, spec: GridSpec) -> None:
-        if not isinstance(model, Estimator):
-            raise TypeError(f"Expected a model such as DSIL(), not {model!r}.")
+    def __init__(self, model: Any, spec: GridSpec) -> None:
+        model = as_estimator(model)
         parts = [spec or {}] if spec is None or isinstance(spec, Mapping) else spec or [{}]
-        known = model.get_params()
+        known = parameter_names(model)
         self._parts = [{name: _values(name, part[name], known) for name in part} for part in parts]
         self.points: list[dict[str, Any]] = list(ParameterGrid(self._parts))
-        self.models: list[Estimator] = [clone(model).set_params(**point) for point in self.points]
+        self.models: list[Estimator] = [
+            clone(model).set_params(**{known[n]: clone(v, safe=False) for n, v in point.items()})
+            for point in self.points
+        ]
         self.errors: dict[int, Exception] = {}
         for position, candidate in enumerate(self.models):
             if error := attempt(candidate._check_params):

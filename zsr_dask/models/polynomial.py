@@ -1,0 +1,188 @@
+"""Training one SVR on the concatenation (x, s), and the fits that result.
+
+s is constant within a target, so it stays out of the rows. It joins through the design, as in DSIL.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from zsr_dask.archive import archived
+from zsr_dask.cluster.memory import reserve
+from zsr_dask.kernels.quadratic import pair_count, pair_products, quadratic_form, quadratic_kernel
+from zsr_dask.models.fits import Fit, LinearFit, Outcome
+from zsr_dask.models.learner import attempt
+from zsr_dask.models.subset import Subset
+from zsr_dask.models.svr import Loss, check_finite, gram_bytes
+from zsr_dask.solvers.blocks import Answer, Block, Program, Query, Selection
+from zsr_dask.solvers.by_target import on_mapped
+from zsr_dask.solvers.design import Design, Scaling
+from zsr_dask.solvers.grouped import GroupedDesign
+from zsr_dask.solvers.moments import Moments, measure
+from zsr_dask.solvers.objective import Settings, Solution
+from zsr_dask.solvers.working_set import all_rows
+
+# With more products of features than this, finding their span is worth a pass.
+_MANY_PRODUCTS = 300
+
+
+@archived("AdditiveFit")
+@dataclass(frozen=True)
+class AdditiveFit(LinearFit):
+    """f = line · (1, x) + side_coef · s, in the data's units."""
+
+    line: np.ndarray
+    side_coef: np.ndarray
+    converged: bool
+
+    def lines(self, side: np.ndarray) -> np.ndarray:
+        lines = np.tile(self.line, (len(side), 1))
+        lines[:, 0] += side @ self.side_coef
+        return lines
+
+
+@archived("QuadraticFit")
+@dataclass(frozen=True)
+class QuadraticFit(Fit):
+    """f = line · (1, a) + aᵀ form a, with a = ((x, s) − center) / scale."""
+
+    line: np.ndarray
+    form: np.ndarray
+    center: np.ndarray
+    scale: np.ndarray
+    converged: bool
+
+    def predict(self, x: np.ndarray, side: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        a = (np.hstack([x, side[targets]]) - self.center) / self.scale
+        return self.line[0] + np.einsum("ij,ij->i", a @ self.form + self.line[1:], a)
+
+
+class Polynomial:
+    """One training set, with the kernel (a·b + coef0)², or a·b if `coef0` is None."""
+
+    def __init__(self, train: Subset, standardize: bool, squared: bool, coef0: float | None):
+        self._train, self._coef0 = train, coef0
+        self._scaling, side = train.x_scaling(standardize), train.side_scaling(standardize)
+        self._loss = Loss(squared, train.y_scale(standardize))
+        self._side = (train.side - side.center) / side.scale
+        self._center = np.append(self._scaling.center, side.center)
+        self._scale = np.append(self._scaling.scale, side.scale)
+
+    def by_structure(self, path: Sequence[Settings]) -> Program[list[Outcome]]:
+        """Either loss in time linear in the rows."""
+        if self._coef0 is not None:
+            return (yield from self._on_products(path, np.sqrt(2 * self._coef0)))
+        span, train = Design(self._side), self._train
+        design = GroupedDesign([span.side, span.side[:, :1]], [1, train.n_features])
+
+        def fit(solution: Solution) -> Fit:
+            of_side, of_x = design.split(solution.coef)
+            return self._fit(np.insert(span.lift(of_side)[:, 0], 1, of_x[0]), None, solution)
+
+        solutions = yield from self._loss.solve_path(design, self._scaling, train.moments, path)
+        return [attempt(fit, solution) for solution in solutions]
+
+    def _on_products(self, path: Sequence[Settings], root: float) -> Program[list[Outcome]]:
+        (m, a_s), a_x = self._side.shape, self._train.n_features
+        features = _Products(self._scaling, None)
+        if pair_count(a_x) > _MANY_PRODUCTS:
+            features = replace(features, basis=(yield Query(features.pooled, _span)))
+        cells = yield from on_mapped(features, _measured())
+        moments = cells.of(Selection(np.arange(m), np.ones(1, bool)))
+
+        # What multiplies 1, what multiplies x, and what multiplies the products of x.
+        level = Design(np.hstack([root * self._side, pair_products(self._side.T).T]))
+        slope = Design(np.hstack([np.full((m, 1), root), np.sqrt(2) * self._side]))
+        width = moments.mean.shape[1] - 1
+        sides = [level.side, slope.side[:, 1:], np.ones((m, 1))]
+        design = GroupedDesign(sides, [1, a_x, width - a_x])
+
+        def fit(solution: Solution) -> Fit:
+            of_one, of_x, (of_products,) = design.split(solution.coef)
+            of_one, of_x = level.lift(of_one)[:, 0], slope.lift(np.insert(of_x, 0, 0, axis=0))[1:]
+            if features.basis is not None:
+                of_products = of_products @ features.basis
+            form = np.block(
+                [
+                    [quadratic_form(of_products, a_x), np.sqrt(2) * of_x[1:].T],
+                    [np.zeros((a_s, a_x)), quadratic_form(of_one[1 + a_s :], a_s)],
+                ]
+            )
+            line = np.concatenate([of_one[:1], root * of_x[0], root * of_one[1 : 1 + a_s]])
+            return self._fit(line, form, solution)
+
+        unscaled = Scaling(np.zeros(width), np.ones(width))
+        program = self._loss.solve_path(design, unscaled, moments, path)
+        return [attempt(fit, solution) for solution in (yield from on_mapped(features, program))]
+
+    def by_gram(self, path: Sequence[Settings], room: int) -> Program[list[Outcome]]:
+        """Either loss on one Gram matrix, built and used inside one task."""
+        return (yield Query(partial(all_rows, self._scaling), partial(self._on_gram, path, room)))
+
+    def _on_gram(self, path: Sequence[Settings], room: int, *rows: np.ndarray) -> list[Outcome]:
+        targets, x, y, weight = rows
+        a, coef0 = np.hstack([x[:, 1:], self._side[targets]]), self._coef0
+
+        def solve(settings: Settings) -> Fit:
+            solution = self._loss.solve_dual(kernel, y, weight, settings)
+            constant, alpha = solution.coef[0], solution.coef[1:]
+            if coef0 is None:
+                return self._fit(np.append(constant, alpha @ a), None, solution)
+            line = np.append(constant + coef0**2 * alpha.sum(), 2 * coef0 * alpha @ a)
+            return self._fit(line, (a.T * alpha) @ a, solution)
+
+        with reserve(gram_bytes(len(y), self._loss.squared), room):
+            kernel = a @ a.T if coef0 is None else quadratic_kernel(a, a, coef0)
+            return [attempt(solve, settings) for settings in path]
+
+    def _fit(self, line: np.ndarray, form: np.ndarray | None, solution: Solution) -> Fit:
+        line, converged = check_finite(line), bool(solution.converged)
+        if form is not None:
+            return QuadraticFit(line, check_finite(form), self._center, self._scale, converged)
+        raw = Scaling(self._center, self._scale).unscale(line)
+        line, side_coef = np.split(raw, [1 + self._train.n_features])
+        return AdditiveFit(line, side_coef, converged)
+
+
+@dataclass(frozen=True)
+class _Products:
+    """The map from features to scaled features and their products, the latter on a `basis`."""
+
+    scaling: Scaling
+    basis: np.ndarray | None
+
+    def __call__(self, features: np.ndarray) -> np.ndarray:
+        x = (features - self.scaling.center[:, None]) / self.scaling.scale[:, None]
+        products = pair_products(x)
+        return np.vstack([x, products if self.basis is None else self.basis @ products])
+
+    def pooled(self, blocks: Sequence[Block]) -> Answer:
+        """A batch's Σ p pᵀ, over the products p of its distinct instances."""
+        total = np.zeros((pair_count(len(self.scaling.center)),) * 2)
+        for block in blocks:
+            distinct = np.unique(block.features(), axis=0)
+            for part in np.array_split(distinct, -(-len(distinct) // 2048)):
+                products = self(part.T)[part.shape[1] :]
+                total += products @ products.T
+        return (total[None],)
+
+
+def _span(totals: np.ndarray) -> np.ndarray | None:
+    """Orthonormal rows that span the products, or None if that would save little.
+
+    The solution lies in that span, which is small when targets share few instances.
+    """
+    total = totals.sum(axis=0)
+    size = np.sqrt(total.diagonal())
+    size[size == 0] = 1
+    values, vectors = np.linalg.eigh(total / np.outer(size, size))
+    spanned = values > values[-1] * len(values) * np.finfo(float).eps
+    if spanned.mean() > 0.75:
+        return None
+    return np.linalg.qr(size[:, None] * vectors[:, spanned])[0].T
+
+
+def _measured() -> Program[Moments]:
+    return (yield Query(measure, Moments))

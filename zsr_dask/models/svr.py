@@ -1,0 +1,136 @@
+"""What DSIL and its rivals share: the parameters of an SVR, and the ways to solve one."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from dask.utils import format_bytes
+
+from zsr_dask.models.estimator import Estimator
+from zsr_dask.models.parameters import check_choice, check_count, check_number
+from zsr_dask.solvers.blocks import Program
+from zsr_dask.solvers.design import Design, Scaling
+from zsr_dask.solvers.dual import solve_kernel_ridge, solve_svr
+from zsr_dask.solvers.insensitive import InsensitiveSolver
+from zsr_dask.solvers.moments import Moments
+from zsr_dask.solvers.objective import Settings, Solution
+from zsr_dask.solvers.ridge import Ridge
+
+LOSSES = ["epsilon_insensitive", "squared"]
+SOLVERS = ["auto", "structured", "gram"]
+# Up to this many coefficients the structured solver is quick however few the rows.
+FEW_COEFFICIENTS = 1000
+
+
+class SupportVectorEstimator(Estimator):
+    """A model made of fits that each minimise ½‖w‖² + C Σ L(r)."""
+
+    C: float
+    epsilon: float
+    loss: str
+    standardize: bool
+    tol: float
+    max_iter: int | None
+
+    @property
+    def _squared(self) -> bool:
+        return self.loss == "squared"
+
+    @property
+    def _settings(self) -> Settings:
+        return Settings(self.C, self.epsilon, self.tol, self.max_iter)
+
+    def _check_params(self) -> None:
+        check_number("C", self.C)
+        check_number("epsilon", self.epsilon, zero=True)
+        check_choice("loss", self.loss, LOSSES)
+        check_choice("value of standardize", self.standardize, [True, False])
+        check_number("tol", self.tol)
+        if self.max_iter is not None:
+            check_count("max_iter", self.max_iter, least=1)
+
+    def _complexity(self) -> tuple[float, ...]:
+        return self.C, -self.epsilon
+
+
+@dataclass(frozen=True)
+class Loss:
+    """A loss on outputs whose standard deviation is `unit`.
+
+    `Settings` given to it are in standardised units, and coefficients come in the output's.
+    """
+
+    squared: bool
+    unit: float
+
+    def in_output_units(self, settings: Settings) -> Settings:
+        return replace(settings, C=settings.C * self.unit, epsilon=settings.epsilon * self.unit)
+
+    def solve_path(
+        self, design: Design, scaling: Scaling, moments: Moments, path: Sequence[Settings]
+    ) -> Program[list[Solution]]:
+        """The structured solver at each point, which starts from the point before."""
+        if self.squared:
+            ridge = Ridge(design, scaling, moments)
+            return [ridge.solve(settings.C) for settings in path]
+        solutions: list[Solution] = []
+        for settings in path:
+            solver = InsensitiveSolver(design, scaling, moments, self.in_output_units(settings))
+            solutions.append((yield from solver.solve(solutions[-1].coef if solutions else None)))
+        return solutions
+
+    def solve_dual(
+        self, kernel: np.ndarray, y: np.ndarray, weight: np.ndarray, settings: Settings
+    ) -> Solution:
+        """The Gram solver. The coefficients are the constant and then each row's α."""
+        mean = np.average(y, weights=weight)
+        # LIBSVM's tolerance is absolute, so it gets the standardised output.
+        method = solve_kernel_ridge if self.squared else solve_svr
+        solution = method(kernel, (y - mean) / self.unit, weight, settings)
+        coef = self.unit * solution.coef
+        coef[0] += mean
+        objective, gap = solution.objective * self.unit**2, solution.gap * self.unit**2
+        return replace(solution, coef=coef, objective=objective, gap=gap)
+
+
+def check_finite(coef: np.ndarray) -> np.ndarray:
+    if not np.isfinite(coef).all():
+        raise ValueError("The solver overflowed. Use standardize=True and a smaller C.")
+    return coef
+
+
+def gram_bytes(rows: int, squared: bool) -> int:
+    """The memory of the Gram solver: the matrix, and for the squared loss its factor."""
+    return 8 * rows**2 * (2 if squared else 1)
+
+
+def choose_solver(
+    asked: str, rows: int, size: int, needs: dict[str, int], room: int, wide: bool
+) -> tuple[str, str]:
+    """The solver for `size` coefficients and the reason for it, given the bytes that each needs."""
+    solver, why = asked, "as asked"
+    if solver == "auto":
+        solver, why = "structured", "its time is linear in the rows"
+        if wide:
+            solver, why = "gram", "there are more coefficients than rows"
+        elif needs["gram"] <= room < needs["structured"]:
+            solver, why = "gram", "the structured solver's Hessian would not fit a worker"
+    if needs[solver] > room:
+        raise ValueError(_too_large(solver, rows, size, needs, room))
+    return solver, why
+
+
+def _too_large(solver: str, rows: int, size: int, needs: dict[str, int], room: int) -> str:
+    other = "structured" if solver == "gram" else "gram"
+    what = (
+        f"The Gram matrix of {rows:,} rows" if solver == "gram" else f"Solving for {size:,} terms"
+    )
+    advice = (
+        f'Use solver="{other}", which solves the same problem in {format_bytes(needs[other])}.'
+        if needs[other] <= room
+        else f'solver="{other}" would not fit either: use fewer features, or larger workers.'
+    )
+    return (
+        f"{what} needs {format_bytes(needs[solver])}, and a worker has room for "
+        f"{format_bytes(room)} (60% of its memory). {advice}"
+    )

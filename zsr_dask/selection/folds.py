@@ -1,16 +1,19 @@
 """Zero-shot folds: each tests on targets and times that its training never saw."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
-from datetime import timedelta
-from numbers import Integral
+from dataclasses import KW_ONLY, dataclass, replace
+from itertools import cycle, product
 
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
 from zsr_dask.data.problem import Problem
-from zsr_dask.models.parameters import check_count
+from zsr_dask.models.parameters import check_choice, check_count
+from zsr_dask.selection.time_blocks import Length, beyond_gap, time_blocks
+
+# The positions to train on and to test on, along one dimension.
+Sides = tuple[np.ndarray, np.ndarray]
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,40 +59,102 @@ class ZeroShotKFold(Splitter):
     time_block : str, timedelta, int or None
         A duration such as "3D", or a number of steps. None is a week, or for a plain index a row.
     seed : int
+    gap : str, timedelta or int
+        Times no further than this from a test time are left out of that fold's training.
+    forward : bool
+        Train on the past only. The blocks are cut into `n_splits` + 1 spans in order, and each
+        span after the first is tested on, with those before it to train on.
+    all_pairs : bool
+        Test every group of targets at every group of times. Then each reading gets one out-of-fold
+        prediction, but for the first span if `forward`.
+    n_repeats : int
+        How many times to deal afresh.
     """
 
     n_splits: int = 3
-    time_block: str | timedelta | int | None = None
+    time_block: Length | None = None
     seed: int = 0
+    _: KW_ONLY
+    gap: Length = 0
+    forward: bool = False
+    all_pairs: bool = False
+    n_repeats: int = 1
 
     def __post_init__(self) -> None:
         check_count("n_splits", self.n_splits, least=2)
         check_count("seed", self.seed, least=0)
+        check_count("n_repeats", self.n_repeats, least=1)
+        check_choice("value of forward", self.forward, [True, False])
+        check_choice("value of all_pairs", self.all_pairs, [True, False])
 
     def _split(self, problem: Problem, targets: np.ndarray, times: np.ndarray) -> list[Fold]:
-        k = self.n_splits
-        if len(targets) < k:
+        rng, folds = np.random.default_rng(self.seed), []
+        for _ in range(self.n_repeats):
+            target_rng, time_rng = rng.spawn(2)
+            where = self._target_sides(problem, targets, target_rng)
+            when = self._time_sides(problem, times, time_rng)
+            pairs = product(where, when) if self.all_pairs else zip(where, cycle(when))
+            folds += [Fold(w[0], t[0], w[1], t[1]) for w, t in pairs]
+        return folds
+
+    def _target_sides(
+        self, problem: Problem, targets: np.ndarray, rng: np.random.Generator
+    ) -> list[Sides]:
+        if len(targets) < (k := self.n_splits):
             raise ValueError(
                 f"{k} folds need at least {k} targets with readings, and there are {len(targets)}. "
                 "Use fewer folds, or more targets."
             )
-        blocks = time_blocks(problem.time, self.time_block)
-        if (count := np.count_nonzero(np.bincount(blocks[times]))) < k:
+        return _held_out(targets, deal(_label_ranks(problem), targets, k, rng), k)
+
+    def _time_sides(
+        self, problem: Problem, times: np.ndarray, rng: np.random.Generator
+    ) -> list[Sides]:
+        k, blocks = self.n_splits, time_blocks(problem.time, self.time_block)
+        present = np.bincount(blocks[times]) > 0
+        if (count := present.sum()) < (spans := k + self.forward):
             raise ValueError(
-                f"{k} folds need at least {k} blocks of time, and there are {count}. Use a shorter "
-                "time_block, as in ZeroShotKFold(time_block='1D'), or more data."
+                f"{k} folds need at least {spans} blocks of time, and there are {count}. Use a "
+                "shorter time_block, as in ZeroShotKFold(time_block='1D'), or more data."
             )
-        # By label, so that the order of a Dataset's targets changes no fold.
-        ranks = problem.targets.astype(str).argsort().argsort()
-        target_rng, time_rng = np.random.default_rng(self.seed).spawn(2)
-        target_fold, time_fold = (
-            deal(ranks, targets, k, target_rng),
-            deal(blocks, times, k, time_rng),
-        )
-        return paired_folds(targets, target_fold, times, time_fold)
+        if self.forward:
+            span = (present.cumsum() - 1)[blocks[times]] * spans // count
+            sides = [(times[span < j], times[span == j]) for j in range(1, spans)]
+        else:
+            sides = _held_out(times, deal(blocks, times, k, rng), k)
+        if self.gap == 0:
+            return sides
+        return [(beyond_gap(problem.time, train, test, self.gap), test) for train, test in sides]
 
     def _inner(self, targets: int) -> Splitter:
-        return ZeroShotKFold(int(np.clip(targets, 2, 3)), self.time_block, self.seed)
+        return replace(self, n_splits=int(np.clip(targets, 2, 3)), all_pairs=False, n_repeats=1)
+
+
+@dataclass(frozen=True)
+class LeaveOneTargetOut(ZeroShotKFold):
+    """As `ZeroShotKFold`, but each target is a group of its own: the most that training can keep.
+
+    `n_splits` counts the groups of time, which the targets take in turn. Tuning uses k folds.
+    """
+
+    def _target_sides(
+        self, problem: Problem, targets: np.ndarray, rng: np.random.Generator
+    ) -> list[Sides]:
+        if len(targets) < 2:
+            raise ValueError("Leaving one target out needs at least 2 targets with readings.")
+        return _held_out(targets, _label_ranks(problem)[targets].argsort().argsort(), len(targets))
+
+    def _inner(self, targets: int) -> Splitter:
+        return ZeroShotKFold(**vars(self))._inner(targets)
+
+
+def _label_ranks(problem: Problem) -> np.ndarray:
+    """Targets go by label, so that their order in a Dataset changes no fold."""
+    return problem.targets.astype(str).argsort().argsort()
+
+
+def _held_out(members: np.ndarray, group: np.ndarray, k: int) -> list[Sides]:
+    return [(members[group != j], members[group == j]) for j in range(k)]
 
 
 class PredefinedFolds(Splitter):
@@ -121,25 +186,6 @@ def _fold_numbers(name: str, values: ArrayLike) -> np.ndarray:
     if numbers.ndim != 1 or numbers.dtype.kind not in "iuf" or (numbers % 1 != 0).any():
         raise ValueError(f"{name} must be a one-dimensional array of whole numbers.")
     return numbers.astype(int)
-
-
-def time_blocks(time: pd.Index, length: str | timedelta | int | None) -> np.ndarray:
-    """The number of each time's block, counting the blocks that hold any time from 0."""
-    dated = isinstance(time, pd.DatetimeIndex)
-    if length is None:
-        length = "7D" if dated else 1
-    if isinstance(length, Integral):
-        ranks = np.arange(len(time)) if time.is_monotonic_increasing else time.argsort().argsort()
-        return ranks // check_count("time_block", length, least=1)
-    if not dated:
-        raise ValueError(f"time is a plain index, so time_block must count steps, not {length!r}.")
-    try:
-        duration = pd.Timedelta(length)
-    except ValueError:
-        duration = pd.NaT
-    if not duration >= pd.Timedelta(seconds=1):
-        raise ValueError(f"time_block must be a duration such as '7D' or '12h', not {length!r}.")
-    return pd.factorize((time - time.min()) // duration, sort=True)[0]
 
 
 def deal(units: np.ndarray, members: np.ndarray, k: int, rng: np.random.Generator) -> np.ndarray:

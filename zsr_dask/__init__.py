@@ -16,8 +16,11 @@ from zsr_dask.models.mplc import MPLC
 from zsr_dask.models.paper import paper_models
 from zsr_dask.models.similarity import SimilarityRegressor
 from zsr_dask.models.wrapper import SklearnRegressor
-from zsr_dask.selection.folds import PredefinedFolds, ZeroShotKFold
+from zsr_dask.selection.compare import compare
+from zsr_dask.selection.comparison import Comparison
+from zsr_dask.selection.folds import LeaveOneTargetOut, PredefinedFolds, ZeroShotKFold
 from zsr_dask.selection.search import search
+from zsr_dask.selection.spatial import SpatialKFold
 from zsr_dask.selection.validation import cross_validate
 
 __version__ = "0.1.0"
@@ -27,13 +30,17 @@ __all__ = [
     "MPLC",
     "Baseline",
     "Calendar",
+    "Comparison",
+    "LeaveOneTargetOut",
     "PredefinedFolds",
     "Problem",
     "SimilarityRegressor",
     "SklearnRegressor",
+    "SpatialKFold",
     "Wind",
     "ZeroShotKFold",
     "artificial_problem",
+    "compare",
     "cross_validate",
     "gram",
     "ingest",

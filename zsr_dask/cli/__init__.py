@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from zsr_dask import __version__
-from zsr_dask.cli import demo, modelling, stores
+from zsr_dask.cli import comparing, demo, modelling, stores
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 _COMMANDS: list[Any] = [
@@ -19,6 +19,8 @@ _COMMANDS: list[Any] = [
     modelling.evaluate,
     modelling.fit,
     modelling.predict,
+    comparing.compare,
+    comparing.reproduce,
 ]
 for _command in _COMMANDS:
     app.command()(_command)

@@ -1,27 +1,47 @@
 """The experiment file: a small TOML file whose names are those of the Python API."""
 
 import tomllib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from inspect import Parameter, signature
 from pathlib import Path
 from typing import Any
+
+from sklearn.utils import all_estimators
 
 from zsr_dask.cluster.checkpoint import digest
 from zsr_dask.data.features import Calendar, Wind
 from zsr_dask.data.problem import Problem
 from zsr_dask.data.store import open_store
 from zsr_dask.errors import unknown_name
+from zsr_dask.models.baseline import Baseline
 from zsr_dask.models.dsil import DSIL
 from zsr_dask.models.estimator import Estimator
-from zsr_dask.selection.folds import PredefinedFolds, Splitter, ZeroShotKFold
+from zsr_dask.models.mplc import MPLC
+from zsr_dask.models.paper import paper_models
+from zsr_dask.models.similarity import SimilarityRegressor
+from zsr_dask.models.wrapper import SklearnRegressor, parameter_names
+from zsr_dask.selection.folds import LeaveOneTargetOut, PredefinedFolds, Splitter, ZeroShotKFold
 from zsr_dask.selection.grid import Grid
+from zsr_dask.selection.spatial import SpatialKFold
 
-_KEYS = ["store", "y", "features", "side", "model", "grid", "cv", "inner_cv", "checkpoint"]
+_KEYS = [
+    "store",
+    "y",
+    "features",
+    "side",
+    "model",
+    "models",
+    "grid",
+    "cv",
+    "inner_cv",
+    "checkpoint",
+]
 # The first of each kind is the one that a table without a `type` stands for.
 _FEATURES = [Wind, Calendar]
-_MODELS = [DSIL]
-_SPLITTERS = [ZeroShotKFold, PredefinedFolds]
+_MODELS = [DSIL, Baseline, SimilarityRegressor, MPLC]
+_SPLITTERS = [ZeroShotKFold, LeaveOneTargetOut, SpatialKFold, PredefinedFolds]
 
 
 @dataclass(frozen=True)
@@ -38,14 +58,59 @@ class Experiment:
         return self.checkpoint and f"{self.checkpoint}/{command}"
 
 
+@dataclass(frozen=True)
+class Contest:
+    """The arguments of `compare`."""
+
+    problems: dict[str, Problem]
+    models: dict[str, Any]
+    grid: dict[str, Any] | None
+    cv: Splitter | None
+    inner_cv: Splitter | None
+    checkpoint: str | None
+
+
 def read_experiment(path: Path, checkpoints: str | None = None) -> Experiment:
     """Read and check an experiment. Its paths are relative to the file.
 
     With `checkpoints`, its checkpoint is a subfolder that no other settings or data would name.
     """
-    try:
-        document = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    with _reading(path) as document:
         given = _experiment(document, path.parent)
+    if not checkpoints:
+        return given
+    # The name of a stored array covers the store's version.
+    arrays = sorted(array.data.name for array in given.problem.data.values() if array.chunks)
+    return replace(given, checkpoint=f"{checkpoints.rstrip('/')}/{digest(document, arrays)}")
+
+
+def read_contest(path: Path) -> Contest:
+    """Read an experiment whose `y` may be a list, and which may have a table of `models`.
+
+    Without that table the models are the paper's six, with what they share of `model`.
+    """
+    with _reading(path) as document:
+        given = _named("setting", document, _KEYS)
+        problems = _problems(given, path.parent)
+        if "models" not in given:
+            shared = _build("model", given.get("model", {}), _MODELS).get_params()
+            models: dict[str, Any] = paper_models()
+            for model in models.values():
+                names = (model.get_params().keys() & shared) - {"kernel", "metric"}
+                model.set_params(**{name: shared[name] for name in names})
+        elif isinstance(given["models"], Mapping):
+            models = {name: _contestant(name, table) for name, table in given["models"].items()}
+        else:
+            raise ValueError("models must hold a table for each model, such as [models.forest].")
+        bare = [model[0] if isinstance(model, tuple) else model for model in models.values()]
+        return Contest(problems, models, _grid(given, bare), *_procedure(given, path.parent))
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[dict[str, Any]]:
+    """The file's settings. An error in using them is told with the file's name."""
+    try:
+        yield tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except tomllib.TOMLDecodeError as error:
         raise ValueError(
             f"{path} is not valid TOML: {error}. Put text in straight quotes, and write paths "
@@ -55,15 +120,21 @@ def read_experiment(path: Path, checkpoints: str | None = None) -> Experiment:
         raise ValueError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except (TypeError, ValueError) as error:
         raise ValueError(f"{path}: {error}") from None
-    if not checkpoints:
-        return given
-    # The name of a stored array covers the store's version.
-    arrays = sorted(array.data.name for array in given.problem.data.values() if array.chunks)
-    return replace(given, checkpoint=f"{checkpoints.rstrip('/')}/{digest(document, arrays)}")
 
 
 def _experiment(document: dict[str, Any], folder: Path) -> Experiment:
     given = _named("setting", document, _KEYS)
+    problem, *others = _problems(given, folder).values()
+    if others:
+        raise ValueError("y lists several outputs. Name one, or use `zsr compare`.")
+    if "models" in given and "model" not in given:
+        raise ValueError("[models] is for `zsr compare`. This command takes one [model].")
+    model = _build("model", given.get("model", {}), _MODELS)
+    Grid(model, grid := _grid(given, [model]))
+    return Experiment(problem, model, grid, *_procedure(given, folder))
+
+
+def _problems(given: dict[str, Any], folder: Path) -> dict[str, Problem]:
     for key in "store", "y", "features":
         if key not in given:
             raise ValueError(f"{key} is missing. It belongs above the first [table].")
@@ -74,15 +145,48 @@ def _experiment(document: dict[str, Any], folder: Path) -> Experiment:
         )
     ]
     data = open_store(_located("store", given["store"], folder))
-    model = _build("model", given.get("model", {}), _MODELS)
-    grid = _named("parameter", given["grid"], model.get_params()) if "grid" in given else None
-    Grid(model, grid)
+    if not (outputs := given["y"] if isinstance(given["y"], list) else [given["y"]]):
+        raise ValueError("y must name at least one output.")
+    return {str(y): Problem(data, y, features, given.get("side", ())) for y in outputs}
+
+
+def _grid(table: dict[str, Any], models: Iterable[Estimator]) -> dict[str, Any] | None:
+    known = [name for model in models for name in parameter_names(model)]
+    return _named("parameter", table["grid"], known) if "grid" in table else None
+
+
+def _contestant(name: str, table: Any) -> Any:
+    """A model of ours or a regressor, paired with its own grid if it has one."""
+    if not isinstance(table, Mapping):
+        raise ValueError(f"models.{name} must be a table such as [models.{name}], not {table!r}.")
+    extras = {key.casefold(): table[key] for key in table if key.casefold() in ("grid", "use_side")}
+    arguments = {key: table[key] for key in table if key.casefold() not in extras}
+    model = _build("model", arguments, [*_MODELS, *_regressors()])
+    if not isinstance(model, Estimator):
+        model = SklearnRegressor(model, use_side=extras.get("use_side", True))
+    elif "use_side" in extras:
+        raise ValueError("use_side is for scikit-learn regressors. DSIL takes side_scale = 0.")
+    return (model, _grid(extras, [model])) if "grid" in extras else model
+
+
+def _regressors() -> list[type]:
+    """The regressors that a file may name. It can name no module to import."""
+    known = [cls for _, cls in all_estimators("regressor")]
+    with suppress(ImportError):
+        from lightgbm import LGBMRegressor
+
+        known.append(LGBMRegressor)
+    return known
+
+
+def _procedure(
+    given: dict[str, Any], folder: Path
+) -> tuple[Splitter | None, Splitter | None, str | None]:
     cv, inner_cv = (
         _build(key, given[key], _SPLITTERS) if key in given else None for key in ("cv", "inner_cv")
     )
     checkpoint = given.get("checkpoint") and _located("checkpoint", given["checkpoint"], folder)
-    problem = Problem(data, given["y"], features, given.get("side", ()))
-    return Experiment(problem, model, grid, cv, inner_cv, checkpoint or None)
+    return cv, inner_cv, checkpoint or None
 
 
 def _located(key: str, path: Any, folder: Path) -> str:
@@ -119,6 +223,7 @@ def _build(kind: str, table: Any, classes: Iterable[Callable[..., Any]]) -> Any:
     arguments = _named(f"{name} argument", table, ["type", *parameters])
     arguments.pop("type", None)
     for key, parameter in parameters.items():
-        if parameter.default is Parameter.empty and key not in arguments:
+        required = parameter.default is Parameter.empty and parameter.kind != Parameter.VAR_KEYWORD
+        if required and key not in arguments:
             raise ValueError(f"{name} needs a value for {key}.")
     return by_name[name](**arguments)

@@ -1,0 +1,175 @@
+"""Cross-validating several models on several problems, all on the same folds."""
+
+import json
+import logging
+import os
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import pandas as pd
+from distributed import Client
+
+from zsr_dask.archive import PathLike
+from zsr_dask.cluster.checkpoint import Checkpoint, digest
+from zsr_dask.cluster.progress import progress_bar
+from zsr_dask.cluster.runner import open_runner
+from zsr_dask.data.loading import fingerprint
+from zsr_dask.data.problem import Problem
+from zsr_dask.errors import listing, unknown_name
+from zsr_dask.models.estimator import Estimator
+from zsr_dask.models.wrapper import SklearnRegressor, as_estimator, parameter_names
+from zsr_dask.selection.comparison import Comparison
+from zsr_dask.selection.folds import Splitter, ZeroShotKFold, check_splitter
+from zsr_dask.selection.grid import Grid, GridSpec
+from zsr_dask.selection.validation import cross_validate
+
+logger = logging.getLogger(__name__)
+
+Entry = tuple[Estimator, GridSpec]
+
+
+def compare(
+    models: Mapping[str, Any] | Iterable[Any],
+    problems: Mapping[str, Problem] | Iterable[Problem] | Problem,
+    grid: GridSpec = None,
+    cv: Splitter | None = None,
+    inner_cv: Splitter | None = None,
+    client: Client | None = None,
+    *,
+    checkpoint: PathLike | None = None,
+    progress: bool = True,
+) -> Comparison:
+    """Run `cross_validate` for every model on every problem, and rank the models.
+
+    Parameters
+    ----------
+    models : dict by name, or list
+        Models of this package or scikit-learn regressors. `paper_models()` gives the paper's six.
+        A pair `(model, grid)` has a grid of its own.
+    problems : dict by name, list, or one `Problem`
+    grid : dict of lists, a list of those, or None
+        Each model without its own grid is tuned on those of these parameters that it has.
+    checkpoint : a folder or s3:// URL
+        It keeps each model's work on each problem, so a later call may add or change some.
+    cv, inner_cv, client, progress : as for `cross_validate`
+    """
+    check_splitter("cv", cv)
+    check_splitter("inner_cv", inner_cv)
+    entries = _entries(_by_name("model", models, _model_name), grid)
+    named = _by_name("problem", problems, _problem_name)
+    # Making every problem's folds now finds a bad one before the long work.
+    folds = {name: _folds(name, problem, cv or ZeroShotKFold()) for name, problem in named.items()}
+    inner = inner_cv and digest(repr(inner_cv), *vars(inner_cv).values())
+    done = None if checkpoint is None else Checkpoint(checkpoint, {"command": "compare"})
+
+    def validate(problem: Problem, data: str, model: Estimator, own: GridSpec) -> pd.DataFrame:
+        points = Grid(model, own)
+        key = digest(data, inner, [candidate._identity() for candidate in points.models])
+        if not (text := done and done.get(f"scores-{key}")):
+            folder = checkpoint and f"{os.fspath(checkpoint).rstrip('/')}/fits-{key}"
+            result = cross_validate(
+                model, problem, own, cv, inner_cv, client, checkpoint=folder, progress=False
+            )
+            # A grid's value may be any object, such as a step of a pipeline.
+            text = json.dumps(result.folds.to_dict("list"), default=str)
+            if done:
+                done.put(f"scores-{key}", text)
+        return pd.DataFrame(json.loads(text))
+
+    tables = {}
+    with progress_bar("Comparing", len(named) * len(entries), progress) as advance:
+        for name, problem in named.items():
+            with open_runner(client) as runner:
+                content = done and fingerprint(problem, runner)
+            data = digest(content, problem._inputs, folds[name])
+            for label, entry in entries.items():
+                logger.info("Cross-validating %s on %s.", label, name)
+                tables[name, label] = _told(f"{label} on {name}", validate, problem, data, *entry)
+                advance(1)
+    return _comparison(tables, list(named), list(entries))
+
+
+def _comparison(
+    tables: dict[tuple[str, str], pd.DataFrame], problems: list[str], models: list[str]
+) -> Comparison:
+    folds = pd.concat(tables, names=["problem", "model", "fold"]).reset_index()
+    if (on_edge := folds["on_edge"] != "").any():
+        warnings.warn(
+            f"In {on_edge.sum()} of {len(folds)} folds, of "
+            f"{listing(folds['model'][on_edge].unique())}, the best point is on the grid's edge. "
+            "A wider grid may do better.",
+            stacklevel=3,
+        )
+    means = [[tables[p, m]["relative_mse"].mean(skipna=False) for m in models] for p in problems]
+    return Comparison(pd.DataFrame(means, problems, models), folds)
+
+
+def _told(where: str, function: Callable[..., Any], *args: Any) -> Any:
+    """Call a function, adding to its error and its warnings which comparison they are about."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        warnings.filterwarnings("ignore", ".* on the grid's edge")
+        try:
+            result = function(*args)
+        except ValueError as error:
+            raise ValueError(f"{where}: {error}") from error
+    for message, category in dict.fromkeys((str(one.message), one.category) for one in caught):
+        warnings.warn(f"{where}: {message}", category, stacklevel=3)
+    return result
+
+
+def _by_name(kind: str, items: Any, name_of: Callable[[Any], str]) -> dict[str, Any]:
+    if isinstance(items, Mapping):
+        named = {str(name): item for name, item in items.items()}
+        if len(named) < len(items):
+            raise ValueError(f"Two {kind}s have one name: {listing(items)}.")
+    else:
+        single = hasattr(items, "fit") or isinstance(items, str) or not isinstance(items, Iterable)
+        listed = [items] if single else list(items)
+        names = [name_of(item) for item in listed]
+        named = {
+            name if names.count(name) == 1 else f"{name} #{number}": item
+            for number, (name, item) in enumerate(zip(names, listed, strict=True), 1)
+        }
+    if not named:
+        raise ValueError(f"There is no {kind} to compare.")
+    return named
+
+
+def _model_name(entry: Any) -> str:
+    model = as_estimator(entry[0] if isinstance(entry, tuple) and entry else entry)
+    shown = model.estimator if isinstance(model, SklearnRegressor) and model.use_side else model
+    return " ".join(repr(shown).split()).removesuffix("()")
+
+
+def _problem_name(problem: Any) -> str:
+    return str(problem._inputs.y) if isinstance(problem, Problem) else ""
+
+
+def _folds(name: str, problem: Problem, cv: Splitter) -> str:
+    """A digest of the problem's folds."""
+    if not isinstance(problem, Problem):
+        raise TypeError(f"Expected a Problem, not a {type(problem).__name__}.")
+    if problem._inputs.y is None:
+        raise ValueError(f"The problem {name!r} has no output to learn from. Give it a y.")
+    folds = _told(name, cv.split, problem)
+    return digest(repr(cv), *(part for fold in folds for part in vars(fold).values()))
+
+
+def _entries(models: dict[str, Any], shared: GridSpec) -> dict[str, Entry]:
+    """Each model with the grid that applies to it, checked."""
+    parts = [shared] if isinstance(shared, Mapping) else list(shared or [])
+    entries, known = {}, set()
+    for name, entry in models.items():
+        paired = isinstance(entry, tuple) and len(entry) == 2
+        model = as_estimator(entry[0] if paired else entry)
+        known.update(own := parameter_names(model))
+        narrowed: list[Mapping[str, Any]] = [
+            {key: values for key, values in part.items() if key in own} for part in parts
+        ]
+        entries[name] = model, entry[1] if paired else [part for part in narrowed if part] or None
+        _told(name, Grid, *entries[name])
+    for key in (key for part in parts for key in part if key not in known):
+        raise unknown_name("parameter", key, sorted(known))
+    return entries

@@ -1,0 +1,142 @@
+"""The timing study: one fit by each implementation, as features and rows grow."""
+
+import time
+import warnings
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import product
+
+import numpy as np
+import pandas as pd
+from distributed import Client
+
+from zsr_dask.cluster.checkpoint import Checkpoint
+from zsr_dask.cluster.memory import reserve
+from zsr_dask.cluster.progress import progress_bar
+from zsr_dask.cluster.runner import open_runner
+from zsr_dask.data.artificial import artificial_problem
+from zsr_dask.kernels.formulas import phi
+from zsr_dask.kernels.gram import assemble, gram
+from zsr_dask.kernels.quadratic import quadratic_kernel
+from zsr_dask.models.baseline import Baseline
+from zsr_dask.models.dsil import DSIL
+from zsr_dask.models.svr import Loss
+
+FEATURES = (10, 100, 250, 500)
+# Targets, each with twice as many instances.
+TARGETS = (5, 10, 15, 20)
+METHODS = ("BL_Q", "DSIL_phi", "DSIL_Kphi", "DSIL_KQ", "DSIL_structured")
+_REFERENCE, _NEW_TARGETS = "DSIL_KQ", 2
+# The rows that K_φ expands at a time. It never holds φ for all of them, as DSIL_φ does.
+_BLOCK = 100
+
+Predict = Callable[[np.ndarray], np.ndarray]
+
+
+def timing_study(
+    loss: str,
+    seed: int,
+    features: Sequence[int],
+    targets: Sequence[int],
+    repeats: int,
+    client: Client | None,
+    checkpoint: str | None,
+) -> pd.DataFrame:
+    """A row for each size, method and repeat.
+
+    `difference` is how far a DSIL form's predictions at new targets lie from K_Q's, as a share of
+    the largest.
+    """
+    done = None if checkpoint is None else Checkpoint(checkpoint, {"command": "timing"})
+    cases = list(product(features, targets, METHODS, range(repeats)))
+    keys = {case: "-".join(map(str, (loss, seed, *case))) for case in cases}
+    results = {case: kept for case in cases if done and (kept := done.get(keys[case]))}
+    with open_runner(client) as runner:
+        room = int(0.6 * runner.capacity.memory)
+        missing = [case for case in cases if case not in results]
+        runnable = [case for case in missing if _bytes(*case[:3]) <= room]
+        if len(runnable) < len(missing):
+            warnings.warn(
+                f"{len(missing) - len(runnable)} of the largest fits would not fit a worker's "
+                "memory, and are left out. Fewer workers would each have more.",
+                stacklevel=2,
+            )
+        tasks = [runner.submit(_time_fit, loss, seed, room, *case[:3]) for case in runnable]
+        with progress_bar("Timing", len(tasks)) as advance:
+            for position, result in runner.completed(tasks):
+                results[runnable[position]] = result
+                if done:
+                    done.put(keys[runnable[position]], result)
+                advance(1)
+
+    rows = []
+    for a, m, method, repeat in cases:
+        seconds, predicted = results.get((a, m, method, repeat), (np.nan, np.nan))
+        _, reference = results.get((a, m, _REFERENCE, repeat), (np.nan, np.nan))
+        difference = np.max(np.abs(predicted - reference)) / np.max(np.abs(reference))
+        rows.append(
+            (a, 2 * m * m, method, repeat, seconds, np.nan if method == "BL_Q" else difference)
+        )
+    return pd.DataFrame(
+        rows, columns=["features", "rows", "method", "repeat", "seconds", "difference"]
+    )
+
+
+def median_seconds(timings: pd.DataFrame) -> pd.DataFrame:
+    """The median over the repeats, with a row for each size and a column for each method."""
+    medians = timings.groupby(["features", "rows", "method"])["seconds"].median()
+    return medians.unstack()[list(METHODS)]
+
+
+def _bytes(features: int, targets: int, method: str) -> int:
+    rows, terms = 2 * targets**2, (features + 1) ** 2
+    floats = {
+        "DSIL_phi": rows * terms,
+        "DSIL_Kphi": 2 * min(rows, _BLOCK) * terms,
+        "DSIL_structured": 3 * terms * (min(targets, features) + 1) ** 2,
+    }
+    return 8 * (floats.get(method, 0) + 2 * rows**2)
+
+
+def _time_fit(
+    loss: str, seed: int, room: int, features: int, targets: int, method: str
+) -> tuple[float, np.ndarray]:
+    """The seconds of one fit, and its predictions at new targets."""
+    n = 2 * targets
+    problem = artificial_problem(
+        "R", targets + _NEW_TARGETS, features, n_instances=n, n_features=features, seed=seed
+    )
+    table = problem.data.to_dataframe(["target", "time"])
+    y, rows = table.pop("y").to_numpy(), table.to_numpy()
+    train, new = slice(targets * n), slice(targets * n, None)
+    # All of the room, so that no other thread of this worker is being timed.
+    with reserve(room, room):
+        start = time.perf_counter()
+        predict = _fit(method, loss, rows[train], y[train])
+        return time.perf_counter() - start, predict(rows[new])
+
+
+def _fit(method: str, loss: str, rows: np.ndarray, y: np.ndarray) -> Predict:
+    """Every form but the structured one makes its kernel matrix and hands it to one solver."""
+    x, s = np.hsplit(rows, 2)
+    model = DSIL(loss=loss, solver="structured", standardize=False, n_side=s.shape[1])
+    if method == "DSIL_structured":
+        return model.fit(rows, y).predict
+    if method == "DSIL_phi":
+        expanded = phi(x, s)
+        kernel = expanded @ expanded.T
+
+        def against(new: np.ndarray) -> np.ndarray:
+            return phi(*np.hsplit(new, 2)) @ expanded.T
+    elif method == "BL_Q":
+        against = partial(quadratic_kernel, b=rows, coef0=Baseline().coef0)
+        kernel = against(rows)
+    else:
+        formula, chunks = ("phi", _BLOCK) if method == "DSIL_Kphi" else ("quadratic", "auto")
+        kernel = assemble(gram(x, s, formula=formula, chunks=chunks))
+
+        def against(new: np.ndarray) -> np.ndarray:
+            return assemble(gram(*np.hsplit(new, 2), x, s, formula, chunks))
+
+    coef = Loss(model._squared, 1.0).solve_dual(kernel, y, np.ones(len(y)), model._settings).coef
+    return lambda new: coef[0] + against(new) @ coef[1:]

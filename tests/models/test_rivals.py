@@ -16,6 +16,7 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.svm import SVR
 
 import zsr_dask as zsr
+from zsr_dask.cluster.runner import Capacity, LocalRunner
 
 RIVALS = ["BL_L", "BL_Q", "SR_E", "SR_M", "MPLC"]
 LOSSES = ["squared", "epsilon_insensitive"]
@@ -100,7 +101,7 @@ def test_any_shape_matches(name, standardize, shape, seed):
 @pytest.mark.parametrize("shared", [True, False])
 @pytest.mark.parametrize("loss", LOSSES)
 def test_quadratic_baseline_with_many_features(loss, shared):
-    check("BL_Q", loss, True, *arrays(5, 20 if shared else 60, 25, shared=shared), C=0.01)
+    check("BL_Q", loss, True, *arrays(5, 70, 25, shared=shared), C=0.01)
 
 
 @pytest.mark.parametrize("loss", LOSSES)
@@ -109,6 +110,12 @@ def test_twin_targets_break_nothing(name, loss):
     X, S, Y = arrays()
     S[1] = S[0]
     check(name, loss, True, X, S, Y, C=0.1)
+
+
+def test_products_too_many_for_a_worker_are_refused(monkeypatch):
+    monkeypatch.setattr(LocalRunner, "capacity", Capacity(1, 1, memory=250 * 2**20))
+    with pytest.raises(ValueError, match="products of 40 features at 20 targets need"):
+        zsr.Baseline("quadratic").fit(zsr.Problem.from_arrays(*arrays(20, 100, 40)))
 
 
 def test_coinciding_targets_share_all_the_weight():
@@ -174,6 +181,20 @@ def test_a_fit_spread_over_workers_equals_a_local_one(name, client, tmp_path):
         for _ in "run", "resume":
             spread = zsr.search(model, lazy, grid, client=client, checkpoint=tmp_path)
             assert_allclose(spread.tuning["mse"], local.tuning["mse"], rtol=1e-6)
+
+
+@pytest.mark.filterwarnings("ignore:.*grid's edge")
+@pytest.mark.parametrize("name", RIVALS)
+def test_a_path_scores_as_its_points_do_alone(name):
+    """Without noise, the larger C share a solution, and the path solves for it once."""
+    problem = zsr.artificial_problem("R", 6, 1, n_instances=30, n_features=2)
+    model, grid = zsr.paper_models()[name], {"C": [0.01, 10, 100], "epsilon": [0.05, 0.2]}
+    cv = zsr.ZeroShotKFold(2)
+    for point in zsr.search(model, problem, grid, cv).tuning.itertuples():
+        alone = zsr.cross_validate(
+            model.set_params(C=point.C, epsilon=point.epsilon), problem, cv=cv
+        )
+        assert point.relative_mse == pytest.approx(alone.relative_mse, rel=1e-3)
 
 
 @pytest.mark.parametrize("name", RIVALS)

@@ -7,7 +7,7 @@ from zsr_dask.kernels.quadratic import pair_count
 from zsr_dask.models.fits import Fit, Outcome
 from zsr_dask.models.learner import Route
 from zsr_dask.models.parameters import check_choice, check_number
-from zsr_dask.models.polynomial import Polynomial
+from zsr_dask.models.polynomial import MANY_PRODUCTS, Polynomial, sums_bytes
 from zsr_dask.models.subset import Subset
 from zsr_dask.models.svr import (
     FEW_COEFFICIENTS,
@@ -80,14 +80,15 @@ class Baseline(SupportVectorEstimator):
 
     def _route(self, train: Subset, room: int) -> Route:
         (m, a_s), a_x = train.side.shape, train.n_features
-        width, size = 1 + a_x, 1 + a_x + min(m, a_s)
+        size, beside = 1 + a_x + min(m, a_s), 0
         if self.kernel == "quadratic":
-            width += pair_count(a_x)
-            size = width + min(m, a_s + pair_count(a_s)) + a_x * min(m, a_s)
-        # Beside the Hessian there are the targets' sums, or those of a few batches if they reduce.
-        sums = min(m, max(8, train.rows // width)) * width**2
-        needs = {"gram": gram_bytes(train.rows, self._squared), "structured": 24 * (size**2 + sums)}
-        # LIBSVM crawls at a large C, so it has to be the only cheap way before it is chosen.
+            products = pair_count(a_x)
+            size = 1 + a_x + products + min(m, a_s + pair_count(a_s)) + a_x * min(m, a_s)
+            # Many products may shrink to their span, which only a pass can tell.
+            beside = sums_bytes(m, a_x + min(products, MANY_PRODUCTS)) + 24 * m * pair_count(a_s)
+        structured = 3 * 8 * size**2 + beside
+        needs = {"gram": gram_bytes(train.rows, self._squared), "structured": structured}
+        # LIBSVM crawls at a large C, so the ε-insensitive loss turns to it later.
         few = FEW_COEFFICIENTS * (1 if self._squared else 3)
         wide = size > max(train.rows, few)
         solver, why = choose_solver(self.solver, train.rows, size, needs, room, wide)
@@ -102,4 +103,4 @@ class Baseline(SupportVectorEstimator):
         settings = [one._settings for one in path]
         if route.solver == "gram":
             return (yield from polynomial.by_gram(settings, route.room))
-        return (yield from polynomial.by_structure(settings))
+        return (yield from polynomial.by_structure(settings, route.room))

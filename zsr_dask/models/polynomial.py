@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
+from dask.utils import format_bytes
 
 from zsr_dask.archive import archived
 from zsr_dask.cluster.memory import reserve
@@ -16,7 +17,7 @@ from zsr_dask.models.fits import Fit, LinearFit, Outcome
 from zsr_dask.models.learner import attempt
 from zsr_dask.models.subset import Subset
 from zsr_dask.models.svr import Loss, check_finite, gram_bytes
-from zsr_dask.solvers.blocks import Answer, Block, Program, Query, Selection
+from zsr_dask.solvers.blocks import Answer, Block, Program, Query, Selection, join
 from zsr_dask.solvers.by_target import on_mapped
 from zsr_dask.solvers.design import Design, Scaling
 from zsr_dask.solvers.grouped import GroupedDesign
@@ -25,7 +26,7 @@ from zsr_dask.solvers.objective import Settings, Solution
 from zsr_dask.solvers.working_set import all_rows
 
 # With more products of features than this, finding their span is worth a pass.
-_MANY_PRODUCTS = 300
+MANY_PRODUCTS = 300
 
 
 @archived("AdditiveFit")
@@ -70,10 +71,10 @@ class Polynomial:
         self._center = np.append(self._scaling.center, side.center)
         self._scale = np.append(self._scaling.scale, side.scale)
 
-    def by_structure(self, path: Sequence[Settings]) -> Program[list[Outcome]]:
+    def by_structure(self, path: Sequence[Settings], room: int) -> Program[list[Outcome]]:
         """Either loss in time linear in the rows."""
         if self._coef0 is not None:
-            return (yield from self._on_products(path, np.sqrt(2 * self._coef0)))
+            return (yield from self._on_products(path, np.sqrt(2 * self._coef0), room))
         span, train = Design(self._side), self._train
         design = GroupedDesign([span.side, span.side[:, :1]], [1, train.n_features])
 
@@ -84,18 +85,25 @@ class Polynomial:
         solutions = yield from self._loss.solve_path(design, self._scaling, train.moments, path)
         return [attempt(fit, solution) for solution in solutions]
 
-    def _on_products(self, path: Sequence[Settings], root: float) -> Program[list[Outcome]]:
+    def _on_products(
+        self, path: Sequence[Settings], root: float, room: int
+    ) -> Program[list[Outcome]]:
         (m, a_s), a_x = self._side.shape, self._train.n_features
         features = _Products(self._scaling, None)
-        if pair_count(a_x) > _MANY_PRODUCTS:
-            features = replace(features, basis=(yield Query(features.pooled, _span)))
+        if pair_count(a_x) > MANY_PRODUCTS:
+            features = yield Query(features.instances, features.on_span)
+        width = a_x + (pair_count(a_x) if features.basis is None else len(features.basis))
+        if (needed := sums_bytes(m, width)) > room:
+            raise ValueError(
+                f"The products of {a_x} features at {m:,} targets need {format_bytes(needed)}, and "
+                f"a worker has room for {format_bytes(room)}. Use fewer features or larger workers."
+            )
         cells = yield from on_mapped(features, _measured())
         moments = cells.of(Selection(np.arange(m), np.ones(1, bool)))
 
         # What multiplies 1, what multiplies x, and what multiplies the products of x.
         level = Design(np.hstack([root * self._side, pair_products(self._side.T).T]))
         slope = Design(np.hstack([np.full((m, 1), root), np.sqrt(2) * self._side]))
-        width = moments.mean.shape[1] - 1
         sides = [level.side, slope.side[:, 1:], np.ones((m, 1))]
         design = GroupedDesign(sides, [1, a_x, width - a_x])
 
@@ -158,30 +166,22 @@ class _Products:
         products = pair_products(x)
         return np.vstack([x, products if self.basis is None else self.basis @ products])
 
-    def pooled(self, blocks: Sequence[Block]) -> Answer:
-        """A batch's Σ p pᵀ, over the products p of its distinct instances."""
-        total = np.zeros((pair_count(len(self.scaling.center)),) * 2)
-        for block in blocks:
-            distinct = np.unique(block.features(), axis=0)
-            for part in np.array_split(distinct, -(-len(distinct) // 2048)):
-                products = self(part.T)[part.shape[1] :]
-                total += products @ products.T
-        return (total[None],)
+    def instances(self, blocks: Sequence[Block]) -> Answer:
+        """Each block's distinct instances, but no more than there are products."""
+        most = pair_count(len(self.scaling.center))
+        return join((np.unique(block.features(), axis=0)[:most],) for block in blocks)
+
+    def on_span(self, instances: np.ndarray) -> "_Products":
+        """The solution lies in the span of the products, which is small if instances are few."""
+        distinct, a_x = np.unique(instances, axis=0), instances.shape[1]
+        if len(distinct) >= pair_count(a_x):
+            return self
+        return replace(self, basis=np.linalg.qr(self(distinct.T)[a_x:])[0].T)
 
 
-def _span(totals: np.ndarray) -> np.ndarray | None:
-    """Orthonormal rows that span the products, or None if that would save little.
-
-    The solution lies in that span, which is small when targets share few instances.
-    """
-    total = totals.sum(axis=0)
-    size = np.sqrt(total.diagonal())
-    size[size == 0] = 1
-    values, vectors = np.linalg.eigh(total / np.outer(size, size))
-    spanned = values > values[-1] * len(values) * np.finfo(float).eps
-    if spanned.mean() > 0.75:
-        return None
-    return np.linalg.qr(size[:, None] * vectors[:, spanned])[0].T
+def sums_bytes(targets: int, width: int) -> int:
+    """The memory of each target's sums of squares, with the solver's copies."""
+    return 4 * 8 * targets * (width + 2) ** 2
 
 
 def _measured() -> Program[Moments]:

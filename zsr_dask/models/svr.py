@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 import numpy as np
 from dask.utils import format_bytes
@@ -9,7 +10,7 @@ from dask.utils import format_bytes
 from zsr_dask.models.estimator import Estimator
 from zsr_dask.models.parameters import check_choice, check_count, check_number
 from zsr_dask.solvers.blocks import Program
-from zsr_dask.solvers.design import Design, Scaling
+from zsr_dask.solvers.design import Design, Scaling, penalised
 from zsr_dask.solvers.dual import solve_kernel_ridge, solve_svr
 from zsr_dask.solvers.insensitive import InsensitiveSolver
 from zsr_dask.solvers.moments import Moments
@@ -74,7 +75,10 @@ class Loss:
             ridge = Ridge(design, scaling, moments)
             return [ridge.solve(settings.C) for settings in path]
         solutions: list[Solution] = []
-        for settings in path:
+        for before, settings in pairwise([path[0], *path]):
+            if solutions and (same := _still_optimal(solutions[-1], before, settings)):
+                solutions.append(same)
+                continue
             solver = InsensitiveSolver(design, scaling, moments, self.in_output_units(settings))
             solutions.append((yield from solver.solve(solutions[-1].coef if solutions else None)))
         return solutions
@@ -91,6 +95,18 @@ class Loss:
         coef[0] += mean
         objective, gap = solution.objective * self.unit**2, solution.gap * self.unit**2
         return replace(solution, coef=coef, objective=objective, gap=gap)
+
+
+def _still_optimal(solution: Solution, before: Settings, now: Settings) -> Solution | None:
+    """The same coefficients at a larger C, which changes nothing once every row is in the tube."""
+    if now.C < before.C or now.epsilon != before.epsilon:
+        return None
+    loss = max(solution.objective - 0.5 * float(np.sum(penalised(solution.coef) ** 2)), 0)
+    # The dual bound holds for any larger C, so only the objective moves.
+    rise = loss * (now.C / before.C - 1)
+    if solution.gap + rise > now.tol * (solution.objective - solution.gap):
+        return None
+    return replace(solution, objective=solution.objective + rise, gap=solution.gap + rise)
 
 
 def check_finite(coef: np.ndarray) -> np.ndarray:

@@ -160,7 +160,8 @@ def _folds(name: str, problem: Problem, cv: Splitter) -> str:
 def _entries(models: dict[str, Any], shared: GridSpec) -> dict[str, Entry]:
     """Each model with the grid that applies to it, checked."""
     parts = [shared] if isinstance(shared, Mapping) else list(shared or [])
-    entries, known = {}, set()
+    entries: dict[str, Entry] = {}
+    known: set[str] = set()
     for name, entry in models.items():
         paired = isinstance(entry, tuple) and len(entry) == 2
         model = as_estimator(entry[0] if paired else entry)

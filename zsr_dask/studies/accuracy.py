@@ -9,7 +9,9 @@ from zsr_dask.models.paper import PAPER_GRID, paper_models
 from zsr_dask.selection.compare import compare
 from zsr_dask.selection.comparison import Comparison
 
-FAMILIES, TARGETS, SIDE = ("R", "S"), (5, 10, 50, 100), (5, 15, 25)
+FAMILIES = "R", "S"
+TARGETS: Sequence[int] = (5, 10, 50, 100)
+SIDE: Sequence[int] = (5, 15, 25)
 
 
 def accuracy_study(

@@ -136,7 +136,8 @@ def _fit(method: str, loss: str, rows: np.ndarray, y: np.ndarray) -> Predict:
         kernel = assemble(gram(x, s, formula=formula, chunks=chunks))
 
         def against(new: np.ndarray) -> np.ndarray:
-            return assemble(gram(*np.hsplit(new, 2), x, s, formula, chunks))
+            new_x, new_s = np.hsplit(new, 2)
+            return assemble(gram(new_x, new_s, x, s, formula, chunks))
 
     coef = Loss(model._squared, 1.0).solve_dual(kernel, y, np.ones(len(y)), model._settings).coef
     return lambda new: coef[0] + against(new) @ coef[1:]

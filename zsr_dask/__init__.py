@@ -6,7 +6,7 @@ from zsr_dask.data.features import Calendar, Wind
 from zsr_dask.data.grid import sample_grid
 from zsr_dask.data.ingest import ingest
 from zsr_dask.data.problem import Problem
-from zsr_dask.data.store import open_store, verify_store, write_store
+from zsr_dask.data.store import describe_store, open_store, verify_store, write_store
 from zsr_dask.data.synthetic import synthetic_network
 from zsr_dask.kernels.gram import gram
 from zsr_dask.models.baseline import Baseline
@@ -42,6 +42,7 @@ __all__ = [
     "artificial_problem",
     "compare",
     "cross_validate",
+    "describe_store",
     "gram",
     "ingest",
     "load_model",

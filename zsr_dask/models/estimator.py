@@ -102,11 +102,9 @@ class Estimator(RegressorMixin, BaseEstimator, Learner):
 
     def _fit_all(self, trainer: Trainer) -> tuple[Subset, Fit]:
         train = trainer.subset(trainer.monitored, np.arange(len(trainer.groups.labels)))
-        ((outcome,),) = trainer.fit([(train, [self])])
-        if isinstance(outcome, Exception):
-            raise outcome
-        warn_unconverged([outcome])
-        return train, outcome
+        (fit,) = trainer.fit_each([(train, self)])
+        warn_unconverged([fit])
+        return train, fit
 
     def _adopt_from(self, problem: Problem, train: Subset, fit: Fit, offered: int) -> Self:
         """Become the model of a fit on some of a problem, which offered that many rows."""

@@ -79,7 +79,7 @@ class Trainer:
         return attempt(learner._route, train, int(_ROOM_SHARE * self._cache.runner.capacity.memory))
 
     def fit(
-        self, requests: Sequence[tuple[Subset, Sequence[Learner]]], label: str = "Fitting"
+        self, requests: Sequence[tuple[Subset, Sequence[Learner]]], label: str
     ) -> list[list[Outcome]]:
         """For each training set, the outcome of each of its estimators."""
         outcomes: dict[tuple[Subset, int], Outcome] = {}
@@ -116,6 +116,15 @@ class Trainer:
 
             run_chains(self._cache, chains, finished)
         return [[outcomes[train, id(one)] for one in learners] for train, learners in requests]
+
+    def fit_each(self, requests: Sequence[tuple[Subset, Learner]]) -> list[Fit]:
+        """One estimator on each training set. A failure is raised."""
+        fits = []
+        for (outcome,) in self.fit([(train, [learner]) for train, learner in requests], "Fitting"):
+            if isinstance(outcome, Exception):
+                raise outcome
+            fits.append(outcome)
+        return fits
 
     def squared_errors(self, trials: Sequence[tuple[Subset, Fit]]) -> list[np.ndarray]:
         """For each test set and fit, every test target's sum of squared errors."""

@@ -14,7 +14,7 @@ from zsr_dask.data.problem import Problem
 from zsr_dask.models.estimator import Estimator
 from zsr_dask.selection.folds import Fold, Splitter, ZeroShotKFold, check_splitter
 from zsr_dask.selection.grid import Grid, GridSpec, describe
-from zsr_dask.selection.study import Plan, run_study
+from zsr_dask.selection.nesting import Plan, run_plans
 
 
 @dataclass(frozen=True, repr=False)
@@ -71,7 +71,7 @@ def search(
         return [Plan("the search", everything, folds)]
 
     with open_runner(client) as runner:
-        (finding,) = run_study(problem, points, planner, runner, checkpoint, progress)
+        (finding,) = run_plans(problem, points, planner, runner, checkpoint, progress)
     best = points.points[finding.point]
     if on_edge := points.edges(finding.point):
         warnings.warn(

@@ -18,7 +18,7 @@ from zsr_dask.errors import listing
 from zsr_dask.models.estimator import Estimator
 from zsr_dask.selection.folds import Fold, Splitter, ZeroShotKFold, check_splitter
 from zsr_dask.selection.grid import Grid, GridSpec
-from zsr_dask.selection.study import Finding, Plan, run_study
+from zsr_dask.selection.nesting import Finding, Plan, run_plans
 
 
 @dataclass(frozen=True, repr=False)
@@ -115,7 +115,7 @@ def cross_validate(
         return plans
 
     with open_runner(client) as runner:
-        findings = run_study(problem, points, planner, runner, checkpoint, progress)
+        findings = run_plans(problem, points, planner, runner, checkpoint, progress)
     if edges := [own for finding in findings if (own := points.edges(finding.point))]:
         warnings.warn(
             f"In {len(edges)} of {len(findings)} folds the best "

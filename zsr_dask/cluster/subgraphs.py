@@ -16,8 +16,9 @@ from dask.highlevelgraph import HighLevelGraph
 from dask.optimization import cull
 from dask.task_spec import DataNode
 from distributed import Future
+from distributed.protocol import pickle
 
-from zsr_dask.cluster.runner import Handle, Runner
+from zsr_dask.cluster.runner import ClusterRunner, Handle, Runner
 
 _SHARED = -1
 
@@ -26,14 +27,15 @@ _SHARED = -1
 class Subgraph:
     """Call it with the results of its `inputs` to get one chunk of each array."""
 
-    tasks: dict[Any, Any]
+    tasks: dict[Any, Any] | bytes
     outputs: dict[str, Any]
     inputs: list[Any]
 
     def __call__(self, *values: Any) -> dict[str, np.ndarray]:
         known = dict(zip(self.inputs, values, strict=True))
         pending = [key for key in self.outputs.values() if key not in known]
-        chunks = dask.core.get(self.tasks, pending, cache=dict(known))
+        tasks = pickle.loads(self.tasks) if isinstance(self.tasks, bytes) else self.tasks
+        chunks = dask.core.get(tasks, pending, cache=dict(known))
         known.update(zip(pending, chunks, strict=True))
         return {name: known[key] for name, key in self.outputs.items()}
 
@@ -59,7 +61,9 @@ def split_by_chunk(
             elif key not in tasks:
                 tasks[key] = graph[key]
                 pending.extend(get_dependencies(graph, key))
-        subgraphs.append(Subgraph(tasks, wanted, list(inputs)))
+        # Packed once, the tasks cost the client and the scheduler nothing at each later pass.
+        packed = pickle.dumps(tasks) if isinstance(runner, ClusterRunner) else tasks
+        subgraphs.append(Subgraph(packed, wanted, list(inputs)))
 
     needed = list({key for subgraph in subgraphs for key in subgraph.inputs})
     results = runner.submit_graph(cull(graph, needed)[0], needed) if needed else []

@@ -24,3 +24,8 @@ def test_calendar_follows_the_local_clock_through_its_changes(zone):
     expected = [np.sin(hour), np.cos(hour), np.sin(day), np.cos(day), local.day_of_week >= 5]
     np.testing.assert_allclose(zsr.Calendar().derive({}, local), expected, atol=1e-12)
     np.testing.assert_allclose(zsr.Calendar(zone).derive({}, time), expected, atol=1e-12)
+
+
+def test_an_unsigned_speed_keeps_its_components_signs():
+    columns = {"speed": np.array([3], "u1"), "from": np.array([90], "u2")}
+    assert zsr.Wind("speed", "from").derive(columns, pd.RangeIndex(1))[1] == -3

@@ -109,3 +109,20 @@ def test_bad_roles_are_named(small_network):
         zsr.DSIL().fit(zsr.Problem(small_network, None, FEATURES))
     with pytest.raises(ValueError, match=r"\(2, 5\), not \(5, 2\)"):
         zsr.Problem.from_arrays(np.ones((5, 3)), np.ones((2, 1)), np.ones((5, 2)))
+
+
+def test_features_may_not_overwrite_each_other(small_network):
+    data = small_network.assign(weekend=small_network.rain)
+    with pytest.raises(ValueError, match="both make a column 'weekend'"):
+        zsr.Problem(data, "NO2", ["weekend", zsr.Calendar()])
+    twice = zsr.Problem(data, "NO2", ["wind_speed", zsr.Wind("wind_speed", "wind_direction")])
+    assert len(twice.feature_names) == 3
+
+
+def test_rounding_never_becomes_a_feature(small_network):
+    data = small_network.assign_attrs(timezone="UTC")
+    data["traffic"] = "target", [0.1 + 0.2 - 0.3, *[0] * 8]
+    noons = data.isel(time=slice(None, None, 12))
+    noons["wind_direction"] = 180.0 * (noons.wind_direction > 180)
+    model = zsr.DSIL(loss="squared").fit(no2_problem(noons))
+    assert abs(model.predict(data.assign(traffic=data.traffic + 1))).max() < 10 * data.NO2.max()

@@ -49,6 +49,7 @@ def test_coefficients_are_named_and_in_the_datas_units(small_network):
     np.testing.assert_allclose(own, line)
     expected = own["constant"] + own["temperature"] * site.temperature + own["rain"] * site.rain
     np.testing.assert_allclose(model.predict(site)[0], expected)
+    np.testing.assert_allclose(model.target_coefficients(site), [own])
     pd.testing.assert_frame_equal(model.target_coefficients(problem), model.target_coefficients())
 
 

@@ -37,7 +37,8 @@ def test_weather_may_be_one_series_for_many_sites(model, small_network):
 
 def test_calendar_uses_the_sites_zone_or_else_the_models(model, sites):
     expected = model.predict(sites)
-    xr.testing.assert_equal(model.predict(sites.drop_attrs()), expected)
+    with pytest.warns(UserWarning, match="no time zone.*Europe/Madrid"):
+        xr.testing.assert_equal(model.predict(sites.drop_attrs()), expected)
     # In winter London's clock shows Madrid's an hour later.
     london = sites.assign_attrs(timezone="Europe/London")
     later = london.assign_coords(time=sites.time + np.timedelta64(1, "h"))

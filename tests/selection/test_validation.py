@@ -128,3 +128,16 @@ def test_an_unseen_category_is_counted_quietly(small_network):
     result = zsr.cross_validate(MODELS[1], no2_problem(data))
     assert result.folds.unseen_categories.sum() == 1
     assert result.predictions[0].notnull().any()
+
+
+def test_a_default_inner_fold_with_no_rows_is_passed_over():
+    X, S, Y = network(6, 18)
+    problem, cv = zsr.Problem.from_arrays(X, S, Y), zsr.ZeroShotKFold()
+    outer = cv.split(problem)[0]
+    inner = cv._split(problem, outer.train_targets, outer.train_times)[0]
+    Y[np.ix_(inner.test_targets, inner.test_times)] = np.nan
+    problem = zsr.Problem.from_arrays(X, S, Y)
+    with pytest.warns(UserWarning, match="Tuning on 2 of 3 folds.*inner fold 0 of fold 0"):
+        assert zsr.cross_validate(zsr.DSIL(), problem, GRID).tuning.mse.notna().all()
+    with pytest.raises(ValueError, match="inner fold 0 of fold 0 is empty"):
+        zsr.cross_validate(zsr.DSIL(), problem, GRID, inner_cv=cv)

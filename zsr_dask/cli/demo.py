@@ -1,5 +1,6 @@
 """`zsr demo`: the whole job on a synthetic network."""
 
+import warnings
 from contextlib import nullcontext
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -50,7 +51,8 @@ def demo(
         write_store(data, experiment.with_name("synthetic.zarr"))
         experiment.write_text(_EXPERIMENT, encoding="utf-8")
         given = read_experiment(experiment)
-        with connect(None, workers) as client:
+        with connect(None, workers) as client, warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".* on the grid's edge")  # The table says so.
             print_validation(cross_validate(given.model, given.problem, given.grid, client=client))
     if folder is not None:
         typer.echo(f"To run it again: zsr evaluate {experiment}")

@@ -39,8 +39,12 @@ def _pairs(given: Several) -> dict[str, str]:
 
 
 def ingest(
-    files: Annotated[list[str], typer.Argument(help="Files, folders, globs or URLs.")],
-    store: Store,
+    paths: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="[FILES]... STORE", help="Files, folders, globs or URLs; then the store."
+        ),
+    ],
     sites: Annotated[Text, _sites("Site table: a row of side information per site.")] = None,
     site_column: Annotated[Text, _sites("Its column of names, if not --target.")] = None,
     side: Annotated[Several, _sites("Columns to keep as side information.")] = None,
@@ -78,6 +82,9 @@ def ingest(
     workers: Workers = None,
 ) -> None:
     """Read station files into a store."""
+    *files, store = paths
+    if not files and not sites:
+        raise ValueError("Name the files to read, and then the store.")
     expand([*files, *filter(None, [sites])])  # A wrong path is reported before a cluster starts.
     with connect(scheduler, workers) as client, warnings.catch_warnings():
         warnings.simplefilter("ignore", IngestWarning)  # The summary repeats them.

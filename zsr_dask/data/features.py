@@ -76,15 +76,16 @@ class Wind(Feature):
         return self.speed, f"{self.speed}_u", f"{self.speed}_v"
 
     def derive(self, columns: Columns, time: pd.Index) -> list[np.ndarray]:
-        speed, degrees = columns[self.speed], to_degrees(columns[self.direction])
+        speed, degrees = np.asarray(columns[self.speed], float), to_degrees(columns[self.direction])
         if (wild := np.abs(degrees) > 360).any():
             raise ValueError(
                 f"{self.direction!r} holds {degrees[wild][0]:g}, which is no direction. "
                 "If it marks a gap or a variable wind, make it NaN."
             )
-        # Single precision is ample for an angle, and its sine is several times faster.
+        # Single precision is ample for an angle, and its sine is several times faster. Rounding
+        # makes sin 180° zero, or standardising could blow its error up into a feature.
         angle = np.where(speed == 0, 0, degrees).astype(np.float32) * np.float32(np.pi / 180)
-        return [speed, -speed * np.sin(angle), -speed * np.cos(angle)]
+        return [speed, -speed * np.sin(angle).round(6), -speed * np.cos(angle).round(6)]
 
 
 @archived("Calendar")
@@ -119,7 +120,8 @@ def _calendar(utc_seconds: bytes, zone: str | tzinfo) -> np.ndarray:
     local = pd.DatetimeIndex(np.frombuffer(utc_seconds, "M8[s]"), tz="UTC").tz_convert(zone)
     hour = 2 * np.pi * (local.hour + local.minute / 60) / 24
     day = 2 * np.pi * local.day_of_year / 365.25
-    return np.array([np.sin(hour), np.cos(hour), np.sin(day), np.cos(day), local.day_of_week >= 5])
+    columns = [np.sin(hour), np.cos(hour), np.sin(day), np.cos(day), local.day_of_week >= 5]
+    return np.round(columns, 13)
 
 
 def check_timezone(name: str) -> None:

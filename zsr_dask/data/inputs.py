@@ -14,6 +14,12 @@ from zsr_dask.errors import listing, unknown_name
 DIMS = ("target", "time")
 
 
+def with_targets(data: xr.Dataset) -> xr.Dataset:
+    """Give back the dimension that selecting a single target takes away."""
+    single = "target" in data.coords and data["target"].ndim == 0
+    return data.expand_dims("target") if single else data
+
+
 def as_grid(data: xr.Dataset) -> xr.Dataset:
     """The Dataset with labelled dimensions `target` and `time`, the latter in naive UTC."""
     if not isinstance(data, xr.Dataset):
@@ -21,8 +27,7 @@ def as_grid(data: xr.Dataset) -> xr.Dataset:
             f"Expected an xarray.Dataset, not {type(data).__name__}. Open a store with "
             "open_store, or use Problem.from_arrays."
         )
-    if "target" in data.coords and data["target"].ndim == 0:
-        data = data.expand_dims("target")
+    data = with_targets(data)
     for dim in DIMS:
         if dim not in data.dims:
             raise ValueError(

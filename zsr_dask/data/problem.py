@@ -50,6 +50,7 @@ class Problem:
             raise ValueError(
                 f"The output {y!r} cannot be a feature too: a site without a monitor lacks it."
             )
+        _check_distinct(derived)
         if timezone := self.data.attrs.get("timezone"):
             check_timezone(timezone)
         units = {
@@ -110,6 +111,19 @@ class Problem:
             f"<Problem: {self._inputs.y!r} at {len(self.targets):,} targets × {len(self.time):,} "
             f"times, from {self.feature_names} and side information {list(self._inputs.side)}>"
         )
+
+
+def _check_distinct(features: Sequence[Feature]) -> None:
+    """Two features may share a column's name only if it is a variable that both read."""
+    makers: dict[str, Feature] = {}
+    for feature in features:
+        for name in feature.names:
+            first = makers.setdefault(name, feature)
+            if first != feature and not (name in first.sources and name in feature.sources):
+                raise ValueError(
+                    f"{first} and {feature} both make a column {name!r}. Leave one out, or rename "
+                    "the variable."
+                )
 
 
 def column_names(prefix: str, count: int) -> list[str]:

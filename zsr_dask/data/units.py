@@ -17,7 +17,7 @@ _SYNONYMS = {
     "ugm-3": ["microgramspercubicmeter", "microgramspercubicmetre"],
 }
 _USUAL = {other: usual for usual, others in _SYNONYMS.items() for other in others}
-_PLAIN = {*_SYNONYMS, "mm", "cm", "km", "pa", "kpa", "mph"}
+_PLAIN = {*_SYNONYMS, "mm", "cm", "km", "ft", "pa", "kpa", "inhg", "mmhg", "bar", "atm", "mph"}
 
 
 def normal_form(units: str) -> str:

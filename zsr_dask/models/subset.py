@@ -53,7 +53,7 @@ class Subset:
 def _standard(mean: np.ndarray, variance: np.ndarray) -> Scaling:
     deviation = np.sqrt(np.maximum(variance, 0))
     # A column that varies only by rounding is constant, and scaling would blow that up.
-    return Scaling(mean, np.where(deviation > 1e-12 * np.abs(mean), deviation, 1.0))
+    return Scaling(mean, np.where(deviation > 1e-12 * np.abs(mean) + 1e-15, deviation, 1.0))
 
 
 def _identity(size: int) -> Scaling:

@@ -12,7 +12,8 @@ import xarray as xr
 
 from zsr_dask.archive import archived
 from zsr_dask.cluster.threads import one_blas_thread
-from zsr_dask.data.inputs import DIMS, Inputs, as_grid, over_grid, refuse_infinities
+from zsr_dask.data.features import Calendar
+from zsr_dask.data.inputs import DIMS, Inputs, as_grid, over_grid, refuse_infinities, with_targets
 from zsr_dask.data.side import SideEncoder, read_side
 from zsr_dask.data.units import check_units
 from zsr_dask.errors import listing
@@ -40,6 +41,7 @@ class Trained:
         """The labels and encoded side information of a Dataset's targets, or of training's."""
         if data is None:
             return pd.Index(self.targets, name="target"), self.side
+        data = with_targets(data)
         table = read_side(data, self.inputs.side)
         self._check_units(data, self.inputs.side)
         side = self.encoder.encode(table, np.arange(data.sizes["target"]))
@@ -59,6 +61,13 @@ class Trained:
         timezone = data.attrs.get("timezone") or self.inputs.timezone
         inputs = replace(self.inputs, y=None, timezone=timezone)
         inputs.check(data)
+        assumed = timezone not in (None, "UTC", data.attrs.get("timezone"))
+        if warn and assumed and Calendar() in inputs.features:
+            warnings.warn(
+                f"The data has no time zone, so its times count as UTC at sites in {timezone}. If "
+                "they are local times, ingest them with timezone=. If not, set attrs['timezone'].",
+                stacklevel=3,
+            )
         self._check_units(data, inputs.sources)
         side, labels = self.describe(data, warn)[1], data["target"].values
         predict = _Predictor(self.fit, inputs, data["time"].values)

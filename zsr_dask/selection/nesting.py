@@ -1,5 +1,6 @@
 """The engine of `search` and `cross_validate`: tune inside some training sets, then refit."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -24,11 +25,15 @@ from zsr_dask.selection.tuning import tune, warn_failures
 
 @dataclass(frozen=True)
 class Plan:
-    """A training set, its test block (empty for a final model), and the folds to tune on."""
+    """A training set, its test block (empty for a final model), and the folds to tune on.
+
+    Inner folds that the user did not choose are `optional`: one that has no rows is passed over.
+    """
 
     name: str
     outer: Fold
     inner: list[Fold]
+    optional: bool
 
 
 @dataclass(frozen=True)
@@ -57,10 +62,7 @@ def run_plans(
 ) -> list[Finding]:
     plans, trainer = _prepare(problem, grid, planner, runner, checkpoint, progress)
     outer = [_sides(trainer, plan.outer, plan.name) for plan in plans]
-    inner = [
-        [_sides(trainer, own, f"inner fold {j} of {plan.name}") for j, own in enumerate(plan.inner)]
-        for plan in plans
-    ]
+    inner = [_inner_sides(trainer, plan) for plan in plans]
     # A point that could be tuned but not refitted is ruled out before any fit.
     for train, _ in outer:
         for position in grid.usable:
@@ -122,6 +124,22 @@ def _prepare(
 def _time_sets(plans: Sequence[Plan]) -> list[np.ndarray]:
     folds = [fold for plan in plans for fold in (plan.outer, *plan.inner)]
     return [times for fold in folds for times in (fold.train_times, fold.test_times)]
+
+
+def _inner_sides(trainer: Trainer, plan: Plan) -> list[tuple[Subset, Subset]]:
+    sides, errors = [], []
+    for number, fold in enumerate(plan.inner):
+        try:
+            sides.append(_sides(trainer, fold, f"inner fold {number} of {plan.name}"))
+        except ValueError as error:
+            errors.append(error)
+    if errors and not (plan.optional and sides):
+        raise errors[0]
+    if errors:
+        warnings.warn(
+            f"Tuning on {len(sides)} of {len(plan.inner)} folds. {errors[0]}", stacklevel=5
+        )
+    return sides
 
 
 def _sides(trainer: Trainer, fold: Fold, name: str) -> tuple[Subset, Subset]:

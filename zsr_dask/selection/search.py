@@ -68,7 +68,7 @@ def search(
         times, nothing = np.arange(len(problem.time)), np.arange(0)
         folds = (cv or ZeroShotKFold()._inner(len(targets)))._split(problem, targets, times)
         everything = Fold(np.arange(len(problem.targets)), times, nothing, nothing)
-        return [Plan("the search", everything, folds)]
+        return [Plan("the search", everything, folds, optional=cv is None)]
 
     with open_runner(client) as runner:
         (finding,) = run_plans(problem, points, planner, runner, checkpoint, progress)

@@ -111,7 +111,8 @@ def cross_validate(
                     f"The test or the training block of {name} is empty. Each needs some times, "
                     "and some targets with readings."
                 )
-            plans.append(Plan(name, fold, tune_on(fold, name) if len(points.points) > 1 else []))
+            inner = tune_on(fold, name) if len(points.points) > 1 else []
+            plans.append(Plan(name, fold, inner, optional=inner_cv is None))
         return plans
 
     with open_runner(client) as runner:

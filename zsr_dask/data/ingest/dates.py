@@ -68,6 +68,12 @@ def may_start_with_year(text: str) -> bool:
     return re.fullmatch(r"\d\d-\d\d?-\d\d?", text) is not None
 
 
+def as_year_first(text: str) -> int | None:
+    """The seconds of a date such as 21/03/01 if it is the first of March 2021."""
+    match = re.fullmatch(r"(\d\d)[-/.](\d\d?)[-/.](\d\d)", text)
+    return _day(2000 + int(match[1]), match[2], match[3]) if match else None
+
+
 @lru_cache(maxsize=2**15)
 def parse_date(text: str) -> Date:
     if match := _YEAR_LAST.fullmatch(text):

@@ -9,7 +9,7 @@ from zsr_dask.cluster.runner import Runner
 from zsr_dask.data.ingest.averaging import Averaging
 from zsr_dask.data.ingest.axis import StrayStampError, period_starts, time_axis
 from zsr_dask.data.ingest.catalogue import Catalogue, SiteTable, catalogue
-from zsr_dask.data.ingest.options import Options
+from zsr_dask.data.ingest.options import HOUR, Options
 from zsr_dask.data.ingest.series import Rules, place_of, write_stations
 from zsr_dask.data.ingest.sources import Source
 from zsr_dask.data.ingest.staging import Piece, Staged, merge_stamps, stage, staging_area
@@ -39,6 +39,12 @@ class Job:
         self._options = replace(options, clock=options.clock or stored)
         if stored and timezone and stored != timezone:
             tally.warn("zone", f"The store keeps its time zone, {stored}, and not {timezone}.")
+        if write.base and timezone and not stored and timezone != "UTC":
+            tally.warn(
+                "zone",
+                f"The store had no time zone, and now has {timezone}. If its earlier files were in "
+                "local time, they were read as UTC: ingest everything into a new store.",
+            )
         if write.base and not write.base.dated:
             raise ValueError(f"{write.location} has a plain index for time, and takes no dates.")
 
@@ -90,12 +96,19 @@ class Job:
         base, step, zone = self._write.base, self._options.step, self._zone or "UTC"
         starts = period_starts(stamps, step, zone) if step else stamps
         try:
-            return time_axis(np.unique(starts), base.time if base else stamps[:0], step, zone)
+            axis = time_axis(np.unique(starts), base.time if base else stamps[:0], step, zone)
         except StrayStampError as error:
             stamp = int(stamps[np.argmax(starts == error.stamp)])
             file = next(file for file in files if stamp in file.stamps.unpack())
             (place,) = self._runner.gather([self._runner.submit(place_of, file.pieces, stamp)])
             raise ValueError(f"{place}: {error}") from None
+        if base and len(base.time) > 1 and np.diff(axis).min() < HOUR <= np.diff(base.time).min():
+            self._tally.warn(
+                "step",
+                f"The store's time step is now {np.diff(axis).min() / 60:g} minutes. To keep a "
+                "store hourly, append finer data with step='1h'.",
+            )
+        return axis
 
     def _write_stations(self, schema: Schema, found: Catalogue, usual: int | None) -> list[Written]:
         options, averaging = self._options, None

@@ -17,7 +17,10 @@ from zsr_dask.data.ingest.summary import Tally
 from zsr_dask.data.ingest.times import Times
 from zsr_dask.data.ingest.zones import Records
 
-_DIRECTION = re.compile(r"(.*[ _.])?(wd|wdir|wdr|drct|(wind|wnd).{0,6}(dir|direction))([ _.\d].*)?")
+_DIRECTION = re.compile(
+    r"(.*[ _.])?(wd|wdir|wdr|drct|(wind|wnd).{0,6}(dir|direction|deg|degrees?|bearing))([ _.\d].*)?"
+    r"|(ddd?|dir|direction)([ _.]?\d.*)?"
+)
 
 
 def is_direction(name: str, options: Options) -> bool:
@@ -218,14 +221,19 @@ def _groups(codes: np.ndarray, wanted: np.ndarray) -> Iterator[tuple[int, np.nda
             yield int(codes[rows[0]]), rows
 
 
+def stations_in(text: str, pattern: str) -> list[str]:
+    """The names that `target_pattern` finds in a text."""
+    matches = re.finditer(pattern, text, re.MULTILINE | re.IGNORECASE)
+    return [name for m in matches if (name := (m[1 if m.lastindex else 0] or "").strip())]
+
+
 def _station_of(sheet: Sheet, options: Options) -> str:
     """The station that a whole table belongs to, if it is named outside the rows."""
     if not options.target_pattern:
         return (options.target_name or "").strip()
     for text in [*sheet.holders, sheet.title]:
-        match = re.search(options.target_pattern, text, re.MULTILINE | re.IGNORECASE)
-        if match and (name := (match[1 if match.lastindex else 0] or "").strip()):
-            return name
+        if names := stations_in(text, options.target_pattern):
+            return names[0]
     raise ValueError(
         f"{sheet.source}: target_pattern={options.target_pattern!r} matches neither the file's "
         "name nor its title rows."

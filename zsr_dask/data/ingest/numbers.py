@@ -16,7 +16,8 @@ GAPS = {
 _COMMONEST_GAPS = pa.array(["", "NA"])
 _PLAIN = re.compile(r"[-+.\deE]*|NA|NaN")
 _NINES = [99, 99.9, 99.99, 999, 999.9, 999.99, 9999, 9999.9, 9999.99, 99999, 99999.9, 999999]
-_SENTINELS = {*(-n for n in _NINES), *_NINES[3:], -200, -888, -7777, -8888, -32767, -32768, 32767}
+_OTHER_CODES = [-200, -888, -990, -7777, -8888, -9900, -9990, -32767, -32768, 32767]
+_SENTINELS = {*(-n for n in _NINES), *_NINES[3:], *_OTHER_CODES}
 
 _GROUP_MARK = {".": ",", ",": "."}  # for each decimal mark
 _SPACED = re.compile(r"[+-]?\d{1,3}([ '’]\d{3})+([.,]\d+)?")

@@ -7,11 +7,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from zsr_dask.data.ingest.columns import Columns
+from zsr_dask.data.ingest.layouts import stations_in
 from zsr_dask.data.ingest.numbers import GAPS, meanings
-from zsr_dask.data.ingest.sheet import Block, Sheet, fold, headless, labels, unbracketed
+from zsr_dask.data.ingest.sheet import Block, Sheet, fold, headless, labels, title_of, unbracketed
 from zsr_dask.data.ingest.summary import Tally
 from zsr_dask.data.ingest.times import TimeReader, Times
-from zsr_dask.data.units import looks_like_units
+from zsr_dask.data.units import looks_like_units, normal_form
 
 _TIME_LIKE = re.compile(
     r"\d[\d\WTZ]*|\d+[-/.:]\w+[-/.:]\d.*|\d\d? \w+ \d{4}.*|\w+\.? \d\d?, \d{4}.*"
@@ -22,7 +23,11 @@ _EARLIEST, _LATEST = np.array(["1800", "2101"], "M8[s]").astype(np.int64)
 class RowFilter:
     """Keeps the rows that have a time. A row with readings and no time is an error."""
 
-    def __init__(self, sheet: Sheet, columns: Columns, reader: TimeReader, tally: Tally) -> None:
+    def __init__(
+        self, sheet: Sheet, columns: Columns, reader: TimeReader, pattern: str | None, tally: Tally
+    ) -> None:
+        named_outside = pattern and any(stations_in(text, pattern) for text in sheet.holders)
+        self._title_pattern = None if named_outside else pattern
         self._sheet, self._columns, self._reader, self._tally = sheet, columns, reader, tally
         self._started = self._has_units_row = False
         self._footer: ValueError | None = None  # what to raise if data follows it
@@ -51,6 +56,7 @@ class RowFilter:
         self._tally.rows_dropped["empty"] += int((~filled).sum())
         data_lines = block.lines[keep]
         header = [fold(name) for name in self._sheet.names]
+        notes = []
         for position in np.flatnonzero(filled).tolist():
             row, line = others.row(position), others.lines[position]
             cells = [row[column] for column in self._columns.values]
@@ -60,6 +66,9 @@ class RowFilter:
             numbers = [cell for cell in cells if meanings(cell) and not (at_top and cell == "1")]
             if [fold(cell) for cell in row] == header:
                 reason = "repeated header"
+            elif not at_top and (change := self._change(row)):
+                reason = "note or footer"
+                self._end_table(line, data_lines, change)
             elif row[0].startswith("#") and not at_top:
                 reason = "note or footer"
             elif numbers or (timed and any(cell.casefold() not in GAPS for cell in cells)):
@@ -73,6 +82,34 @@ class RowFilter:
             else:
                 reason = "note or footer"
             self._tally.rows_dropped[reason] += 1
+            if reason == "note or footer" and not at_top:
+                notes.append((line, row))
+        if notes and self._title_pattern:
+            ours = stations_in(self._sheet.title, self._title_pattern)
+            for name in stations_in(title_of(row for _, row in notes), self._title_pattern):
+                if fold(name) not in map(fold, ours):
+                    self._end_table(notes[0][0], data_lines, f"another station, {name!r}")
+
+    def _change(self, row: list[str]) -> str | None:
+        """What a row below the data would change about the rows after it, if anything."""
+        cells = [fold(cell) for cell in row]
+        stamp = {fold(self._sheet.names[column]) for column in self._reader.columns}
+        if stamp <= set(cells) and sum(map(bool, cells)) > len(stamp - {""}) and any(stamp):
+            return "another header"
+        for column in self._columns.values:
+            units, known = unbracketed(row[column]), self._sheet.units.get(column)
+            if known and looks_like_units(units) and normal_form(units) != normal_form(known):
+                return f"other units, {units!r} after {known!r}"
+        return None
+
+    def _end_table(self, line: int, data_lines: np.ndarray, change: str) -> None:
+        """Refuse any data below this line, which would be read under the wrong heading."""
+        error = ValueError(
+            f"{self._sheet.at(line)} begins a table with {change}. Save each table as its own file."
+        )
+        if (data_lines > line).any():
+            raise error
+        self._footer = self._footer or error
 
     def _labelled(self, block: Block, keep: np.ndarray, row: list[str]) -> bool:
         """Whether a row starts with a word such as "Mean", and not with a station or a variable."""

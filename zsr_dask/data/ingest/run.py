@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import pandas as pd
 from distributed import Client
 
 from zsr_dask.cluster.runner import open_runner
@@ -117,7 +118,8 @@ def ingest(
         Add to the store if it exists. For a reading that differs from the stored one:
         "error", "keep" or "replace".
     """
-    timezone, clock = checked_zone(timezone), checked_zone(clock)
+    sources, tally, table = expand(files), Tally(), None
+    timezone, clock = checked_zone(timezone) or _zone_of_frames(sources), checked_zone(clock)
     options = Options(
         target=as_list(target),
         target_name=None if target_name is None else str(target_name),
@@ -145,7 +147,6 @@ def ingest(
         min_coverage=min_coverage,
         wind=as_list(wind),
     )
-    sources, tally, table = expand(files), Tally(), None
     if sites is not None:
         table = read_site_table(
             sites,
@@ -161,3 +162,14 @@ def ingest(
     for message in summary.warnings:
         warnings.warn(message, IngestWarning, stacklevel=2)
     return summary
+
+
+def _zone_of_frames(sources: Sequence[Any]) -> str | None:
+    """The named zone that the DataFrames' times are in, if they agree on one."""
+    frames = [
+        source.head(0).reset_index(allow_duplicates=True)
+        for source in sources
+        if isinstance(source, pd.DataFrame)
+    ]
+    zones = {str(kind.tz) for frame in frames for kind in frame.dtypes if hasattr(kind, "tz")}
+    return zones.pop() if len(zones) == 1 and "/" in min(zones) else None

@@ -32,10 +32,10 @@ _KEYS = ["station", "target", "site"]
 _FALLBACK_KEYS = ["station_id", "site_id", "code", "id", "name"]
 _NOTE = re.compile(
     r"(#\D|©|\*|(sources?|notes?) ?:|end of "
-    r"|(\w+ ){0,2}(updat|generat|download|export|creat)ed\b).*"
-    r"|(total|sum|mean|average):?",
+    r"|(\w+ ){0,2}(updat|generat|download|export|creat)ed\b).*",
     re.IGNORECASE,
 )
+_TOTAL = re.compile(r"(total|sum|mean|average):?", re.IGNORECASE)
 
 
 class Fact(NamedTuple):
@@ -114,7 +114,9 @@ def _site_rows(sheet: Sheet, block: Block, keys: list[int]) -> tuple[Block, list
         apart, blank = blank or line in block.short, not any(row)
         first = next(iter(filled.values()), name)
         sentence = apart and len(filled) == 1 and " " in first
-        if blank or sentence or _NOTE.fullmatch(first) or list(map(fold, row)) == header:
+        # Beside a site's name, a word such as "average" is a category.
+        total = _TOTAL.fullmatch(first) and name in ("", first)
+        if blank or sentence or total or _NOTE.fullmatch(first) or list(map(fold, row)) == header:
             continue
         nameless = fold(name) in {*GAPS, "unit", "units"}
         if nameless and not keep.any() and not any(map(meanings, filled.values())):

@@ -118,7 +118,7 @@ def _records(sheet: Sheet, options: Options, staged: Staged) -> Iterator[Records
     tally = staged.tally
     reader = TimeReader(sheet, options.time, options.dayfirst)
     columns = assign(sheet, options, reader.columns)
-    rows = RowFilter(sheet, columns, reader, tally)
+    rows = RowFilter(sheet, columns, reader, options.target_pattern, tally)
     reshaper = Reshaper(sheet, columns, options, staged.found, tally)
     side_numbers = NumberReader(sheet, options.decimal, options.missing)
     for block in sheet.blocks():

@@ -3,12 +3,14 @@
 import re
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from zsr_dask.data.ingest import dates
+from zsr_dask.data.ingest.options import DAY
 from zsr_dask.data.ingest.sheet import Block, Sheet, distinct, fold
 
 _PARTS = ["year", "month", "day", "hour", "minute", "second"]
@@ -37,6 +39,12 @@ class TimeReader:
         cells = [block.columns[column] for column in self.columns]
         times = _native(cells[0]) if self._date_width == 1 else None
         times = times or self._spelt(block)
+        # Midnight takes two values in UTC where the clocks change.
+        if cells[self._date_width :] and len(np.unique(times.seconds[times.valid] % DAY)) > 2:
+            raise ValueError(
+                f"{self._sheet.source}: {self._sheet.names[self.columns[0]]!r} already holds the "
+                "time of day. Name only that column in time=."
+            )
         for column, unit in zip(cells[self._date_width :], (None, 60, 1), strict=False):
             codes, texts = distinct(column)
             if unit is None:
@@ -64,6 +72,7 @@ class TimeReader:
     def _spelt(self, block: Block) -> Times:
         codes, days, clocks = self._date_cells(block)
         both = [dates.parse_date(day) for day in days]
+        self._refuse_year_first(block, codes, days, both)
         if self.dayfirst is None and any(first != second for first, second in both):
             self.dayfirst = self._settle()
         chosen = [pair[self.dayfirst is False] for pair in both]
@@ -74,6 +83,20 @@ class TimeReader:
         recode = np.array([known[clock] for clock in clocks], np.int64)
         _add(times, dates.parse_clocks(list(known)), recode[codes])
         return times
+
+    def _refuse_year_first(
+        self, block: Block, codes: np.ndarray, days: list[str], both: list[dates.Date]
+    ) -> None:
+        """Refuse dates that lie years apart with the year last, and days apart with it first."""
+        read = [code for code, pair in enumerate(both) if pair[0] is not None]
+        first: list[Any] = [dates.as_year_first(days[code]) for code in read]
+        last: list[Any] = [both[code][0] for code in read]
+        if first and None not in first and 10 * np.ptp(first) < np.ptp(last):
+            place = self._sheet.at(block.lines[np.argmax(codes == read[0])], self.columns[0])
+            raise ValueError(
+                f"{place}: {days[read[0]]!r} may begin with the year, which dayfirst cannot say. "
+                "Save the dates with four-digit years."
+            )
 
     def _settle(self) -> bool:
         """Whether days come first, by the dates in the whole table that fit only one order."""

@@ -43,6 +43,7 @@ def test_layout_of_the_dataset_changes_nothing(small_network, layout, client, mo
         np.testing.assert_allclose(found, expected, rtol=1e-6, atol=1e-9)
 
 
+@pytest.mark.filterwarnings("ignore:The data type")
 def test_persisted_and_plain_zarr_datasets(small_network, client, tmp_path):
     expected = coefficients(small_network)
     persisted = client.persist(small_network.chunk(target=2))

@@ -46,8 +46,9 @@ def test_format_1_still_loads():
             "from": ("time", [270, 90]),
         }
         | {"traffic": ("target", [1.5]), "setting": ("target", ["urban"])},
-        # The second hour is Saturday in the model's zone, Madrid.
+        # The second hour is Saturday in Madrid.
         {"target": ["new"], "time": pd.to_datetime(["2024-01-05 12:00", "2024-01-05 23:00"])},
+        {"timezone": "Europe/Madrid"},
     )
     np.testing.assert_allclose(zsr.load_model(SAMPLE).predict(site), [[47, 39]], atol=1e-3)
 

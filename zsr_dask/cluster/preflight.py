@@ -1,7 +1,9 @@
 """Checks on a cluster, made before any work is sent to it."""
 
 import os
-from typing import Any
+import platform
+from contextlib import suppress
+from importlib import import_module
 
 from distributed import Client
 
@@ -18,16 +20,24 @@ def _release(package: str, version: str | None) -> list[str]:
 
 def check_versions(client: Client) -> None:
     """Refuse a cluster with another zsr-dask, or another minor release of what it builds on."""
-    found: Any = client.get_versions(packages=_PACKAGES)
-    ours = found["client"]["packages"]
-    others = {"the scheduler": found["scheduler"]}
-    others |= {f"worker {address}": versions for address, versions in found["workers"].items()}
+    packages = _PACKAGES
+
+    # Nested, so that it travels by value to a worker that lacks this package.
+    def versions() -> dict[str, str]:
+        found = {"python": platform.python_version()}
+        for package in packages:
+            with suppress(ImportError):
+                found[package] = import_module(package).__version__
+        return found
+
+    ours, others = versions(), {"the scheduler": client.run_on_scheduler(versions)}
+    workers = client.run(versions, on_error="ignore")
+    others |= {f"worker {address}": theirs for address, theirs in workers.items()}
     differences = {
-        package: f"{package} is {ours[package]} here but {theirs or 'not installed'} on {name}"
-        for name, versions in others.items()
-        for package in ["python", *_PACKAGES]
-        if _release(package, theirs := versions["packages"].get(package))
-        != _release(package, ours[package])
+        package: f"{package} is {version} here but {theirs.get(package, 'not installed')} on {name}"
+        for name, theirs in others.items()
+        for package, version in ours.items()
+        if _release(package, theirs.get(package)) != _release(package, version)
     }
     if differences:
         raise ValueError(
@@ -40,8 +50,8 @@ def check_visible(client: Client, path: str) -> None:
     """Refuse a local path that exists here but not on every worker."""
     if not os.path.exists(path):  # noqa: PTH110 (it may be a URL)
         return
-    blind = [address for address, seen in client.run(os.path.exists, path).items() if not seen]
-    if blind:
+    found = client.run(os.path.exists, path, on_error="ignore")
+    if blind := [address for address, seen in found.items() if not seen]:
         raise ValueError(
             f"Workers {listing(blind, most=3)} cannot see {path}. Workers read the data "
             "themselves: put it on S3, or on a file system that they all mount at that path."

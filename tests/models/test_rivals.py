@@ -14,6 +14,7 @@ from sklearn.linear_model import Ridge
 from sklearn.metrics import pairwise_distances
 from sklearn.preprocessing import StandardScaler
 from sklearn.svm import SVR
+from sklearn.utils.estimator_checks import check_estimator
 
 import zsr_dask as zsr
 from zsr_dask.cluster.runner import Capacity, LocalRunner
@@ -116,6 +117,13 @@ def test_products_too_many_for_a_worker_are_refused(monkeypatch):
     monkeypatch.setattr(LocalRunner, "capacity", Capacity(1, 1, memory=250 * 2**20))
     with pytest.raises(ValueError, match="products of 40 features at 20 targets need"):
         zsr.Baseline("quadratic").fit(zsr.Problem.from_arrays(*arrays(20, 100, 40)))
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.SkipTestWarning")
+@pytest.mark.parametrize("name", ["BL_L", "BL_Q", "SR_E", "MPLC", "wrapped"])
+def test_scikit_learns_own_checks(name):
+    models = zsr.paper_models(loss="squared") | {"wrapped": zsr.SklearnRegressor(Ridge())}
+    assert "passed" in {result["status"] for result in check_estimator(models[name])}
 
 
 def test_coinciding_targets_share_all_the_weight():

@@ -8,7 +8,7 @@ import typer
 
 from zsr_dask.cli.connect import Scheduler, Workers, connect
 from zsr_dask.cli.experiment import read_contest
-from zsr_dask.cli.modelling import ExperimentFile, Overwrite, _check_output
+from zsr_dask.cli.modelling import Checkpoints, ExperimentFile, Overwrite, _check_output
 from zsr_dask.cli.tables import print_table
 from zsr_dask.models.parameters import check_choice
 from zsr_dask.models.svr import LOSSES
@@ -31,6 +31,7 @@ def compare(
         ),
     ] = None,
     overwrite: Overwrite = False,
+    checkpoints: Checkpoints = None,
     scheduler: Scheduler = None,
     workers: Workers = None,
 ) -> None:
@@ -41,6 +42,7 @@ def compare(
         if path.suffix.lower() in _PLOTS and min(len(given.problems), len(given.models)) < 2:
             raise ValueError(f"The diagram {path} needs at least two models and two outputs in y.")
         path.parent.mkdir(parents=True, exist_ok=True)
+    kept = checkpoints or given.checkpoint
     with connect(scheduler, workers) as client:
         result = selection.compare(
             given.models,
@@ -49,7 +51,7 @@ def compare(
             given.cv,
             given.inner_cv,
             client,
-            checkpoint=given.checkpoint and f"{given.checkpoint}/compare",
+            checkpoint=kept and f"{kept.rstrip('/')}/compare",
         )
     typer.echo(result)
     for path in output or []:
@@ -64,6 +66,12 @@ def reproduce(
     loss: Annotated[
         str, typer.Option(help="squared, as in the paper's tables, or epsilon_insensitive.")
     ] = "squared",
+    standardize: Annotated[
+        bool,
+        typer.Option(
+            "--standardize", help="Standardise in the accuracy study. The data has one scale as is."
+        ),
+    ] = False,
     targets: Annotated[
         list[int] | None,
         typer.Option(min=3, help="A number of targets, in place of the paper's. May be repeated."),
@@ -86,10 +94,12 @@ def reproduce(
         if study != "timing":
             sizes = targets or accuracy.TARGETS, side or accuracy.SIDE
             kept = str(folder / "checkpoints" / "accuracy")
-            for family, result in accuracy.accuracy_study(loss, seed, *sizes, client, kept).items():
+            results = accuracy.accuracy_study(loss, standardize, seed, *sizes, client, kept)
+            name = f"accuracy-{loss}-standardized" if standardize else f"accuracy-{loss}"
+            for family, result in results.items():
                 typer.echo(f"Family {family}, as targets×side features. {result}\n")
                 for ending in [*_TABLES, ".png"] if len(result.ranks) > 1 else _TABLES:
-                    _write(result, folder / f"accuracy-{loss}-{family}{ending}")
+                    _write(result, folder / f"{name}-{family}{ending}")
         if study != "accuracy":
             sizes = side or timing.FEATURES, targets or timing.TARGETS
             kept = str(folder / "checkpoints" / "timing")

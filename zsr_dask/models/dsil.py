@@ -118,11 +118,6 @@ class DSIL(SupportVectorEstimator):
         """At most how far `objective_` is above the minimum."""
         return self._bilinear.gap
 
-    @property
-    def n_iter_(self) -> int:
-        """The solver's steps."""
-        return self._bilinear.steps
-
     def _check_params(self) -> None:
         super()._check_params()
         check_choice("solver", self.solver, SOLVERS)

@@ -21,6 +21,7 @@ class CorrespondenceFit(LinearFit):
 
     coef: np.ndarray
     side_center: np.ndarray
+    steps: int
     converged: bool
 
     def lines(self, side: np.ndarray) -> np.ndarray:
@@ -65,7 +66,7 @@ class MPLC(PerTargetEstimator):
         self.tol = tol
         self.max_iter = max_iter
 
-    def _combine(self, train: Subset, lines: np.ndarray, converged: bool) -> Fit:
+    def _combine(self, train: Subset, lines: np.ndarray, steps: int, converged: bool) -> Fit:
         side = train.side_scaling(self.standardize)
         span = Design((train.side - side.center) / side.scale)
         rows = span.side[:, 1:]
@@ -75,9 +76,9 @@ class MPLC(PerTargetEstimator):
             # A parameter on which all targets agree has no unit, and any will do.
             loss = Loss(self._squared, (self.standardize and float(parameter.std())) or 1.0)
             blocks = plain_blocks(rows, parameter, np.zeros(len(rows), int), None)
-            line, done = linear_svr(loss, unscaled, [self._settings], blocks)
+            line, taken, done = linear_svr(loss, unscaled, [self._settings], blocks)
             columns.append(line.ravel())
-            converged &= bool(done.all())
+            steps, converged = max(steps, taken.item()), converged and done.item()
         coef = train.x_scaling(self.standardize).unscale(span.lift(np.column_stack(columns)))
         coef[1:] /= side.scale[:, None]
-        return CorrespondenceFit(check_finite(coef), side.center, converged)
+        return CorrespondenceFit(check_finite(coef), side.center, steps, converged)

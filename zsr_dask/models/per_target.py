@@ -25,7 +25,7 @@ class PerTargetEstimator(SupportVectorEstimator):
     """All targets are scaled alike, over the whole training set, so that their lines compare."""
 
     @abstractmethod
-    def _combine(self, train: Subset, lines: np.ndarray, converged: bool) -> Fit:
+    def _combine(self, train: Subset, lines: np.ndarray, steps: int, converged: bool) -> Fit:
         """The second stage, given each target's coefficients on x̃."""
 
     def _expects_passes(self) -> bool:
@@ -53,7 +53,7 @@ class PerTargetEstimator(SupportVectorEstimator):
 def linear_svr(
     loss: Loss, scaling: Scaling, path: Sequence[Settings], blocks: Sequence[Block]
 ) -> Answer:
-    """For the rows of one target: its lines as (1, point, column), and which of them converged."""
+    """For the rows of one target: its lines, steps and convergence, each as (1, point, …)."""
     blocks = [replace(block, targets=np.zeros_like(block.targets)) for block in blocks]
     return _solve(loss, scaling, path, Moments(*measure(blocks)).total(), blocks)
 
@@ -67,7 +67,8 @@ def _solve(
 ) -> Answer:
     solutions = run_program(loss.solve_path(_NO_SIDE, scaling, moments, path), [blocks])
     lines = np.stack([solution.coef for solution in solutions], axis=1)
-    return lines, np.array([[solution.converged for solution in solutions]])
+    steps = np.array([[max(solution.steps, 1) for solution in solutions]])
+    return lines, steps, np.array([[solution.converged for solution in solutions]])
 
 
 def _scan(
@@ -81,10 +82,12 @@ def _finish(
     path: Sequence[PerTargetEstimator],
     settings: list[Settings],
     lines: np.ndarray,
+    steps: np.ndarray,
     converged: np.ndarray,
 ) -> list[Outcome]:
+    most, done = steps.max(axis=0).tolist(), converged.all(axis=0).tolist()
     points = [settings.index(one._settings) for one in path]
     return [
-        attempt(one._combine, train, lines[:, point], bool(converged[:, point].all()))
+        attempt(one._combine, train, lines[:, point], most[point], done[point])
         for one, point in zip(path, points, strict=True)
     ]

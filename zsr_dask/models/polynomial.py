@@ -36,6 +36,7 @@ class AdditiveFit(LinearFit):
 
     line: np.ndarray
     side_coef: np.ndarray
+    steps: int
     converged: bool
 
     def lines(self, side: np.ndarray) -> np.ndarray:
@@ -53,6 +54,7 @@ class QuadraticFit(Fit):
     form: np.ndarray
     center: np.ndarray
     scale: np.ndarray
+    steps: int
     converged: bool
 
     def predict(self, x: np.ndarray, side: np.ndarray, targets: np.ndarray) -> np.ndarray:
@@ -146,12 +148,12 @@ class Polynomial:
             return [attempt(solve, settings) for settings in path]
 
     def _fit(self, line: np.ndarray, form: np.ndarray | None, solution: Solution) -> Fit:
-        line, converged = check_finite(line), bool(solution.converged)
+        line, effort = check_finite(line), (max(solution.steps, 1), bool(solution.converged))
         if form is not None:
-            return QuadraticFit(line, check_finite(form), self._center, self._scale, converged)
+            return QuadraticFit(line, check_finite(form), self._center, self._scale, *effort)
         raw = Scaling(self._center, self._scale).unscale(line)
         line, side_coef = np.split(raw, [1 + self._train.n_features])
-        return AdditiveFit(line, side_coef, converged)
+        return AdditiveFit(line, side_coef, *effort)
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,7 @@ class SimilarityFit(LinearFit):
     side: np.ndarray
     side_scale: np.ndarray
     metric: str
+    steps: int
     converged: bool
 
     def lines(self, side: np.ndarray) -> np.ndarray:
@@ -86,7 +87,7 @@ class SimilarityRegressor(PerTargetEstimator):
         super()._check_params()
         check_choice("metric", self.metric, _METRICS)
 
-    def _combine(self, train: Subset, lines: np.ndarray, converged: bool) -> Fit:
+    def _combine(self, train: Subset, lines: np.ndarray, steps: int, converged: bool) -> Fit:
         lines = check_finite(train.x_scaling(self.standardize).unscale(lines))
         scale = train.side_scaling(self.standardize).scale
-        return SimilarityFit(lines, train.side, scale, self.metric, converged)
+        return SimilarityFit(lines, train.side, scale, self.metric, steps, converged)

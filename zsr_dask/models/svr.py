@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
+from typing import Any, cast
 
 import numpy as np
 from dask.utils import format_bytes
@@ -32,6 +33,11 @@ class SupportVectorEstimator(Estimator):
     standardize: bool
     tol: float
     max_iter: int | None
+
+    @property
+    def n_iter_(self) -> int:
+        """The solver's steps, or the most that it took for any one of several fits."""
+        return cast(Any, self._state.fit).steps
 
     @property
     def _squared(self) -> bool:

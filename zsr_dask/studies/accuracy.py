@@ -16,6 +16,7 @@ SIDE: Sequence[int] = (5, 15, 25)
 
 def accuracy_study(
     loss: str,
+    standardize: bool,
     seed: int,
     targets: Sequence[int],
     side: Sequence[int],
@@ -32,7 +33,7 @@ def accuracy_study(
         for a_s in side
         for number, family in enumerate(FAMILIES)
     }
-    models = paper_models(loss=loss)
+    models = paper_models(loss=loss, standardize=standardize)
     whole = compare(models, problems, PAPER_GRID, client=client, checkpoint=checkpoint)
     errors, folds = whole.relative_mse, whole.folds
     assert folds is not None

@@ -85,9 +85,9 @@ def _finish(
     steps: np.ndarray,
     converged: np.ndarray,
 ) -> list[Outcome]:
-    most, done = steps.max(axis=0).tolist(), converged.all(axis=0).tolist()
+    most, failed = steps.max(axis=0), (~converged).sum(axis=0)
     points = [settings.index(one._settings) for one in path]
     return [
-        attempt(one._combine, train, lines[:, point], most[point], done[point])
+        attempt(one._combine, train, lines[:, point], int(most[point]), not failed[point])
         for one, point in zip(path, points, strict=True)
     ]

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
+from uuid import uuid4
 
 import dask
 import numpy as np
@@ -45,12 +46,12 @@ class BatchCache:
         capacity = self.runner.capacity
         limit = dask.config.get("zsr.cache-limit", None)
         each = int(_CACHE_SHARE * capacity.memory) if limit is None else parse_bytes(limit)
-        room, self._kept = each * capacity.workers, {}
+        room, self._kept, group = each * capacity.workers, {}, uuid4().hex
         for number, batch in enumerate(self.batches):
             # Rows from the client's memory have no store to be read from, so they are sent once.
             if batch.nbytes <= room or batch.in_memory:
                 room -= batch.nbytes
-                self._kept[number] = self.runner.submit(load, batch.load, *batch.needs, lane=number)
+                self._kept[number] = self.runner.submit(load, batch.load, *batch.needs, group=group)
         logger.info(
             "Keeping %d of %d batches (%s in all) in memory; any others are read at each pass.",
             len(self._kept),
@@ -68,12 +69,19 @@ class BatchCache:
         kept = self._kept or {}
         return [kept[n] for n in numbers] if all(n in kept for n in numbers) else None
 
-    def submit(self, function: Callable[..., Any], number: int, *args: Any) -> Handle:
-        """Schedule `function(*args, blocks)` on one batch."""
-        if kept := self.kept([number]):
-            return self.runner.submit(function, *args, *kept)
-        batch = self.batches[number]
-        return self.runner.submit(read, function, list(args), batch.load, batch.needs, lane=number)
+    def submit(
+        self, function: Callable[..., Any], numbers: Sequence[int], *args: Any
+    ) -> list[Handle]:
+        """Schedule `function(*args, blocks)` on each of these batches."""
+        group, handles = uuid4().hex, []
+        for number in numbers:
+            if kept := self.kept([number]):
+                handles.append(self.runner.submit(function, *args, *kept))
+            else:
+                batch = self.batches[number]
+                parts = function, list(args), batch.load, batch.needs
+                handles.append(self.runner.submit(read, *parts, group=group))
+        return handles
 
 
 def load(loader: Callable[..., list[Block]], *needs: Any) -> list[Block]:

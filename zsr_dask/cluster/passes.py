@@ -53,7 +53,7 @@ def _one_pass(
     runner = cache.runner
     # As a task's result the queries reach each worker once, rather than once for every batch.
     asked = runner.submit(_ask, _Pass(dict(scans)))
-    answers = [cache.submit(_scan, batch, asked) for batch in batches]
+    answers = cache.submit(_scan, batches, asked)
     replies = [runner.submit(_reply, number, query, answers) for number, query in queries.items()]
     return dict(zip(queries, runner.gather(replies), strict=True))
 

@@ -38,8 +38,8 @@ class Runner(ABC):
     capacity: Capacity
 
     @abstractmethod
-    def submit(self, function: Callable[..., Any], *args: Any, lane: int | None = None) -> Handle:
-        """Schedule `function(*args)`. Tasks of one lane prefer one worker; lanes are spread out."""
+    def submit(self, function: Callable[..., Any], *args: Any, group: str | None = None) -> Handle:
+        """Schedule `function(*args)`. The tasks of one group are spread over the workers."""
 
     @abstractmethod
     def submit_graph(self, graph: Mapping[Any, Any], keys: list[Any]) -> list[Handle]:
@@ -85,7 +85,7 @@ class LocalRunner(Runner):
 
     capacity = Capacity(workers=1, threads=1, memory=MEMORY_LIMIT)
 
-    def submit(self, function: Callable[..., Any], *args: Any, lane: int | None = None) -> Handle:
+    def submit(self, function: Callable[..., Any], *args: Any, group: str | None = None) -> Handle:
         return _Deferred(function, *args)
 
     def submit_graph(self, graph: Mapping[Any, Any], keys: list[Any]) -> list[Handle]:
@@ -106,20 +106,18 @@ class ClusterRunner(Runner):
             client.wait_for_workers(1)
         check_versions(client)
         workers = client.scheduler_info(n_workers=-1)["workers"]
-        self._addresses = sorted(workers)
         self.capacity = Capacity(
             workers=len(workers),
             threads=sum(worker["nthreads"] for worker in workers.values()),
             memory=min(worker["memory_limit"] or MEMORY_LIMIT for worker in workers.values()),
         )
 
-    def submit(self, function: Callable[..., Any], *args: Any, lane: int | None = None) -> Handle:
-        placement: dict[str, Any] = {}
-        if lane is not None:
-            address = self._addresses[lane % len(self._addresses)]
-            placement = {"workers": [address], "allow_other_workers": True}
-        key = f"{function.__name__.strip('_')}-{uuid4().hex}"
-        future = self.client.submit(_run, function, *args, key=key, **placement)
+    def submit(self, function: Callable[..., Any], *args: Any, group: str | None = None) -> Handle:
+        # Dask queues the tasks of a large group and hands each to the next free worker. Naming
+        # workers instead would strand the tasks once all of those workers had gone.
+        name, token = function.__name__.strip("_"), uuid4().hex
+        key = f"{name}-{token}" if group is None else (f"{name}-{group}", token)
+        future = self.client.submit(_run, function, *args, key=key)
         self._futures.add(future)
         return future
 

@@ -49,7 +49,7 @@ class Trainer:
         keys = [f"moments-{digest(grouping, batch.targets)}" for batch in self._cache.batches]
         answers = [self._checkpoint and self._checkpoint.get(key) for key in keys]
         missing = [number for number in numbers if answers[number] is None]
-        handles = [self._cache.submit(survey, number) for number in missing]
+        handles = self._cache.submit(survey, missing)
         with progress_bar("Reading", len(missing), self._progress) as advance:
             for position, answer in self._cache.runner.completed(handles):
                 answers[missing[position]] = answer

@@ -38,6 +38,8 @@ def compare(
     """Rank several methods on the same folds: by default the paper's six."""
     given = read_contest(experiment)
     for path in output or []:
+        if path.parts[:1] == ("s3:",):
+            raise ValueError("--output of compare takes a local path, not a URL.")
         _check_output(str(path), overwrite, (*_TABLES, *_PLOTS))
         if path.suffix.lower() in _PLOTS and min(len(given.problems), len(given.models)) < 2:
             raise ValueError(f"The diagram {path} needs at least two models and two outputs in y.")

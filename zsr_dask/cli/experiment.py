@@ -87,19 +87,20 @@ def read_experiment(path: Path, checkpoints: str | None = None) -> Experiment:
 def read_contest(path: Path) -> Contest:
     """Read an experiment whose `y` may be a list, and which may have a table of `models`.
 
-    Without that table the models are the paper's six, with what they share of `model`.
+    Without that table the models are the paper's six. Ours take their defaults from `model`.
     """
     with _reading(path) as document:
         given = _named("setting", document, _KEYS)
         problems = _problems(given, path.parent)
+        base = _build("model", given.get("model", {}), _MODELS).get_params()
+        named = {key.casefold() for key in given.get("model", {})} - {"kernel", "metric"}
+        shared = {key: value for key, value in base.items() if key.casefold() in named}
         if "models" not in given:
-            shared = _build("model", given.get("model", {}), _MODELS).get_params()
-            models: dict[str, Any] = paper_models()
-            for model in models.values():
-                names = (model.get_params().keys() & shared) - {"kernel", "metric"}
-                model.set_params(**{name: shared[name] for name in names})
+            models: dict[str, Any] = {n: _sharing(m, shared) for n, m in paper_models().items()}
         elif isinstance(given["models"], Mapping):
-            models = {name: _contestant(name, table) for name, table in given["models"].items()}
+            models = {
+                name: _contestant(name, table, shared) for name, table in given["models"].items()
+            }
         else:
             raise ValueError("models must hold a table for each model, such as [models.forest].")
         bare = [model[0] if isinstance(model, tuple) else model for model in models.values()]
@@ -155,7 +156,11 @@ def _grid(table: dict[str, Any], models: Iterable[Estimator]) -> dict[str, Any] 
     return _named("parameter", table["grid"], known) if "grid" in table else None
 
 
-def _contestant(name: str, table: Any) -> Any:
+def _sharing(model: Estimator, shared: dict[str, Any]) -> Estimator:
+    return model.set_params(**{key: shared[key] for key in shared.keys() & model.get_params()})
+
+
+def _contestant(name: str, table: Any, shared: dict[str, Any]) -> Any:
     """A model of ours or a regressor, paired with its own grid if it has one."""
     if not isinstance(table, Mapping):
         raise ValueError(f"models.{name} must be a table such as [models.{name}], not {table!r}.")
@@ -163,9 +168,14 @@ def _contestant(name: str, table: Any) -> Any:
     arguments = {key: table[key] for key in table if key.casefold() not in extras}
     model = _build("model", arguments, [*_MODELS, *_regressors()])
     if not isinstance(model, Estimator):
+        if type(model).__name__ == "LGBMRegressor":
+            model.set_params(verbose=-1)  # It would print above the table.
         model = SklearnRegressor(model, use_side=extras.get("use_side", True))
     elif "use_side" in extras:
         raise ValueError("use_side is for scikit-learn regressors. DSIL takes side_scale = 0.")
+    else:
+        own = {key.casefold() for key in arguments}
+        _sharing(model, {key: value for key, value in shared.items() if key.casefold() not in own})
     return (model, _grid(extras, [model])) if "grid" in extras else model
 
 

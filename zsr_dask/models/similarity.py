@@ -90,4 +90,6 @@ class SimilarityRegressor(PerTargetEstimator):
     def _combine(self, train: Subset, lines: np.ndarray, steps: int, converged: bool) -> Fit:
         lines = check_finite(train.x_scaling(self.standardize).unscale(lines))
         scale = train.side_scaling(self.standardize).scale
+        if self.standardize:  # A constant column has no scale, so its units would set the weights.
+            scale = np.where(np.ptp(train.side, axis=0) > 0, scale, np.inf)
         return SimilarityFit(lines, train.side, scale, self.metric, steps, converged)

@@ -25,12 +25,19 @@ from zsr_dask.solvers.working_set import all_rows
 class RegressorFit(Fit):
     regressor: Any
     use_side: bool
+    grain: np.ndarray
     converged = True
     storable = False
 
     def predict(self, x: np.ndarray, side: np.ndarray, targets: np.ndarray) -> np.ndarray:
-        columns = np.hstack([x, side[targets]]) if self.use_side else x
+        columns = _columns(x, self.grain, side[targets] if self.use_side else None)
         return np.ravel(self.regressor.predict(columns))
+
+
+def _columns(x: np.ndarray, grain: np.ndarray, side: np.ndarray | None) -> np.ndarray:
+    # A block's origin leaves its rounding in the features, and a tree would split on that.
+    x = np.rint(x * grain) / grain
+    return x if side is None else np.hstack([x, side])
 
 
 class SklearnRegressor(Estimator):
@@ -38,7 +45,8 @@ class SklearnRegressor(Estimator):
 
     `search`, `cross_validate` and `compare` wrap a plain regressor by themselves, and their grids
     take its own parameter names. Each fit is one task that holds its training rows, in the data's
-    units: put a scaler in a pipeline if the regressor needs one. It cannot be saved.
+    units: put a scaler in a pipeline if the regressor needs one. A `random_state` of None is taken
+    as 0, so that results repeat. It cannot be saved.
 
     Parameters
     ----------
@@ -113,11 +121,15 @@ class SklearnRegressor(Estimator):
     def _on_rows(self, train: Subset, room: int, *rows: np.ndarray) -> Fit:
         targets, x, y, weight = rows
         with reserve(self._bytes(train), room):
-            columns = np.hstack([x[:, 1:], train.side[targets]]) if self.use_side else x[:, 1:]
+            largest = np.abs(x[:, 1:]).max(axis=0)
+            grain = 10 ** (13 - np.ceil(np.log10(np.where(largest > 0, largest, 1))))
+            columns = _columns(x[:, 1:], grain, train.side[targets] if self.use_side else None)
             weights = {} if (weight == 1).all() else {"sample_weight": weight}
             regressor = clone(self.estimator)
+            seeds = {k: v for k, v in regressor.get_params().items() if k.endswith("random_state")}
+            regressor.set_params(**{name: 0 for name, seed in seeds.items() if seed is None})
             regressor.fit(columns, y, **weights)
-            return RegressorFit(regressor, self.use_side)
+            return RegressorFit(regressor, self.use_side, grain)
 
 
 def _is_plain_regressor(model: Any) -> bool:
@@ -140,4 +152,5 @@ def as_estimator(model: Any) -> Estimator:
 def parameter_names(model: Estimator) -> dict[str, str]:
     """The names that a grid may use, and the name for `set_params` that each stands for."""
     names = list(model.get_params())
-    return {name: name for name in names} | {n.removeprefix("estimator__"): n for n in names}
+    inner = {n.removeprefix("estimator__"): n for n in names if n.startswith("estimator__")}
+    return {name: name for name in names} | inner

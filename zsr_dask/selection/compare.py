@@ -5,6 +5,7 @@ import logging
 import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping
+from inspect import signature
 from typing import Any
 
 import pandas as pd
@@ -171,6 +172,18 @@ def _entries(models: dict[str, Any], shared: GridSpec) -> dict[str, Entry]:
         ]
         entries[name] = model, entry[1] if paired else [part for part in narrowed if part] or None
         _told(name, Grid, *entries[name])
+        if not paired and (lost := _set_by_hand(model) & {own[k] for p in narrowed for k in p}):
+            warnings.warn(
+                f"The grid replaces the {listing(sorted(lost))} that {name} was given. To keep it, "
+                "pair the model with a grid of its own.",
+                stacklevel=3,
+            )
     for key in (key for part in parts for key in part if key not in known):
         raise unknown_name("parameter", key, sorted(known))
     return entries
+
+
+def _set_by_hand(model: Estimator) -> set[str]:
+    """The parameters that differ from their defaults."""
+    defaults = signature(type(model)).parameters
+    return {k for k, value in model.get_params(deep=False).items() if value != defaults[k].default}

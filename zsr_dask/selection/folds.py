@@ -41,6 +41,11 @@ class Splitter(ABC):
     def _split(self, problem: Problem, targets: np.ndarray, times: np.ndarray) -> list[Fold]:
         """The folds of some of a problem's targets and times."""
 
+    @property
+    def _has_narrow_tests(self) -> bool:
+        """Whether one short-lived station is enough to leave a test block without rows."""
+        return False
+
     def _inner(self, targets: int) -> "Splitter":
         """The folds to tune on inside a training set of that many targets, if none are given."""
         return ZeroShotKFold(int(np.clip(targets, 2, 3)))
@@ -125,6 +130,10 @@ class ZeroShotKFold(Splitter):
         if self.gap == 0:
             return sides
         return [(beyond_gap(problem.time, train, test, self.gap), test) for train, test in sides]
+
+    @property
+    def _has_narrow_tests(self) -> bool:
+        return self.all_pairs or isinstance(self, LeaveOneTargetOut)
 
     def _inner(self, targets: int) -> Splitter:
         return replace(self, n_splits=int(np.clip(targets, 2, 3)), all_pairs=False, n_repeats=1)

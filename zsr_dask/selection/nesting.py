@@ -14,6 +14,7 @@ from zsr_dask.cluster.runner import Runner
 from zsr_dask.data.loading import fingerprint
 from zsr_dask.data.problem import Problem
 from zsr_dask.data.time_groups import TimeGroups
+from zsr_dask.errors import listing
 from zsr_dask.models.estimator import Estimator, open_trainer, warn_unconverged
 from zsr_dask.models.subset import Subset
 from zsr_dask.models.trainer import Trainer
@@ -28,12 +29,14 @@ class Plan:
     """A training set, its test block (empty for a final model), and the folds to tune on.
 
     Inner folds that the user did not choose are `optional`: one that has no rows is passed over.
+    So is a `narrow` plan whose test block has none.
     """
 
     name: str
     outer: Fold
     inner: list[Fold]
     optional: bool
+    narrow: bool = False
 
 
 @dataclass(frozen=True)
@@ -61,6 +64,7 @@ def run_plans(
     progress: bool,
 ) -> list[Finding]:
     plans, trainer = _prepare(problem, grid, planner, runner, checkpoint, progress)
+    plans = _without_idle(problem, trainer, plans)
     outer = [_sides(trainer, plan.outer, plan.name) for plan in plans]
     inner = [_inner_sides(trainer, plan) for plan in plans]
     # A point that could be tuned but not refitted is ruled out before any fit.
@@ -124,6 +128,23 @@ def _prepare(
 def _time_sets(plans: Sequence[Plan]) -> list[np.ndarray]:
     folds = [fold for plan in plans for fold in (plan.outer, *plan.inner)]
     return [times for fold in folds for times in (fold.train_times, fold.test_times)]
+
+
+def _without_idle(problem: Problem, trainer: Trainer, plans: list[Plan]) -> list[Plan]:
+    idle = [
+        plan
+        for plan in plans
+        if plan.narrow and not trainer.subset(plan.outer.test_targets, plan.outer.test_times).rows
+    ]
+    if not idle or len(idle) == len(plans):
+        return plans
+    targets = np.unique(np.concatenate([plan.outer.test_targets for plan in idle]))
+    warnings.warn(
+        f"{len(idle)} of {len(plans)} folds were left out: {listing(problem.targets[targets])} had "
+        "no complete row at their test times.",
+        stacklevel=4,
+    )
+    return [plan for plan in plans if plan not in idle]
 
 
 def _inner_sides(trainer: Trainer, plan: Plan) -> list[tuple[Subset, Subset]]:

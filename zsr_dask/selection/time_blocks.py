@@ -34,7 +34,7 @@ def beyond_gap(time: pd.Index, train: np.ndarray, test: np.ndarray, gap: Length)
 
 def _clock(time: pd.Index, name: str, length: Length, least: int) -> tuple[np.ndarray, int]:
     """Each time since the first, and the length, as whole numbers of one unit."""
-    if isinstance(length, Integral):
+    if isinstance(length, Integral) and not isinstance(length, np.timedelta64):
         ranks = np.arange(len(time)) if time.is_monotonic_increasing else time.argsort().argsort()
         return ranks, check_count(name, length, least)
     if not isinstance(time, pd.DatetimeIndex):

@@ -112,7 +112,7 @@ def cross_validate(
                     "and some targets with readings."
                 )
             inner = tune_on(fold, name) if len(points.points) > 1 else []
-            plans.append(Plan(name, fold, inner, optional=inner_cv is None))
+            plans.append(Plan(name, fold, inner, inner_cv is None, outer._has_narrow_tests))
         return plans
 
     with open_runner(client) as runner:

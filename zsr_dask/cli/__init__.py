@@ -1,6 +1,7 @@
 """The `zsr` command."""
 
 import logging
+import signal
 import sys
 import warnings
 from typing import Annotated, Any
@@ -8,7 +9,8 @@ from typing import Annotated, Any
 import typer
 
 from zsr_dask import __version__
-from zsr_dask.cli import comparing, demo, modelling, stores
+from zsr_dask.cli import comparing, demo, doctor, modelling, stores
+from zsr_dask.cli.exits import explain
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 _COMMANDS: list[Any] = [
@@ -21,6 +23,7 @@ _COMMANDS: list[Any] = [
     modelling.predict,
     comparing.compare,
     comparing.reproduce,
+    doctor.doctor,
 ]
 for _command in _COMMANDS:
     app.command()(_command)
@@ -50,12 +53,18 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
 
 
 def main() -> None:
-    """Run the command. Bad input exits with 2 and a message rather than a traceback."""
+    """Run the command. A foreseen error exits with a message and a code, not a traceback."""
     logging.getLogger("zsr_dask").addHandler(logging.StreamHandler())
-    logging.getLogger("zsr_dask.cluster.progress").setLevel(logging.INFO)
+    for always in "progress", "checkpoint":
+        logging.getLogger(f"zsr_dask.cluster.{always}").setLevel(logging.INFO)
     warnings.showwarning = _show_warning
+    # A container's first process ignores SIGTERM unless it has a handler.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         app()
-    except (OSError, ValueError) as error:
-        print(f"Error: {error}", file=sys.stderr)
-        sys.exit(2)
+    except Exception as error:
+        if (explained := explain(error)) is None:
+            raise
+        code, message = explained
+        print(f"Error: {message}", file=sys.stderr)
+        sys.exit(code)

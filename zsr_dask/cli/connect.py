@@ -1,28 +1,46 @@
 """The cluster that a command runs on."""
 
 import logging
+import ssl
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Annotated
 
+import dask
 import typer
-from distributed import Client, LocalCluster
+from dask.utils import parse_timedelta
+from distributed import Client, LocalCluster, Security
+from distributed.comm.core import CommClosedError
+
+logger = logging.getLogger(__name__)
 
 Scheduler = Annotated[
     str | None,
-    typer.Option(help="Address of a Dask scheduler. Without it a local cluster starts."),
+    typer.Option(
+        envvar="DASK_SCHEDULER_ADDRESS",
+        help="Address of a Dask scheduler. Without it a local cluster starts.",
+    ),
 ]
 Workers = Annotated[
     int | None,
-    typer.Option(min=1, help="Worker processes of the local cluster. One per core by default."),
+    typer.Option(
+        min=1,
+        help="Worker processes of the local cluster, one per core by default. "
+        "With --scheduler, the workers to wait for.",
+    ),
 ]
+
+_TLS_SETTINGS = "DASK_DISTRIBUTED__COMM__TLS__CA_FILE, ...__CLIENT__CERT and ...__CLIENT__KEY"
 
 
 @contextmanager
 def connect(scheduler: str | None, workers: int | None) -> Iterator[Client]:
     """A client of the named scheduler, or of a new local cluster."""
     if scheduler is not None:
-        with Client(scheduler, timeout=10) as client:
+        seconds = parse_timedelta(dask.config.get("zsr.connect-timeout", "10s"))
+        with _remote_client(scheduler, seconds) as client:
+            if workers:
+                _await_workers(client, workers, seconds)
             yield client
         return
     # A Dask port runs any code sent to it, so every listener stays on loopback.
@@ -37,3 +55,45 @@ def connect(scheduler: str | None, workers: int | None) -> Iterator[Client]:
         Client(cluster) as client,
     ):
         yield client
+
+
+def _remote_client(address: str, seconds: float) -> Client:
+    if address.startswith("tls://"):
+        _check_certificate(address)
+    try:
+        return Client(address, timeout=seconds)
+    except (CommClosedError, ssl.SSLError) as error:
+        raise PermissionError(
+            f"The scheduler at {address} did not accept the connection ({error}). If it uses TLS, "
+            f"begin the address with tls:// and give its own certificates in {_TLS_SETTINGS}."
+        ) from None
+    except OSError as error:
+        raise ConnectionError(
+            f"No scheduler answered at {address} within {seconds:g} s. Check the address, that "
+            "the scheduler is running, and that no network policy or firewall is in the way."
+        ) from error
+
+
+def _check_certificate(address: str) -> None:
+    try:
+        if Security().get_connection_args("client")["ssl_context"] is not None:
+            return
+        why = "none is configured"
+    except OSError as error:
+        why = f"its files cannot be used ({error})"
+    raise ValueError(
+        f"{address} needs a client certificate, and {why}. Name the files in {_TLS_SETTINGS}."
+    )
+
+
+def _await_workers(client: Client, count: int, seconds: float) -> None:
+    """Rows are dealt out among the workers present at the start, so let them all arrive."""
+    try:
+        client.wait_for_workers(count, timeout=seconds)
+    except TimeoutError:
+        if not (present := len(client.nthreads())):
+            raise ConnectionError(
+                f"No worker joined the scheduler within {seconds:g} s. Look at the workers' "
+                "logs, and at whether the machines have room for them."
+            ) from None
+        logger.warning("Only %d of %d workers have joined: going on with those.", present, count)

@@ -1,0 +1,136 @@
+"""The checks of `zsr doctor`. Each returns what it found, or raises what is wrong."""
+
+import asyncio
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from uuid import uuid4
+
+import fsspec
+import numpy as np
+from dask.utils import format_bytes
+from distributed import Client
+
+from zsr_dask import __version__
+from zsr_dask.cli.exits import explain
+from zsr_dask.cli.experiment import Experiment
+from zsr_dask.cluster.preflight import check_versions, check_visible
+from zsr_dask.cluster.runner import open_runner
+from zsr_dask.data.loading import problem_batches
+from zsr_dask.data.problem import Problem
+from zsr_dask.data.store import open_store
+from zsr_dask.data.store.repository import is_remote, locate
+from zsr_dask.data.time_groups import TimeGroups
+from zsr_dask.errors import listing
+from zsr_dask.models.estimator import open_trainer
+from zsr_dask.selection.grid import Grid, describe
+
+# An idle worker with the package imported.
+_IDLE_BYTES = 300 * 2**20
+# A thread that reads a batch holds it as raw columns, as features and as blocks.
+_COPIES = 3
+# Dask pauses a worker at 80% of its memory, and kept rows take up to 30%.
+_FREE_SHARE = 0.5
+_ANSWER_SECONDS = 60
+
+
+def cluster(client: Client) -> str:
+    threads = client.nthreads()
+    address = client.scheduler.address
+    if not threads:
+        raise ValueError(f"{address} answers, but has no workers. Look at the workers' logs.")
+    channel = "mutual TLS" if address.startswith("tls://") else "not encrypted"
+    return f"{address} ({channel}), workers: {len(threads)}, threads: {sum(threads.values())}"
+
+
+def versions(client: Client) -> str:
+    check_versions(client)
+    return f"zsr-dask {__version__} and matching libraries everywhere"
+
+
+def readable(client: Client, problem: Problem) -> str:
+    location = problem.data.encoding["source"]
+    check_visible(client, location)
+    _on_every_worker(client, f"read {location}", _read, location, problem._inputs.y)
+    return f"every worker reads {location}"
+
+
+def writable(client: Client, folder: str) -> str:
+    location = locate(folder)
+    if not is_remote(location):
+        # Write beside a folder that is yet to be made, so as to leave nothing behind.
+        location = str(next(p for p in [Path(location), *Path(location).parents] if p.exists()))
+    with _probe(location) as name:
+        _on_every_worker(client, f"write to {folder}", _write_beside, location, name)
+    return f"this process and every worker write to {folder}"
+
+
+def memory(client: Client, experiment: Experiment) -> str:
+    """Reads the rows once: what a solver needs depends on how many are complete."""
+    problem, grid = experiment.problem, Grid(experiment.model, experiment.grid)
+    groups = TimeGroups(len(problem.time))
+    with open_runner(client) as runner:
+        sizes = [batch.nbytes for batch in problem_batches(problem, groups, runner)]
+        has, threads = runner.capacity.memory, min(max(client.nthreads().values()), len(sizes))
+        needs = int((_IDLE_BYTES + threads * _COPIES * max(sizes)) / _FREE_SHARE)
+        if needs > has:
+            raise ValueError(
+                f"A worker needs about {format_bytes(needs)} to read these rows, and the smallest "
+                f"has {format_bytes(has)}. Give each worker more memory or fewer threads."
+            )
+        trainer = open_trainer(problem, groups, runner, [])
+        everything = trainer.subset(trainer.monitored, np.arange(len(problem.time)))
+        for position in grid.usable:
+            if isinstance(route := trainer.route(everything, grid.models[position]), Exception):
+                point = grid.points[position]
+                raise ValueError(f"With {describe(point)}: {route}" if point else str(route))
+    return (
+        f"{trainer.rows:,} rows take {format_bytes(sum(sizes))}; a worker needs about "
+        f"{format_bytes(needs)} to read them and has {format_bytes(has)}; the solver fits"
+    )
+
+
+def _on_every_worker(
+    client: Client, action: str, function: Callable[..., None], *args: Any
+) -> None:
+    faults = {a: fault for a, fault in client.run(_attempt, function, *args).items() if fault}
+    if faults:
+        cause = next(iter(faults.values()))
+        raise ValueError(f"Workers {listing(faults, most=3)} cannot {action}: {cause}")
+
+
+async def _attempt(function: Callable[..., None], *args: Any) -> str | None:
+    """Why it failed, if it did. In a thread, so that the worker goes on answering its probes."""
+    try:
+        await asyncio.wait_for(asyncio.to_thread(function, *args), _ANSWER_SECONDS)
+    except TimeoutError:
+        return f"no answer in {_ANSWER_SECONDS} s. Check the workers' network."
+    except Exception as error:
+        explained = explain(error)
+        return explained[1] if explained else repr(error)
+    return None
+
+
+def _read(location: str, name: str) -> None:
+    variable = open_store(location)[name].variable
+    variable[(slice(1),) * variable.ndim].compute(scheduler="sync")
+
+
+@contextmanager
+def _probe(folder: str) -> Iterator[str]:
+    """The name of a small file that is in the folder for the time being."""
+    name = f".zsr-doctor-{uuid4().hex}"
+    files, path = fsspec.url_to_fs(f"{folder}/{name}", use_listings_cache=False)
+    files.pipe_file(path, b"zsr doctor")
+    try:
+        yield name
+    finally:
+        files.rm_file(path)
+
+
+def _write_beside(folder: str, name: str) -> None:
+    files, path = fsspec.url_to_fs(f"{folder}/{name}", use_listings_cache=False)
+    with _probe(folder):
+        if not files.exists(path):
+            raise ValueError("it is not shared. Use S3, or a file system that they all mount.")

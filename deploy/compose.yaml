@@ -3,6 +3,8 @@ name: zsr
 
 x-common: &common
   image: zsr-dask:0.1.0
+  # Build it first, from deploy/Dockerfile.
+  pull_policy: never
   user: ${ZSR_USER:-10001}
   read_only: true
   cap_drop: [ALL]
@@ -34,7 +36,6 @@ x-common: &common
 services:
   certificate:
     <<: *common
-    build: {context: .., dockerfile: deploy/Dockerfile}
     command:
       - sh
       - -c
@@ -84,3 +85,6 @@ services:
     command: [doctor, "--workers=${ZSR_WORKERS:-2}"]
     profiles: [run]
     depends_on: [worker]
+
+volumes:
+  tls:

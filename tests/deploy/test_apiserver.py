@@ -19,14 +19,14 @@ def api(tmp_path_factory):
     crds = sorted(Path(package.origin).parent.glob("operator/deployment/helm/*/crds/*.yaml"))
     with api_server(tmp_path_factory.mktemp("kube")) as (server, api):
         for path in crds:
-            # Not strictly: the CRDs are the operator's to get right.
             try:
                 api.create(yaml.load(path.read_text(), yaml.CSafeLoader))
             except Refused as warning:
+                # The operator's CRDs name a format that Kubernetes does not know.
                 if "unrecognized format" not in str(warning):
                     raise
+        group = "/apis/kubernetes.dask.org/v1"
         for path in crds:
-            group = "/apis/kubernetes.dask.org/v1"
             server.until(lambda name=path.stem: name.encode() in (api.answers(group) or b""))
         yield api
 

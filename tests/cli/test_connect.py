@@ -1,0 +1,102 @@
+"""How the command reaches a cluster, and what it says and returns when it cannot."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+
+import dask
+import psutil
+import pytest
+from distributed import KilledWorker, LocalCluster
+
+from zsr_dask.cli.connect import connect
+from zsr_dask.cli.exits import explain
+
+
+def _cluster(**options):
+    return LocalCluster(host="127.0.0.1", dashboard_address="127.0.0.1:0", **options)
+
+
+def _outcome(scheduler, workers=None, seconds=1):
+    with (
+        dask.config.set({"zsr.connect-timeout": seconds}),
+        pytest.raises((OSError, ValueError)) as caught,
+        connect(scheduler, workers),
+    ):
+        pass
+    return explain(caught.value)
+
+
+def test_the_local_cluster_listens_on_loopback_only():
+    def listening(pids):
+        sockets = [c for pid in pids for c in psutil.Process(pid).net_connections()]
+        return {c.laddr for c in sockets if c.status == psutil.CONN_LISTEN}
+
+    before = listening([os.getpid()])
+    with connect(None, 1) as client:
+        opened = listening([os.getpid(), *client.run(os.getpid).values()]) - before
+    assert len(opened) >= 4
+    assert {address.ip for address in opened} == {"127.0.0.1"}
+
+
+def test_an_absent_scheduler_is_worth_a_retry():
+    with socket.socket() as silent:
+        silent.bind(("127.0.0.1", 0))
+        code, message = _outcome(f"tcp://127.0.0.1:{silent.getsockname()[1]}")
+    assert code == 3
+    assert "No scheduler answered" in message
+
+
+def test_tls_without_a_certificate_says_where_to_name_one(client, tmp_path):
+    address = client.scheduler.address.replace("tcp", "tls")
+    code, message = _outcome(address)
+    assert code == 2
+    assert "none is configured" in message
+    files = {
+        f"distributed.comm.tls.{key}": str(tmp_path / "no") for key in ["ca-file", "client.cert"]
+    }
+    with dask.config.set(files):
+        assert "cannot be used" in _outcome(address)[1]
+
+
+def test_too_few_workers_are_a_warning_and_none_an_error(client, caplog):
+    with dask.config.set({"zsr.connect-timeout": 5}), connect(client.scheduler.address, 3):
+        assert "Only 2 of 3 workers" in caplog.text
+    with _cluster(n_workers=0) as empty:
+        code, message = _outcome(empty.scheduler_address, 1, seconds=5)
+    assert code == 3
+    assert "No worker joined" in message
+
+
+def test_a_task_that_kills_its_workers_points_to_memory():
+    with (
+        dask.config.set({"distributed.scheduler.allowed-failures": 0}),
+        _cluster(n_workers=1) as cluster,
+        connect(cluster.scheduler_address, None) as client,
+        pytest.raises(KilledWorker) as caught,
+    ):
+        client.submit(os._exit, 1).result()
+    code, message = explain(caught.value)
+    assert code == 4
+    assert "more memory" in message
+
+
+def test_a_bug_keeps_its_traceback():
+    assert explain(KeyError("bug")) is None
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no SIGTERM")
+def test_sigterm_ends_the_command_with_143():
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        silent.settimeout(300)
+        address = f"tcp://127.0.0.1:{silent.getsockname()[1]}"
+        env = os.environ | {"DASK_SCHEDULER_ADDRESS": address, "DASK_ZSR__CONNECT_TIMEOUT": "5m"}
+        command = subprocess.Popen([sys.executable, "-m", "zsr_dask", "doctor"], env=env)
+        try:
+            with silent.accept()[0]:
+                command.send_signal(signal.SIGTERM)
+                assert command.wait(300) == 143
+        finally:
+            command.kill()

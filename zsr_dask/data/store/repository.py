@@ -1,6 +1,7 @@
 """Where a store lives, on a disk or on S3, and its Icechunk repository."""
 
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -36,6 +37,9 @@ def is_remote(location: str) -> bool:
 
 def first_line(error: BaseException) -> str:
     """The gist of an Icechunk error, without the trace that follows it."""
+    # S3's own code and message come last. The rest of its reply may name the access key.
+    if reply := re.search(r'code: "(\w+)",[\s|]+message:[\s|]+"([^"]*?)\.?"', str(error)):
+        return f"{' '.join(reply[2].split())} ({reply[1]})"
     gist = str(error).split("context:")[0].replace("|", " ").split()
     return " ".join(gist[1:] if gist[:1] in (["x"], ["×"]) else gist)[:300]
 

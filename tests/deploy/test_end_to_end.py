@@ -17,7 +17,7 @@ from distributed import Client, Security
 import zsr_dask as zsr
 from tests.deploy.chart import one, render
 from tests.deploy.pods import LOOPBACK, Node
-from tests.deploy.programs import absent, free_ports, listening, program
+from tests.deploy.programs import PATIENCE, absent, free_ports, listening, program
 from tests.deploy.recorder import Recorder, recorded
 
 pytest_plugins = ["tests.s3_server"]
@@ -95,28 +95,36 @@ def site(request, tmp_path_factory):
             yield SimpleNamespace(**locals())
 
 
+def _files():
+    return fsspec.filesystem("s3", use_listings_cache=False)
+
+
+def _fits(output):
+    return sum("/fit-" in name for name in _files().find(f"{output}/checkpoints"))
+
+
+def _held_in_mid_run(pod, output):
+    """Evaluate until one more fit is saved, and then hold the process still."""
+    before, process = _fits(output), pod.start("evaluate")
+    process.until(lambda: _fits(output) > before)
+    process.send_signal(signal.SIGSTOP)
+    return process
+
+
 @pytest.fixture(scope="module")
 def trained(site):
     """The Job, killed while it tunes, started again, and then losing a worker while it tunes."""
-    files = fsspec.filesystem("s3", use_listings_cache=False)
-
-    def fits():
-        return sum("/fit-" in name for name in files.find(f"{site.root}/out/checkpoints"))
 
     def evaluating(pod):
         assert list(pod.steps) == ["ingest", "doctor", "evaluate", "fit"]
         pod.start("ingest").finish()
         pod.start("doctor").finish()
-        before, process = fits(), pod.start("evaluate")
-        process.until(lambda: fits() > before)
-        # Held still, so that what follows happens in mid-run however long it takes.
-        process.send_signal(signal.SIGSTOP)
-        return process
+        return _held_in_mid_run(pod, f"{site.root}/out")
 
     first = evaluating(site.pod("Job"))
     first.kill()
     first.finish(-signal.SIGKILL)
-    kept = fits()
+    kept = _fits(f"{site.root}/out")
 
     second = evaluating(job := site.pod("Job"))
     leaving = site.workers.pop(0)
@@ -125,7 +133,7 @@ def trained(site):
     leaving.process.finish()
     site.workers.append(replacement := site.pod("Deployment", "worker"))
     replacement.start()
-    unfinished = not files.exists(f"{site.root}/out/predictions.zarr")
+    unfinished = not _files().exists(f"{site.root}/out/predictions.zarr")
     second.send_signal(signal.SIGCONT)
     log = second.finish()
     job.start("fit").finish()
@@ -173,7 +181,7 @@ def test_the_cron_job_appends_and_refits(site, trained, tmp_path):
 
 
 def test_no_credential_is_in_a_task_a_log_or_a_file(site, trained):
-    files = fsspec.filesystem("s3", use_listings_cache=False)
+    files = _files()
     places = {
         "tasks": site.client.run_on_scheduler(recorded),
         "logs": [process.log.encode() for process in site.node.processes],
@@ -252,9 +260,23 @@ def test_wrong_credentials(site, trained):
 
 def test_a_missing_bucket(site, trained):
     pod = site.pod("Job", experiment=site.values["job"]["experiment"].replace("://", "://no-"))
-    _assert_explained(pod.start("doctor").finish(2), "s3://no-.*bucket")
+    _assert_explained(pod.start("doctor").finish(2), "s3://no-.*bucket does not exist")
 
 
 def test_s3_being_down_is_worth_a_retry(site):
     env = {"AWS_ENDPOINT_URL": f"http://{LOOPBACK}:{free_ports(1)[0]}"}
     _assert_explained(site.pod("Job").start("doctor", env).finish(3), "Cannot use s3://")
+
+
+def test_losing_the_scheduler_is_worth_a_retry(site, trained):
+    """Last, since it ends the cluster."""
+    site.client.close()
+    output = f"{site.root}/lost"
+    process = _held_in_mid_run(site.pod("Job", output=output), output)
+    site.scheduler.process.kill()
+    site.scheduler.process.wait()
+    process.send_signal(signal.SIGCONT)
+    assert "Error: The connection to the cluster was lost" in process.finish(3)
+    # Ending is what makes the kubelet start them again, for the next scheduler.
+    for worker in site.workers:
+        worker.process.wait(PATIENCE)

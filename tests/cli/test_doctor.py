@@ -81,7 +81,7 @@ def test_an_output_that_is_a_file(client, experiment):
 def test_an_output_in_a_missing_bucket(s3_client):
     code, found = doctor(s3_client, "--output", "s3://no-such-bucket/out")
     assert code == 1
-    assert re.match("FAIL .*s3://no-such-bucket/out.*bucket", found["output"])
+    assert re.match("FAIL .*bucket does not exist", found["output"])
 
 
 def test_the_one_worker_with_wrong_credentials_is_named(s3, experiment, small_network):

@@ -1,4 +1,7 @@
+import re
+
 import pytest
+import yaml
 
 from tests.deploy.chart import (
     CHART,
@@ -21,6 +24,15 @@ from zsr_dask import __version__
 def test_lint(values):
     run = helm("lint", "--strict", CHART, values=values)
     assert run.returncode == 0, run.stdout
+
+
+def test_the_deployment_pages_values_render():
+    page = (ROOT / "docs" / "deployment.md").read_text()
+    values = {}
+    for block in re.findall(r"```yaml\n(.*?)```", page, re.DOTALL):
+        values |= yaml.safe_load(block)
+    values["job"]["experiment"] = re.search(r"```toml\n(.*?)```", page, re.DOTALL)[1]
+    assert {"Job", "CronJob", "DaskAutoscaler"} <= {m["kind"] for m in render(values)}
 
 
 def test_the_default_image_is_this_release():

@@ -252,9 +252,10 @@ def _assert_explained(log, message):
     assert "Traceback" not in log
 
 
-def test_wrong_credentials(site, trained):
-    log = site.pod("Job").start("doctor", {"AWS_SECRET_ACCESS_KEY": "mistyped"}).finish(2)
-    _assert_explained(log, r"SignatureDoesNotMatch.*AWS_\*")
+@pytest.mark.parametrize("first", ["ingest", "doctor"])
+def test_wrong_credentials(site, trained, first):
+    log = site.pod("Job").start(first, {"AWS_SECRET_ACCESS_KEY": "mistyped"}).finish(2)
+    _assert_explained(log, r"signature .* does not match.*AWS_\*")
     assert "mistyped" not in log
 
 

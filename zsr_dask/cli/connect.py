@@ -41,7 +41,13 @@ def connect(scheduler: str | None, workers: int | None) -> Iterator[Client]:
         with _remote_client(scheduler, seconds) as client:
             if workers:
                 _await_workers(client, workers, seconds)
-            yield client
+            try:
+                yield client
+            except Exception as error:
+                # A lost scheduler surfaces as any of several errors, by what was under way.
+                if client.status != "running":
+                    raise CommClosedError from error
+                raise
         return
     # A Dask port runs any code sent to it, so every listener stays on loopback.
     with (

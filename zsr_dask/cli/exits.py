@@ -18,9 +18,9 @@ def explain(error: BaseException) -> tuple[int, str] | None:
             f"One task was running on {error.allowed_failures + 1} workers in turn as they died, "
             "most likely for lack of memory. Give each worker more memory or fewer threads."
         )
-    if isinstance(error, CommClosedError) or (
-        isinstance(error, CancelledError) and "scheduler-connection-lost" in str(error)
-    ):
+    # Dask gives a plain OSError for a peer that has gone.
+    gone = isinstance(error, OSError) and str(error).startswith("Timed out trying to connect")
+    if gone or isinstance(error, CommClosedError | CancelledError):
         return UNREACHABLE, "The connection to the cluster was lost. Run the command again."
     if isinstance(error, ConnectionError):
         return UNREACHABLE, str(error)

@@ -65,6 +65,7 @@ services:
       - worker
       - --no-nanny
       - --preload=zsr_dask.cluster.retirement
+      - --host=0.0.0.0
       - --nthreads=1
       # All of the container's limit.
       - --memory-limit=1.0

@@ -79,7 +79,7 @@ def test_an_output_that_is_a_file(client, experiment):
 
 
 def test_an_output_in_a_missing_bucket(s3_client):
-    code, found = doctor(s3_client, "--output", "s3://no-such-bucket/out")
+    code, found = doctor(s3_client, "--output", "s3://misspelt/out")
     assert code == 1
     assert re.match("FAIL .*bucket does not exist", found["output"])
 

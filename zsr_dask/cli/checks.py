@@ -58,7 +58,12 @@ def readable(client: Client, problem: Problem) -> str:
 
 def writable(client: Client, folder: str) -> str:
     location = locate(folder)
-    if not is_remote(location):
+    if is_remote(location):
+        # Some servers make a missing bucket at the first write, which would hide a misspelling.
+        files, path = fsspec.url_to_fs(location)
+        bucket, _, prefix = path.partition("/")
+        files.call_s3("list_objects_v2", Bucket=bucket, Prefix=f"{prefix}/", MaxKeys=1)
+    else:
         # Write beside a folder that is yet to be made, so as to leave nothing behind.
         location = str(next(p for p in [Path(location), *Path(location).parents] if p.exists()))
     with _probe(location) as name:

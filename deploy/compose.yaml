@@ -31,6 +31,7 @@ x-common: &common
     AWS_SECRET_ACCESS_KEY:
     AWS_SESSION_TOKEN:
     AWS_REGION:
+    AWS_DEFAULT_REGION:
     AWS_ENDPOINT_URL:
 
 services:

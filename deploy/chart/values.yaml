@@ -49,6 +49,8 @@ job:
   evaluate: true
   # A cron schedule, in UTC, on which to ingest and fit again.
   schedule: ""
+  # A run still unfinished after this long is stopped. The next one resumes from its checkpoint.
+  deadlineHours: 24
   cpu: 1
   memory: 4Gi
 

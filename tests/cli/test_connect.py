@@ -83,6 +83,14 @@ def test_a_task_that_kills_its_workers_points_to_memory():
     assert "more memory" in message
 
 
+@pytest.mark.parametrize(("status", "code"), [(503, 3), (429, 3), (403, 2)])
+def test_a_busy_s3_is_worth_a_retry_and_a_refusal_is_not(status, code):
+    errors = pytest.importorskip("botocore.exceptions")
+    error = OSError("from s3fs")
+    error.__cause__ = errors.ClientError({"ResponseMetadata": {"HTTPStatusCode": status}}, "Put")
+    assert explain(error)[0] == code
+
+
 def test_a_bug_keeps_its_traceback():
     assert explain(KeyError("bug")) is None
 

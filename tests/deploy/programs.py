@@ -5,7 +5,7 @@ import shutil
 import socket
 import subprocess
 import time
-from contextlib import ExitStack
+from itertools import count, islice
 from pathlib import Path
 
 import psutil
@@ -14,6 +14,8 @@ import pytest
 ROOT = Path(__file__).parents[2]
 # Only a hang reaches this, however busy the machine is.
 PATIENCE = 300
+# Below the ports that the system hands out, so that none is taken before its server starts.
+_PORTS = count(20_000 + 500 * (os.getpid() % 24))
 
 
 def absent(what):
@@ -25,10 +27,16 @@ def program(name):
     return shutil.which(name) or absent(f"{name} is not on PATH: .ci/servers installs it")
 
 
-def free_ports(count):
-    with ExitStack() as stack:
-        held = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [listener.getsockname()[1] for listener in held]
+def free_ports(number):
+    return list(islice(filter(_is_free, _PORTS), number))
+
+
+def _is_free(port):
+    try:
+        socket.create_server(("127.0.0.1", port)).close()
+    except OSError:
+        return False
+    return True
 
 
 class Process(subprocess.Popen):

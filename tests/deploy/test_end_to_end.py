@@ -49,7 +49,9 @@ def site(request, tmp_path_factory):
     _publish(network.isel(time=slice(24 * DAYS)), f"{root}/new/first.csv")
     network[ROLES["side"]].to_dataframe().rename_axis("station").to_csv(f"{root}/sites.csv")
     ingest = {"sites": f"{root}/sites.csv", "timezone": "UTC"}
-    settings = {"store": f"{root}/store"} | ROLES | {"grid.C": GRID["C"]}
+    settings = (
+        {"store": f"{root}/store", "checkpoint": "/dev/null/unused"} | ROLES | {"grid.C": GRID["C"]}
+    )
     values = {
         "s3": {"endpoint": s3.env["AWS_ENDPOINT_URL"], "secretName": "keys"},
         "env": {"AWS_EC2_METADATA_DISABLED": "true"},
@@ -103,11 +105,16 @@ def _fits(output):
     return sum("/fit-" in name for name in _files().find(f"{output}/checkpoints"))
 
 
-def _held_in_mid_run(pod, output):
+def _held_in_mid_run(pod, output, env=None):
     """Evaluate until one more fit is saved, and then hold the process still."""
-    before, process = _fits(output), pod.start("evaluate")
-    process.until(lambda: _fits(output) > before)
-    process.send_signal(signal.SIGSTOP)
+    before, process = _fits(output), pod.start("evaluate", env)
+
+    def held():
+        # Stopped while S3 is asked, so that a slow answer cannot let the run finish.
+        process.send_signal(signal.SIGSTOP)
+        return _fits(output) > before or process.send_signal(signal.SIGCONT)
+
+    process.until(held)
     return process
 
 
@@ -273,7 +280,9 @@ def test_losing_the_scheduler_is_worth_a_retry(site, trained):
     """Last, since it ends the cluster."""
     site.client.close()
     output = f"{site.root}/lost"
-    process = _held_in_mid_run(site.pod("Job", output=output), output)
+    process = _held_in_mid_run(
+        site.pod("Job", output=output), output, {"DASK_ZSR__CONNECT_TIMEOUT": "30s"}
+    )
     site.scheduler.process.kill()
     site.scheduler.process.wait()
     process.send_signal(signal.SIGCONT)

@@ -93,7 +93,7 @@ def _check_certificate(address: str) -> None:
 
 
 def _await_workers(client: Client, count: int, seconds: float) -> None:
-    """Rows are dealt out among the workers present at the start, so let them all arrive."""
+    """The cache is sized for the workers present at the start, so let them all arrive."""
     try:
         client.wait_for_workers(count, timeout=seconds)
     except TimeoutError:

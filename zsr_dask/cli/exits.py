@@ -1,5 +1,6 @@
 """What an error means to whoever ran the command: a message, and a code to act on."""
 
+import re
 import sys
 from concurrent.futures import CancelledError
 
@@ -9,6 +10,10 @@ from distributed.comm.core import CommClosedError
 CHECK_FAILED, BAD_INPUT, UNREACHABLE, WORKERS_KILLED = 1, 2, 3, 4
 
 _S3_ADVICE = "Check the bucket's name and the AWS_* environment variables."
+# Icechunk and the store have one type for all their errors. This is how they word passing ones.
+_PASSING = re.compile(
+    "dispatch failure|SlowDown|ServiceUnavailable|InternalError|RequestTimeout|Another writer"
+)
 
 
 def explain(error: BaseException) -> tuple[int, str] | None:
@@ -22,7 +27,8 @@ def explain(error: BaseException) -> tuple[int, str] | None:
     gone = isinstance(error, OSError) and str(error).startswith("Timed out trying to connect")
     if gone or isinstance(error, CommClosedError | CancelledError):
         return UNREACHABLE, "The connection to the cluster was lost. Run the command again."
-    if isinstance(error, ConnectionError):
+    passing = isinstance(error, ValueError) and _PASSING.search(str(error))
+    if passing or isinstance(error, ConnectionError | TimeoutError):
         return UNREACHABLE, str(error)
     if from_s3 := _explain_s3(error):
         return from_s3
@@ -34,14 +40,16 @@ def explain(error: BaseException) -> tuple[int, str] | None:
 def _explain_s3(error: BaseException) -> tuple[int, str] | None:
     if isinstance(error, ImportError) and "s3fs" in str(error):
         return BAD_INPUT, "s3:// URLs need s3fs. Install zsr-dask with its s3 extra."
-    # Icechunk has one type for all its errors, and this is how it words a failed connection.
-    if isinstance(error, ValueError) and "dispatch failure" in str(error):
-        return UNREACHABLE, str(error)
     boto = sys.modules.get("botocore.exceptions")
     if boto is None:
         return None
     if isinstance(error, boto.ConnectionError | boto.HTTPClientError):
         return UNREACHABLE, f"S3 did not answer: {error}. Check AWS_ENDPOINT_URL and the network."
+    for cause in error, error.__cause__:
+        if isinstance(cause, boto.ClientError):
+            status = cause.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+            if status >= 500 or status == 429:
+                return UNREACHABLE, f"S3 is failing or busy: {error}. Run the command again."
     if any(isinstance(e, boto.BotoCoreError | boto.ClientError) for e in (error, error.__cause__)):
         return BAD_INPUT, f"S3 refused: {str(error).rstrip('.')}. {_S3_ADVICE}"
     return None

@@ -60,9 +60,11 @@ volumes:
 {{- define "zsr.container" -}}
 {{- $ := first . -}}
 {{- $sizes := dict "cpu" (toString (last .).cpu) "memory" (last .).memory -}}
+{{- $disk := dict -}}
+{{- with (last .).spill }}{{ $disk = dict "ephemeral-storage" . }}{{ end -}}
 image: {{ printf "%s:%s" $.Values.image.repository ($.Values.image.tag | default $.Chart.AppVersion) | quote }}
 resources:
-  requests: {{ toJson $sizes }}
+  requests: {{ toJson (merge $disk $sizes) }}
   limits: {{ toJson $sizes }}
 securityContext:
   allowPrivilegeEscalation: false

@@ -26,8 +26,11 @@
 {{- $job := $.Values.job -}}
 {{- $file := "/etc/zsr/experiment/experiment.toml" -}}
 {{- $output := trimSuffix "/" $job.output -}}
-{{- $resumable := list $file "--overwrite" (print "--checkpoints=" $output "/checkpoints") -}}
+{{- $checkpoints := print "--checkpoints=" $output "/checkpoints" -}}
+{{- $resumable := list $file "--overwrite" $checkpoints -}}
 backoffLimit: 6
+# A run that hangs, as when no node has room for a worker, would block every later refit.
+activeDeadlineSeconds: {{ mul $job.deadlineHours 3600 }}
 podFailurePolicy:
   rules:
     # A drained or preempted node is not the job's failure.
@@ -53,7 +56,7 @@ template:
       {{- with $job.ingest }}
       {{- include "zsr.step" (list $ "ingest" (prepend . "--append")) | nindent 6 }}
       {{- end }}
-      {{- include "zsr.step" (list $ "doctor" (list $file (print "--output=" $output))) | nindent 6 }}
+      {{- include "zsr.step" (list $ "doctor" (list $file $checkpoints (print "--output=" $output))) | nindent 6 }}
       {{- if last . }}
       {{- $predictions := print "--predictions=" $output "/predictions.zarr" }}
       {{- include "zsr.step" (list $ "evaluate" (append $resumable $predictions)) | nindent 6 }}

@@ -3,6 +3,7 @@
 import csv
 import os
 import re
+import re
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator
@@ -71,11 +72,20 @@ def expand(files: Any) -> list[Source]:
                 name for name, f in listed.items() if f["type"] != "directory" and _shown(name)
             ]
         if not paths:
-            raise FileNotFoundError(f"No file matches {text}.")
+            raise FileNotFoundError(f"No file matches {_without_secrets(text)}.")
         for path in sorted(paths):
-            label = system.unstrip_protocol(path).removeprefix("file://").partition("?")[0]
+            label = _without_secrets(system.unstrip_protocol(path).removeprefix("file://"))
             found[system, path] = File(system, path, label)
     return list(found.values())
+
+
+def _without_secrets(path: str) -> str:
+    """A URL may hold a password, or a signature in its query.
+
+    >>> _without_secrets("https://me:pw@example.org/a.csv?key=1")
+    'https://example.org/a.csv'
+    """
+    return re.sub(r"(?<=://)[^/]*@|\?.*=.*", "", path) if "://" in path else path
 
 
 def _shown(path: str) -> bool:

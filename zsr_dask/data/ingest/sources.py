@@ -3,7 +3,6 @@
 import csv
 import os
 import re
-import re
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator

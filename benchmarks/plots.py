@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from benchmarks.common import Figures
 
 _PANELS = {
-    "libsvm": ("rows", ["zsr-dask", "K_Q + LIBSVM"], "One fit, C = 1"),
+    "libsvm": ("rows", ["zsr-dask", "K_Q + LIBSVM"], "C = 1 (hollow: stopped unconverged)"),
     "liblinear": ("C", ["zsr-dask", "LinearSVR"], "200,000 rows (hollow: stopped unconverged)"),
     "rows": ("rows", ["seconds"], "One fit from a store, two workers"),
 }

@@ -11,7 +11,7 @@ import zsr_dask as zsr
 from benchmarks.common import C_GRID, Figures, arrays, timed
 from zsr_dask.kernels.formulas import FORMULAS, phi
 
-_PEER_SECONDS = 8
+_PEER_SECONDS, _PEER_STEPS = 6, 1_000_000
 
 
 def _fit(X: np.ndarray, S: np.ndarray, Y: np.ndarray, C: float = 1) -> zsr.DSIL:
@@ -27,7 +27,7 @@ def _objective(w: np.ndarray, features: np.ndarray, y: np.ndarray, C: float) -> 
 
 
 def _by_libsvm(x: np.ndarray, s: np.ndarray, y: np.ndarray) -> SVR:
-    return SVR(kernel="precomputed").fit(FORMULAS["quadratic"](x, s, x, s), y)
+    return SVR(kernel="precomputed", max_iter=_PEER_STEPS).fit(FORMULAS["quadratic"](x, s, x, s), y)
 
 
 @threadpool_limits.wrap(limits=1)
@@ -37,8 +37,11 @@ def libsvm(folder: Path) -> Figures:
     for rows in 1000, 2000, 4000, 8000:
         data = arrays(20, rows // 20)
         ours, _ = timed(partial(_fit, *data), 3)
-        peer, _ = timed(partial(_by_libsvm, *_rows(*data)))
-        table.append({"rows": rows, "zsr-dask": ours, "K_Q + LIBSVM": peer, "ratio": peer / ours})
+        peer, svr = timed(partial(_by_libsvm, *_rows(*data)))
+        table.append(
+            {"rows": rows, "zsr-dask": ours, "K_Q + LIBSVM": peer, "ratio": peer / ours}
+            | {"capped": bool(svr.fit_status_)}
+        )
     return {"table": table}
 
 

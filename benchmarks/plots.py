@@ -28,6 +28,8 @@ def draw(results: dict[str, Figures], path: Path) -> None:
             capped = table[table["capped"]]
             ax.plot(capped[x], capped[lines[-1]], "o", color="C1", markerfacecolor="white")
         ax.set(xlabel=x, ylabel="seconds")
+        ax.set_xticks(table[x], [f"{value:,.8g}" for value in table[x]])
+        ax.minorticks_off()
         ax.set_title(title, fontsize="medium")
         ax.legend(frameon=False)
     figure.savefig(path, dpi=110)

@@ -73,3 +73,8 @@ def test_appends_that_change_the_stores_meaning_say_so(file, store):
         ingest(file(f"station,time,T\n{finer}"), store, append=True)
     with pytest.warns(IngestWarning, match="had no time zone"):
         ingest(hourly, store, timezone="Asia/Shanghai", append=True)
+
+
+def test_bracketed_numbers_do_not_become_categories_unremarked(read):
+    with pytest.warns(IngestWarning, match="stored as categories"):
+        read(f"station,time,NO2\na,{ONE},1\n", sites="station,lon\na,(3.7)\nb,(3.5)\n")

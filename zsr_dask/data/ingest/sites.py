@@ -189,7 +189,7 @@ def _is_numeric(cells: list[Fact], tally: Tally) -> bool:
             "or pick the columns to keep with side=."
         )
     if len(words) < len(cells) or all(
-        re.fullmatch(r"[-+]?[\d.,]+ ?\D{1,5}", w.text) for w in words
+        re.fullmatch(r"[-+(]?[\d.,]+ ?\D{1,5}", w.text) for w in words
     ):
         tally.warn(f"side {words[0].name}", f"{message}, so its column was stored as categories.")
     return False

@@ -32,7 +32,7 @@ def reuse_freed_pages() -> None:
     """Let glibc keep about one batch of freed memory, on a worker with Dask's default setting.
 
     That setting returns every array to the system at once, and faulting the pages back in then
-    takes half of each pass. Any other value of it is the user's choice, and stands.
+    takes 40% of each pass. Any other value of it is the user's choice, and stands.
     """
     if platform.libc_ver()[0] == "glibc" and os.environ.get("MALLOC_TRIM_THRESHOLD_") == "65536":
         trim_threshold, top_pad, mmap_threshold = -1, -2, -3

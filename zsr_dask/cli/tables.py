@@ -3,7 +3,7 @@
 import pandas as pd
 import typer
 
-from zsr_dask.selection.validation import CrossValidationResult
+from zsr_dask.selection.result import CrossValidationResult
 
 
 def print_table(table: pd.DataFrame) -> None:

@@ -1,0 +1,1 @@
+"""Kernel mean embeddings: compare, weight and condition on distributions."""

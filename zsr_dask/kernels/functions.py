@@ -1,0 +1,88 @@
+"""The kernels that DSIL and the embeddings share, on arrays with one row per instance."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.spatial.distance import cdist, pdist
+
+from zsr_dask.archive import archived
+from zsr_dask.errors import unknown_name
+
+KERNELS = ["linear", "rbf", "laplacian", "matern", "poly", "delta"]
+
+# The median heuristic looks at no more rows than this.
+MEDIAN_ROWS = 1000
+
+
+@archived("Kernel")
+@dataclass(frozen=True)
+class Kernel:
+    """With σ the bandwidth and d = ‖a − b‖ / σ:
+
+    linear     a·b
+    rbf        exp(−d² / 2)
+    laplacian  exp(−‖a − b‖₁ / σ)
+    matern     (1 + √3 d) exp(−√3 d), which is ν = 3/2
+    poly       (1 + a·b / σ²)³
+    delta      1 if a = b, else 0
+
+    >>> Kernel("laplacian", 2.0)(np.array([[0.0]]), np.array([[0.0], [2.0]])).round(3)
+    array([[1.   , 0.368]])
+    """
+
+    name: str
+    bandwidth: float = 1.0
+
+    def __post_init__(self) -> None:
+        if self.name not in KERNELS:
+            raise unknown_name("kernel", self.name, KERNELS)
+        if not 0 < self.bandwidth < np.inf:
+            raise ValueError(f"A bandwidth must be a finite number above 0, not {self.bandwidth}.")
+
+    @classmethod
+    def on(cls, sample: np.ndarray, name: str, bandwidth: float | None = None) -> "Kernel":
+        """The kernel for a sample. No bandwidth means the median distance of its distinct rows."""
+        if bandwidth is None and name not in ("linear", "delta"):
+            rows = sample[:: -(-len(sample) // MEDIAN_ROWS)]
+            distances = pdist(rows, "cityblock" if name == "laplacian" else "euclidean")
+            apart = distances[distances > 1e-9 * distances.max(initial=0)]
+            bandwidth = np.median(apart) if len(apart) else None
+        return cls(name, 1.0 if bandwidth is None else float(bandwidth))
+
+    def __call__(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        """The kernel between the rows of `a` and those of `b`."""
+        if self.name == "linear":
+            return a @ b.T
+        if self.name == "delta":
+            return (cdist(a, b, "cityblock") == 0).astype(float)
+        a, b = a / self.bandwidth, b / self.bandwidth
+        if self.name == "poly":
+            values = a @ b.T + 1
+            return values * values * values
+        if self.name == "laplacian":
+            values = cdist(a, b, "cityblock")
+            return np.exp(np.negative(values, out=values), out=values)
+        if self.name == "rbf":
+            values = _squared_distances(a, b, -0.5)
+            return np.exp(values, out=values)
+        values = _squared_distances(a, b, 3.0)
+        np.sqrt(np.abs(values, out=values), out=values)
+        decay = np.exp(-values)
+        values += 1
+        return np.multiply(values, decay, out=values)
+
+    def diagonal(self, a: np.ndarray) -> np.ndarray:
+        """The kernel between each row and itself."""
+        squares = np.einsum("ij,ij->i", a, a)
+        if self.name == "poly":
+            return (1 + squares / self.bandwidth**2) ** 3
+        return squares if self.name == "linear" else np.ones(len(a))
+
+
+def _squared_distances(a: np.ndarray, b: np.ndarray, factor: float) -> np.ndarray:
+    """`factor` ‖a − b‖², as one matrix product. Centring keeps it accurate far from the origin."""
+    center = b.mean(axis=0)
+    a, b = a - center, b - center
+    left = np.column_stack([a, np.einsum("ij,ij->i", a, a), np.ones(len(a))])
+    right = np.column_stack([-2 * b, np.ones(len(b)), np.einsum("ij,ij->i", b, b)])
+    return left @ (factor * right.T)

@@ -14,6 +14,7 @@ from zsr_dask.cluster.preflight import check_visible
 from zsr_dask.cluster.runner import ClusterRunner, Handle, Runner
 from zsr_dask.cluster.subgraphs import Subgraph, split_by_chunk
 from zsr_dask.data.blocking import grid_blocks
+from zsr_dask.data.features import Columns
 from zsr_dask.data.inputs import Inputs, over_grid, refuse_infinities
 from zsr_dask.data.problem import Problem
 from zsr_dask.data.time_groups import Runs, TimeGroups
@@ -37,38 +38,64 @@ class _Reader:
 
 
 @dataclass(frozen=True)
-class _Loader:
+class Source:
+    """The variables and feature columns of some consecutive targets, each over (target, time)."""
+
     read: _Reader
     inputs: Inputs
-    first_target: int
+    targets: range
     labels: list[object]
     time_steps: Runs
     time_type: np.dtype
-    groups: Runs
 
-    def __call__(self, *needs: Any) -> list[Block]:
+    def __call__(self, *needs: Any) -> tuple[Columns, list[np.ndarray]]:
         columns = self.read(*needs)
         time = self.time_steps.expand().cumsum().view(self.time_type)
         refuse_infinities(columns, self.labels, time)
-        features, y = self.inputs.derive(columns, time), columns[str(self.inputs.y)]
-        return list(grid_blocks(features, y, self.first_target, self.groups.expand()))
+        return columns, self.inputs.derive(columns, time)
 
 
-def problem_batches(problem: Problem, groups: TimeGroups, runner: Runner) -> list[Batch]:
-    """The problem's rows, with each row's cell set by `groups`."""
-    variables = _variables(problem)
+@dataclass(frozen=True)
+class _Loader:
+    source: Source
+    groups: Runs
+
+    def __call__(self, *needs: Any) -> list[Block]:
+        columns, features = self.source(*needs)
+        y = columns[str(self.source.inputs.y)]
+        return list(grid_blocks(features, y, self.source.targets.start, self.groups.expand()))
+
+
+def sources(
+    problem: Problem, variables: dict[str, xr.Variable], runner: Runner
+) -> list[tuple[Source, list[Handle]]]:
+    """A source for each batch of the problem's targets, and the arguments to call it with."""
     lazy = any(variable.chunks for variable in variables.values())
     if lazy and isinstance(runner, ClusterRunner) and "source" in problem.data.encoding:
         check_visible(runner.client, problem.data.encoding["source"])
     time = problem.time.to_numpy()
     time = time if time.dtype.kind == "M" else time.astype(f"{time.dtype.kind}8")
-    steps, labels = Runs.of(np.diff(time.view(np.int64), prepend=0)), Runs.of(groups.labels)
-    batches = []
+    steps, found = Runs.of(np.diff(time.view(np.int64), prepend=0)), []
     for targets, reader, needs in _readers(problem, variables, runner):
-        names = problem.targets[targets.start : targets.stop].tolist()
-        load = _Loader(reader, problem._inputs, targets.start, names, steps, time.dtype, labels)
-        batches.append(Batch(load, targets, len(targets) * _target_bytes(problem), not lazy, needs))
-    return batches
+        labels = problem.targets[targets.start : targets.stop].tolist()
+        found.append((Source(reader, problem._inputs, targets, labels, steps, time.dtype), needs))
+    return found
+
+
+def problem_batches(problem: Problem, groups: TimeGroups, runner: Runner) -> list[Batch]:
+    """The problem's rows, with each row's cell set by `groups`."""
+    variables, labels = _variables(problem), Runs.of(groups.labels)
+    held = not any(variable.chunks for variable in variables.values())
+    return [
+        Batch(
+            _Loader(one, labels),
+            one.targets,
+            len(one.targets) * _target_bytes(problem),
+            held,
+            needs,
+        )
+        for one, needs in sources(problem, variables, runner)
+    ]
 
 
 def fingerprint(problem: Problem, runner: Runner) -> str:

@@ -6,7 +6,6 @@ from typing import Self
 from zsr_dask.kernels.quadratic import pair_count
 from zsr_dask.models.fits import Fit, Outcome
 from zsr_dask.models.learner import Route
-from zsr_dask.models.parameters import check_choice, check_number
 from zsr_dask.models.polynomial import MANY_PRODUCTS, Polynomial, sums_bytes
 from zsr_dask.models.subset import Subset
 from zsr_dask.models.svr import (
@@ -16,6 +15,7 @@ from zsr_dask.models.svr import (
     choose_solver,
     gram_bytes,
 )
+from zsr_dask.parameters import check_choice, check_number
 from zsr_dask.solvers.blocks import Program
 
 

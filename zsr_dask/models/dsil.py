@@ -10,7 +10,6 @@ from zsr_dask.data.problem import Problem
 from zsr_dask.models.bilinear import Bilinear, BilinearFit
 from zsr_dask.models.fits import Fit, Outcome
 from zsr_dask.models.learner import Route
-from zsr_dask.models.parameters import check_choice, check_number
 from zsr_dask.models.subset import Subset
 from zsr_dask.models.svr import (
     FEW_COEFFICIENTS,
@@ -19,6 +18,7 @@ from zsr_dask.models.svr import (
     choose_solver,
     gram_bytes,
 )
+from zsr_dask.parameters import check_choice, check_number
 from zsr_dask.solvers.blocks import Program
 
 

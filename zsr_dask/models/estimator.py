@@ -27,10 +27,10 @@ from zsr_dask.data.time_groups import TimeGroups
 from zsr_dask.errors import listing, unknown_name
 from zsr_dask.models.fits import Fit
 from zsr_dask.models.learner import Learner
-from zsr_dask.models.parameters import check_count
 from zsr_dask.models.subset import Subset
 from zsr_dask.models.trained import Trained
 from zsr_dask.models.trainer import Trainer
+from zsr_dask.parameters import check_count
 
 logger = logging.getLogger(__name__)
 

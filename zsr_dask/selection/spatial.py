@@ -4,15 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.spatial import KDTree
 from sklearn.cluster import KMeans
 
+from zsr_dask.data.globe import check_coordinates, distances, positions
 from zsr_dask.data.problem import Problem
-from zsr_dask.data.side import read_side
-from zsr_dask.models.parameters import check_choice, check_number
+from zsr_dask.parameters import check_choice, check_number
 from zsr_dask.selection.folds import Sides, ZeroShotKFold
-
-_EARTH_RADIUS_KM = 6371.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,14 +35,12 @@ class SpatialKFold(ZeroShotKFold):
         super().__post_init__()
         check_number("buffer", self.buffer, zero=True)
         check_choice("value of geographic", self.geographic, [True, False])
-        names = self.coordinates
-        if isinstance(names, str) or not names or (self.geographic and len(names) != 2):
-            raise ValueError(f"coordinates must be names such as ('lon', 'lat'), not {names!r}.")
+        check_coordinates(self.coordinates, self.geographic)
 
     def _target_sides(
         self, problem: Problem, targets: np.ndarray, rng: np.random.Generator
     ) -> list[Sides]:
-        points = self._points(problem, targets)
+        points = positions(problem.data.isel(target=targets), self.coordinates, self.geographic)
         # Sorted, so that the order of a Dataset's targets changes no fold.
         places, place = np.unique(points, axis=0, return_inverse=True)
         if len(places) < (k := self.n_splits):
@@ -57,9 +52,7 @@ class SpatialKFold(ZeroShotKFold):
         cluster = means.fit_predict(places)[place.ravel()]
         sides = []
         for tested in cluster == np.arange(k)[:, None]:
-            distance = KDTree(points[tested]).query(points)[0]
-            if self.geographic:
-                distance = 2 * _EARTH_RADIUS_KM * np.arcsin(np.minimum(distance / 2, 1))
+            distance = distances(points, points[tested], self.geographic).min(axis=1)
             if not (trained := ~tested & (distance >= self.buffer)).any():
                 raise ValueError(
                     f"A buffer of {self.buffer:g} leaves a fold no target to train on: the "
@@ -67,19 +60,3 @@ class SpatialKFold(ZeroShotKFold):
                 )
             sides.append((targets[trained], targets[tested]))
         return sides
-
-    def _points(self, problem: Problem, targets: np.ndarray) -> np.ndarray:
-        """Positions in the plane, or on the unit sphere, which has no seam at 180°."""
-        table = read_side(problem.data, self.coordinates)
-        points = np.column_stack([table[name][targets] for name in self.coordinates])
-        if points.dtype.kind != "f":
-            raise ValueError(f"The coordinates {tuple(self.coordinates)} must hold numbers.")
-        if not self.geographic:
-            return points
-        if (np.abs(points) > [360, 90]).any():
-            raise ValueError(
-                f"{tuple(self.coordinates)} are not longitude and latitude in degrees. Name them "
-                "in that order, or pass geographic=False for plane coordinates."
-            )
-        lon, lat = np.radians(points).T
-        return np.column_stack([np.cos(lat) * np.cos(lon), np.cos(lat) * np.sin(lon), np.sin(lat)])

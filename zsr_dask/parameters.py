@@ -1,4 +1,4 @@
-"""Checks of estimators' parameters."""
+"""Checks of parameters."""
 
 from collections.abc import Collection
 from numbers import Integral, Real

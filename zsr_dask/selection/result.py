@@ -12,6 +12,7 @@ import xarray as xr
 from zsr_dask.data.problem import Problem
 from zsr_dask.models.estimator import Estimator
 from zsr_dask.selection.folds import Fold
+from zsr_dask.selection.setup import Setup
 
 
 @dataclass(frozen=True, repr=False)
@@ -28,8 +29,12 @@ class CrossValidationResult:
     folds: pd.DataFrame
     tuning: pd.DataFrame
     models: list[Estimator]
-    _problem: Problem
+    _setup: Setup
     _folds: list[Fold]
+
+    @property
+    def _problem(self) -> Problem:
+        return self._setup.problem
 
     @property
     def relative_mse(self) -> float:

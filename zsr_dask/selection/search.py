@@ -1,11 +1,8 @@
 """Choosing parameters on zero-shot folds, and refitting on everything."""
 
 import warnings
-from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-import pandas as pd
 from distributed import Client
 
 from zsr_dask.archive import PathLike
@@ -15,27 +12,8 @@ from zsr_dask.models.estimator import Estimator
 from zsr_dask.selection.folds import Fold, Splitter, ZeroShotKFold, check_splitter
 from zsr_dask.selection.grid import Grid, GridSpec, describe
 from zsr_dask.selection.nesting import Plan, run_plans
-
-
-@dataclass(frozen=True, repr=False)
-class SearchResult:
-    """What `search` found.
-
-    Attributes
-    ----------
-    best_model : the chosen grid point, refitted on everything
-    best_params : dict
-    on_edge : list of the parameters whose best value is at an end of the grid
-    tuning : DataFrame with a row per grid point: its mean scores, or the `error` that it raised
-    """
-
-    best_model: Estimator
-    best_params: dict[str, Any]
-    on_edge: list[str]
-    tuning: pd.DataFrame
-
-    def __repr__(self) -> str:
-        return f"Best: {describe(self.best_params)}\n{self.tuning}"
+from zsr_dask.selection.search_result import SearchResult
+from zsr_dask.selection.setup import Setup
 
 
 def search(
@@ -79,4 +57,6 @@ def search(
             "A wider grid may do better.",
             stacklevel=2,
         )
-    return SearchResult(finding.model, best, on_edge, finding.tuning)
+    return SearchResult(
+        finding.model, best, on_edge, finding.tuning, Setup(model, problem, grid, cv)
+    )

@@ -16,6 +16,7 @@ from zsr_dask.selection.folds import Fold, Splitter, ZeroShotKFold, check_splitt
 from zsr_dask.selection.grid import Grid, GridSpec
 from zsr_dask.selection.nesting import Finding, Plan, run_plans
 from zsr_dask.selection.result import CrossValidationResult
+from zsr_dask.selection.setup import Setup
 
 
 def cross_validate(
@@ -81,7 +82,7 @@ def cross_validate(
         pd.DataFrame([_row(problem, points, finding) for finding in findings]).rename_axis("fold"),
         pd.concat(tunings, names=["fold", "point"]).reset_index("fold").reset_index(drop=True),
         [finding.model for finding in findings],
-        problem,
+        Setup(model, problem, grid, cv, inner_cv),
         [finding.fold for finding in findings],
     )
 

@@ -28,6 +28,16 @@ def test_spreading_is_chosen_logged_and_gives_the_same_fit(small_store, client, 
     pd.testing.assert_frame_equal(whole.coef_, spread.coef_, rtol=1e-12)
 
 
+def test_the_size_of_batches_changes_small_fits_only_by_rounding(small_store, monkeypatch):
+    def errors():
+        problem = no2_problem(zsr.open_store(small_store))
+        return zsr.cross_validate(zsr.DSIL(), problem, {"C": [1e-3, 1e-2, 1e-1]}).tuning.mse
+
+    expected = errors()
+    monkeypatch.setattr("zsr_dask.data.loading._LEAST_BYTES", 2**23)
+    np.testing.assert_allclose(errors(), expected, rtol=1e-13)
+
+
 def test_one_reading_of_a_batch_serves_every_fold_and_path(small_store, monkeypatch):
     loads, load = [], _Loader.__call__
     monkeypatch.setattr(_Loader, "__call__", lambda self: loads.append(1) or load(self))

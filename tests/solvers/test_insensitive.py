@@ -84,6 +84,17 @@ def test_passes_reach_the_optimum_of_all_rows(name, C, epsilon, monkeypatch):
     assert by_passes.objective_ - by_passes.duality_gap_ <= exact * (1 + 1e-9) + 1e-6
 
 
+@pytest.mark.parametrize(
+    ("name", "n", "C"), [("plain", 15, 1e-3), ("ties", 15, 0.03), ("noise-free", 4000, 1e-3)]
+)
+def test_rounding_in_the_rows_is_not_magnified(name, n, C):
+    x, s, y = hard_case(name, n)
+    expected, rng = fit(x, s, y, C=C).coef_, np.random.default_rng(0)
+    for _ in range(3):
+        found = fit(x * (1 + 2e-16 * rng.normal(size=x.shape)), s, y, C=C).coef_
+        np.testing.assert_allclose(found, expected, rtol=0, atol=1e-13)
+
+
 def test_passes_match_a_linear_program_when_the_norm_is_negligible():
     x, s, y = flat(*network(4, 1500, 2, 1))
     features = phi(x, s)

@@ -99,7 +99,9 @@ class InsensitiveSolver:
         """Solve on a working set, adding the rows that its solution wrongly carried over a kink."""
         certificate, lines = self._certificate, self._design.lines
         share = self._working_rows / self._rows
-        scan = partial(working_set.reduced_rows, self._scaling, self._settings.epsilon, share)
+        # A solution puts rows exactly on kinks. In a tube a hair wider, rounding cannot sort them.
+        tube = self._settings.epsilon + self._sharp / 100
+        scan = partial(working_set.reduced_rows, self._scaling, tube, share)
         rounds: list[working_set.Round] = [(lines(best), None)]
         last_step = self._steps + _ROUNDS
         while self._may_step(last_step):

@@ -16,8 +16,10 @@ from zsr_dask.solvers.segments import apply_lines, bounds_of_runs, outer_sums, w
 # A row's curvature is capped at the inverse of this, or it would round the norm's out of the
 # Hessian. The cap is a proximal term on α: it changes the path and not the solution.
 _PROXIMAL = 1e-11
-# The last steps gain several digits each, so they are taken even when `tol` is already met.
-_FULL_ACCURACY = 1e-13
+# The objective is flat at its minimum: one that is right to rounding leaves W wrong in its eighth
+# digit. So the steps go on past `tol`, until one moves the predictions by this share of y's spread.
+# By then each gains three digits or more, and it no longer matters which was the last.
+_SETTLED = 1e-10
 
 Step = tuple[np.ndarray, np.ndarray, np.ndarray]
 
@@ -57,28 +59,31 @@ def solve_interior(
     slack = np.array([loss - residual + epsilon, loss + residual + epsilon, loss])
     dual = np.tile(box / 3, (3, 1))
 
-    steps, stalled = 0, 0
+    steps, stalled, moved = 0, 0, 0.0
     while True:
-        residual = y - rows.predict(coef)
         alpha = np.clip(dual[0] - dual[1], -box, box)
         last_gap = certificate.gap
         certificate.record_primal(coef, weight @ np.maximum(np.abs(residual) - epsilon, 0))
         gain = alpha @ residual - epsilon * np.abs(alpha).sum()
         certificate.record_dual(coef, rows.pull(alpha), gain)
-        stalled = stalled + 1 if certificate.gap > 0.9 * last_gap else 0
+        stalled = stalled + 1 if certificate.gap >= 0.9 * last_gap else 0
+        left = np.vdot(slack, dual) / certificate.allowance(1)
         if (
-            certificate.gap <= certificate.allowance(min(settings.tol, _FULL_ACCURACY))
-            or (stalled >= 2 and certificate.met())
-            or np.vdot(slack, dual) < 1e-12 * certificate.allowance(_FULL_ACCURACY)
+            (certificate.met() and (moved <= _SETTLED * certificate.spread or stalled >= 3))
+            or left < 1e-25
             or steps >= (settings.max_iter or 300)
         ):
             break
         direction = _linearise(rows, coef, residual, slack, dual)
         d_coef, d_slack, d_dual = _predict_and_correct(direction, slack, dual)
-        length = 0.995 * _reach(slack, d_slack, dual, d_dual)
+        # Going ever nearer to the boundary makes the last steps converge faster than linearly.
+        length = (1 - np.clip(np.sqrt(left), 1e-6, 0.005)) * _reach(slack, d_slack, dual, d_dual)
         coef = coef + length * d_coef
         slack += length * d_slack
         dual += length * d_dual
+        last_residual, residual = residual, y - rows.predict(coef)
+        # A move of the constant alone does not count, since it is set below.
+        moved = np.ptp(residual - last_residual)
         steps += 1
 
     residual = y - rows.predict(certificate.coef)

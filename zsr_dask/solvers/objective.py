@@ -51,8 +51,9 @@ class Certificate:
     def record_primal(self, coef: np.ndarray, loss: float) -> None:
         """Record W with its Σ L(r)."""
         objective = 0.5 * np.sum(penalised(coef) ** 2) + self.settings.C * loss
-        if objective <= self.objective:
-            self.coef, self.objective = coef, float(objective)
+        # Rounding must not choose between two W whose objectives tie: the later is the more exact.
+        if objective <= self.objective + self.allowance(4e-15):
+            self.coef, self.objective = coef, float(min(objective, self.objective))
 
     def record_dual(self, coef: np.ndarray, pull: np.ndarray, gain: float) -> None:
         """Record an α in the dual's box as Φᵀα and Σ (α r − ε |α|), with r the residuals of W."""

@@ -16,9 +16,14 @@ from zsr_dask.models.mplc import MPLC
 from zsr_dask.models.paper import paper_models
 from zsr_dask.models.similarity import SimilarityRegressor
 from zsr_dask.models.wrapper import SklearnRegressor
+from zsr_dask.report.model_plots import plot_baselines, plot_tuning
+from zsr_dask.report.reading_plots import plot_profile, plot_scatter, plot_series
+from zsr_dask.report.station_plots import plot_coverage, plot_error_map, plot_station_means
+from zsr_dask.selection.agreement import scores
 from zsr_dask.selection.compare import compare
 from zsr_dask.selection.comparison import Comparison
 from zsr_dask.selection.folds import LeaveOneTargetOut, PredefinedFolds, ZeroShotKFold
+from zsr_dask.selection.reloading import load_result
 from zsr_dask.selection.search import search
 from zsr_dask.selection.spatial import SpatialKFold
 from zsr_dask.selection.validation import cross_validate
@@ -46,9 +51,19 @@ __all__ = [
     "gram",
     "ingest",
     "load_model",
+    "load_result",
     "open_store",
     "paper_models",
+    "plot_baselines",
+    "plot_coverage",
+    "plot_error_map",
+    "plot_profile",
+    "plot_scatter",
+    "plot_series",
+    "plot_station_means",
+    "plot_tuning",
     "sample_grid",
+    "scores",
     "search",
     "synthetic_network",
     "verify_store",

@@ -33,7 +33,7 @@ def archived(name: str) -> Callable[[Class], Class]:
 
 
 def write_archive(path: PathLike, kind: str, content: Any) -> None:
-    """Write to a path or URL. A reader sees the old file or the new one, never a part."""
+    """Write plain values, arrays and `archived` dataclasses to a path or URL."""
     arrays: list[np.ndarray] = []
     index = {"kind": kind, "format": FORMAT, "content": _encode(content, arrays)}
     buffer = io.BytesIO()
@@ -42,15 +42,19 @@ def write_archive(path: PathLike, kind: str, content: Any) -> None:
         for number, array in enumerate(arrays):
             with archive.open(f"{number}.npy", "w", force_zip64=True) as member:
                 np.save(member, array, allow_pickle=False)
+    write_whole(path, buffer.getvalue())
 
+
+def write_whole(path: PathLike, content: bytes) -> None:
+    """Write to a path or URL. A reader sees the old file or the new one, never a part."""
     files, final = fsspec.url_to_fs(os.fspath(path), use_listings_cache=False)
     if not isinstance(files, LocalFileSystem):
-        files.pipe_file(final, buffer.getvalue())
+        files.pipe_file(final, content)
         return
     files.makedirs(files._parent(final), exist_ok=True)
     partial = f"{final}.{uuid4().hex[:8]}.partial"
     try:
-        files.pipe_file(partial, buffer.getvalue())
+        files.pipe_file(partial, content)
         os.replace(partial, final)  # noqa: PTH105
     finally:
         if files.exists(partial):

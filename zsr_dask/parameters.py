@@ -25,3 +25,8 @@ def check_count(name: str, value: Any, least: int) -> int:
 def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
     if not isinstance(value, str | bool | np.bool_) or value not in choices:
         raise unknown_name(name, value, choices)
+
+
+def check_level(level: Any) -> None:
+    if not isinstance(level, Real) or not 0 < float(level) < 1:
+        raise ValueError(f"level must be a share between 0 and 1, such as 0.9, not {level!r}.")

@@ -1,1 +1,1 @@
-"""Plots. They use no pyplot, so they need no display and leave no state behind."""
+"""Plots and the HTML report. matplotlib is imported only when something is drawn."""

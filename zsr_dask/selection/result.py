@@ -1,6 +1,7 @@
 """What a cross-validation found."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -8,22 +9,27 @@ import dask.array as da
 import numpy as np
 import pandas as pd
 import xarray as xr
+from distributed import Client
 
 from zsr_dask.data.problem import Problem
 from zsr_dask.models.estimator import Estimator
+from zsr_dask.selection import saving
+from zsr_dask.selection.agreement import MIN_COVERAGE, agreement, public_scores
 from zsr_dask.selection.folds import Fold
+from zsr_dask.selection.periods import check_period, periods
+from zsr_dask.selection.presenting import LEVEL, NETWORK_NOTE, Result, notebook_html
 from zsr_dask.selection.setup import Setup
 
 
 @dataclass(frozen=True, repr=False)
-class CrossValidationResult:
+class CrossValidationResult(Result):
     """What `cross_validate` found.
 
     Attributes
     ----------
     folds : DataFrame with a row per outer fold: its chosen parameters, scores and sizes
     tuning : DataFrame with a row per outer fold and grid point: its mean inner scores, or `error`
-    models : list of each outer fold's fitted model
+    models : list of each outer fold's fitted model; empty if scikit-learn's were saved and loaded
     """
 
     folds: pd.DataFrame
@@ -31,10 +37,8 @@ class CrossValidationResult:
     models: list[Estimator]
     _setup: Setup
     _folds: list[Fold]
-
-    @property
-    def _problem(self) -> Problem:
-        return self._setup.problem
+    # The small tables that passes over the rows have given. They are saved with the result.
+    _summaries: dict[str, pd.DataFrame] = field(default_factory=dict)
 
     @property
     def relative_mse(self) -> float:
@@ -44,7 +48,7 @@ class CrossValidationResult:
     @cached_property
     def predictions(self) -> xr.DataArray:
         """Lazy out-of-fold predictions over (target, time): NaN outside the folds' test blocks."""
-        data = self._problem.data
+        data = self._problem().data
         total: Any = 0
         count: Any = 0
         for model, fold in zip(self.models, self._folds, strict=True):
@@ -60,5 +64,89 @@ class CrossValidationResult:
             total, count = total + da.where(tested, predicted.data, 0), count + tested
         return predicted.copy(data=total / da.where(count > 0, count, np.nan))
 
+    def scores(
+        self,
+        period: str | None = None,
+        *,
+        min_coverage: float = MIN_COVERAGE,
+        client: Client | None = None,
+    ) -> pd.DataFrame:
+        """`zsr.scores` of the out-of-fold predictions: a row per target, and a last one overall.
+
+        Folds test each target in only some weeks. So a year needs `min_coverage` of that share of
+        its times, and its two means are over those times alone. A day needs it of all its times.
+        """
+        check_period(period, min_coverage)
+        (table,) = self._agreement([period], min_coverage, client)
+        return public_scores(table, period, min_coverage)
+
+    def _agreement(
+        self, wanted: list[str | None], min_coverage: float, client: Client | None
+    ) -> list[pd.DataFrame]:
+        keys = [f"scores by {own} at {min_coverage:g}" if own else "scores" for own in wanted]
+        if new := {k: own for k, own in zip(keys, wanted, strict=True) if k not in self._summaries}:
+            record = self._setup.record
+            time, m = pd.Index(record.time), len(record.targets)
+            averages = [
+                periods(time, record.timezone, own, min_coverage, self._folds, m) if own else None
+                for own in new.values()
+            ]
+            tables = agreement(self._pairs(client), averages, client)
+            self._summaries.update(zip(new, tables, strict=True))
+        return [self._summaries[key] for key in keys]
+
+    def _summary(self, key: str, compute: Callable[[], pd.DataFrame]) -> pd.DataFrame:
+        if key not in self._summaries:
+            self._summaries[key] = compute()
+        return self._summaries[key].copy()
+
+    def _problem(self, client: Client | None = None) -> Problem:
+        """The problem, for work that needs the models too."""
+        if not self.models:
+            raise ValueError(
+                "This needs the fitted models, and scikit-learn's are not saved: files hold data, "
+                "never code. Run cross_validate again."
+            )
+        return self._setup.problem(client)
+
+    def _pairs(self, client: Client | None) -> xr.Dataset:
+        problem = self._problem(client)
+        observed = problem.data[problem._inputs.y].transpose("target", "time").variable
+        return self.predictions.to_dataset(name="predicted").assign(observed=observed)
+
+    def _content(self, client: Client | None) -> dict[str, Any]:
+        record, models = self._setup.sealed(client), saving.pack_models(self.models)
+        if self.models and not models:
+            # The last chance to learn what a report needs of these models.
+            self._page(LEVEL, None, client)
+        return {
+            "of": "cross_validate",
+            "record": record,
+            "models": models,
+            "folds": saving.Table.of(self.folds),
+            "tuning": saving.Table.of(self.tuning),
+            "positions": saving.pack_folds(self._folds, record),
+            "summaries": {key: saving.Table.of(own) for key, own in self._summaries.items()},
+        }
+
+    @classmethod
+    def _restore(cls, content: dict[str, Any], setup: Setup) -> "CrossValidationResult":
+        return cls(
+            content["folds"].frame(),
+            content["tuning"].frame(),
+            saving.unpack_models(content["models"]),
+            setup,
+            saving.unpack_folds(content["positions"]),
+            {key: table.frame() for key, table in content["summaries"].items()},
+        )
+
+    def _headline(self) -> str:
+        return f"Relative MSE {self.relative_mse:.1f}% (100% is no skill)"
+
     def __repr__(self) -> str:
-        return f"Relative MSE {self.relative_mse:.1f}% (100% is no skill)\n{self.folds}"
+        note = [NETWORK_NOTE] * self._setup.record.uses_network_readings
+        return "\n".join([self._headline(), *note, str(self.folds)])
+
+    def _repr_html_(self) -> str:
+        tables = {"Outer folds": self.folds, "Tuning": self.tuning}
+        return notebook_html(self._headline(), self._setup.record.uses_network_readings, tables)

@@ -1,0 +1,95 @@
+"""The pieces that a section of the report is made of. All their text is escaped by the page."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from distributed import Client
+
+from zsr_dask.selection.saving import plain
+
+_MOST_ROWS = 2000
+
+
+@dataclass(frozen=True)
+class Options:
+    """The arguments of `report`."""
+
+    level: float
+    coordinates: Sequence[str] | None
+    client: Client | None
+
+
+@dataclass(frozen=True)
+class Plot:
+    """`draw` takes `ax`. Plots are narrow enough for a phone, and `height` is in inches."""
+
+    title: str
+    caption: str
+    draw: Callable[..., Any]
+    height: float = 3.3
+
+
+@dataclass(frozen=True)
+class Table:
+    """The index heads each row. A table that is `folded` shows when its title is clicked."""
+
+    title: str
+    frame: pd.DataFrame
+    folded: bool = False
+
+    @property
+    def header(self) -> list[str]:
+        return [str(name or "") for name in (self.frame.index.name, *self.frame.columns)]
+
+    @property
+    def rows(self) -> list[tuple[str, ...]]:
+        shown = self.frame.iloc[:_MOST_ROWS]
+        return list(zip(map(str, shown.index), *(_cells(c) for _, c in shown.items()), strict=True))
+
+    @property
+    def left_out(self) -> int:
+        return max(len(self.frame) - _MOST_ROWS, 0)
+
+
+@dataclass(frozen=True)
+class Section:
+    """A heading, a sentence that stands out, and then the rest in this order."""
+
+    title: str
+    lead: str = ""
+    paragraphs: Sequence[str] = ()
+    figures: Sequence[tuple[str, str]] = ()
+    plots: Sequence[Plot] = ()
+    tables: Sequence[Table] = ()
+    facts: Sequence[tuple[str, str]] = ()
+
+
+def number(value: Any) -> str:
+    """Three digits, and all of a whole part.
+
+    >>> [number(value) for value in (12345, 1234.5, -0.012345, float("nan"))]
+    ['12,345', '1,234', '−0.0123', '–']
+    """
+    if not np.isfinite(value):
+        return "–"
+    whole = isinstance(value, Integral) or 999.5 <= abs(value) < 1e9
+    return (f"{value:,.0f}" if whole else f"{value:.3g}").replace("-", "−", int(value < 0))
+
+
+def _cells(column: pd.Series) -> list[str]:
+    """A column of measured numbers gets one number of decimals, so that its digits line up."""
+    sizes = column[np.isfinite(column)].abs() if column.dtype.kind == "f" else []
+    if len(sizes) and 1e-3 < (usual := np.quantile(sizes, 0.75)) < 1e9:
+        decimals = 2 - int(np.floor(np.log10(max(usual, 0.1 if usual > 0.02 else 0))))
+        form = f"z,.{np.clip(decimals, 0, 5)}f"
+        return [format(v, form).replace("-", "−") if np.isfinite(v) else "–" for v in column]
+    return [
+        number(value)
+        if isinstance(value, Real) and not isinstance(value, bool)
+        else str(plain(value))
+        for value in column
+    ]

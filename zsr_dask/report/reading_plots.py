@@ -1,0 +1,124 @@
+"""Plots of readings beside their predictions."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from distributed import Client
+
+from zsr_dask.parameters import check_choice, check_level
+from zsr_dask.report import style
+from zsr_dask.report.style import Axes
+from zsr_dask.selection import summaries
+from zsr_dask.selection.periods import local_time
+from zsr_dask.selection.presenting import LEVEL
+from zsr_dask.selection.result import CrossValidationResult
+
+_TICKS = {
+    "hour": {hour: f"{hour:02}:00" for hour in range(0, 24, 6)},
+    "weekday": dict(enumerate(["Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun"])),
+    "month": dict(enumerate("JFMAMJJASOND")),
+}
+
+
+def plot_scatter(
+    result: CrossValidationResult, *, ax: Axes | None = None, client: Client | None = None
+) -> Axes:
+    """Predicted against observed values as a density, with the lines of 1:1 and a factor of 2."""
+    style.check_result(result)
+    counts, ax = summaries.density(result, client), style.axes(ax)
+    centres = counts.index.to_numpy()
+    span = centres[[0, -1]] + (centres[1] - centres[0]) * np.array([-0.5, 0.5])
+    image = ax.imshow(
+        np.ma.masked_equal(counts.to_numpy().T, 0),
+        "YlGnBu",
+        "log",
+        vmin=1,
+        vmax=max(10, counts.max(axis=None)),
+        aspect="auto",
+        interpolation="none",
+        origin="lower",
+        extent=(*span, *span),
+    )
+    ax.plot(span, span, color=style.ALERT, linewidth=1)
+    for factor in 0.5, 2:
+        ax.plot(span, factor * span, color=style.ALERT, linewidth=0.8, linestyle="--")
+    ax.set(xlim=span, ylim=span)
+    ax.set(xlabel=style.quantity(result, "Observed"), ylabel=style.quantity(result, "Predicted"))
+    ax.figure.colorbar(image, ax=ax, label="Readings", format="{x:,.0f}", fraction=0.05, pad=0.03)
+    return ax
+
+
+def plot_series(
+    result: CrossValidationResult,
+    target: Any,
+    start: Any = None,
+    *,
+    level: float | None = LEVEL,
+    ax: Axes | None = None,
+    client: Client | None = None,
+) -> Axes:
+    """168 steps, a week of hours, of one station's readings, predictions and intervals.
+
+    Parameters
+    ----------
+    target : the station's label
+    start : a local time, or a value of a plain index; by default the fullest stretch that is tested
+    level : the intervals' level, or None for no intervals
+    """
+    style.check_result(result)
+    record = result._setup.record
+    dated, zone = record.time.dtype.kind == "M", record.timezone or "UTC"
+    if level is not None:
+        check_level(level)
+    if target is None:
+        raise ValueError("target must name a station.")
+    if dated and start is not None:
+        start = pd.Timestamp(start)
+        if start.tz is None:
+            start = start.tz_localize(zone, ambiguous=True, nonexistent="shift_forward")
+        start = start.tz_convert(None)
+    table = summaries.series(result, target, start, level, client)
+    if table["observed"].isna().all():
+        raise ValueError(
+            f"No fold tests {target!r} at those times. Leave start out, or use all_pairs=True."
+        )
+    ax, time = style.axes(ax), local_time(table.index, zone) if dated else table.index
+    ax.plot(time, table["observed"], ".-", color=style.OBSERVED, ms=2, lw=0.8, label="Observed")
+    ax.plot(time, table["predicted"], color=style.PREDICTED, lw=1.4, label="Predicted")
+    if level is not None:
+        band = {"color": style.PREDICTED, "alpha": 0.18, "label": f"{100 * level:g}% interval"}
+        ax.fill_between(time, table["lower"], table["upper"], linewidth=0, **band)
+    if dated:
+        from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
+
+        ax.xaxis.set_major_locator(ticks := AutoDateLocator(minticks=3, maxticks=8))
+        ax.xaxis.set_major_formatter(ConciseDateFormatter(ticks))
+    ax.margins(x=0)
+    ax.set(xlabel=f"{zone} time" if dated else "Index", ylabel=style.quantity(result))
+    style.legend(ax)
+    return ax
+
+
+def plot_profile(
+    result: CrossValidationResult,
+    by: str = "hour",
+    target: Any = None,
+    *,
+    ax: Axes | None = None,
+    client: Client | None = None,
+) -> Axes:
+    """Mean readings and predictions by local "hour", "weekday" or "month", at `target` or all."""
+    style.check_result(result)
+    check_choice("profile", by, summaries.CYCLES)
+    table, ax = summaries.profiles(result, target, client).loc[by], style.axes(ax)
+    for name, colour, marker in (
+        ("observed", style.OBSERVED, "o"),
+        ("predicted", style.PREDICTED, "s"),
+    ):
+        ax.plot(table[name], color=colour, marker=marker, markersize=3.5, label=name.capitalize())
+    ax.set_xticks(list(_TICKS[by]), _TICKS[by].values())
+    ax.set(xlim=(-0.5, len(table) - 0.5), ylabel=style.quantity(result, "Mean"))
+    ax.set_xlabel(f"{by.capitalize()}, {result._setup.record.timezone or 'UTC'} time")
+    style.legend(ax)
+    return ax

@@ -1,0 +1,98 @@
+"""Means over local days and years, which count only if they have enough of their hours."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from numbers import Real
+
+import numpy as np
+import pandas as pd
+from scipy.sparse import csr_array
+
+from zsr_dask.data.features import check_timezone
+from zsr_dask.data.time_groups import Runs
+from zsr_dask.parameters import check_choice
+from zsr_dask.selection.folds import Fold
+
+_UNITS = {"day": "D", "year": "Y"}
+# However little of a year the folds test, its mean rests on no less than this.
+_LEAST_OF_A_YEAR = pd.Timedelta("14D")
+
+
+def local_time(time: pd.Index, timezone: str | None) -> pd.DatetimeIndex:
+    """What the clocks showed at these UTC times."""
+    if not isinstance(time, pd.DatetimeIndex):
+        raise ValueError("Days, months and years need dates, but 'time' is a plain index.")
+    check_timezone(timezone or "UTC")
+    return time.tz_localize("UTC").tz_convert(timezone or "UTC").tz_localize(None)
+
+
+def group_sums(values: np.ndarray, groups: np.ndarray, count: int) -> np.ndarray:
+    """For each row, the sum over each group of columns, with NaN as 0."""
+    members = csr_array(
+        (np.ones(len(groups)), (groups, np.arange(len(groups)))), (count, len(groups))
+    )
+    return (members @ np.nan_to_num(values).T).T
+
+
+@dataclass(frozen=True)
+class Periods:
+    """Each time's period, and the pairs that a mean needs: in one row, or a row per target."""
+
+    codes: Runs
+    needed: np.ndarray
+
+    def means(self, start: int, values: np.ndarray) -> np.ndarray:
+        """Over (target, period), for the targets from `start` on."""
+        codes, size = self.codes.expand(), self.needed.shape[1]
+        needed = self.needed if len(self.needed) == 1 else self.needed[start : start + len(values)]
+        counts = group_sums(~np.isnan(values), codes, size)
+        enough = counts >= np.maximum(needed - 1e-9, 1)
+        return group_sums(values, codes, size) / np.where(enough, counts, np.nan)
+
+
+def check_period(period: str | None, min_coverage: float) -> None:
+    if period is not None:
+        check_choice("period", period, _UNITS)
+    if not isinstance(min_coverage, Real) or not 0 <= min_coverage <= 1:
+        raise ValueError(f"min_coverage must be a share from 0 to 1, not {min_coverage!r}.")
+
+
+def periods(
+    time: pd.Index,
+    timezone: str | None,
+    period: str,
+    min_coverage: float,
+    folds: Sequence[Fold] = (),
+    n_targets: int = 1,
+) -> Periods:
+    """With `folds`, a year needs its coverage only of the share of it that they test."""
+    local = local_time(time, timezone).to_numpy()
+    starts, codes = np.unique(local.astype(f"M8[{_UNITS[period]}]"), return_inverse=True)
+    begin, end = (
+        pd.DatetimeIndex(edge.astype("M8[s]")).tz_localize(
+            timezone or "UTC", ambiguous=np.ones(len(edge), bool), nonexistent="shift_forward"
+        )
+        for edge in (starts, starts + 1)
+    )
+    gaps = time.sort_values().to_series().diff().mode()
+    step = gaps.iloc[0] if len(gaps) else pd.Timedelta("1h")
+    needed = min_coverage * np.round(((end - begin) / step).to_numpy())[None]
+    if folds and period == "year":
+        least = np.minimum(_LEAST_OF_A_YEAR / step, needed)
+        needed = np.maximum(needed * _tested_shares(folds, n_targets, codes), least)
+    return Periods(Runs.of(codes), needed)
+
+
+def _tested_shares(folds: Sequence[Fold], n_targets: int, codes: np.ndarray) -> np.ndarray:
+    """Over (target, period). Targets that are tested in the same folds share the work."""
+    member = np.zeros((n_targets, len(folds)), bool)
+    for number, fold in enumerate(folds):
+        member[fold.test_targets, number] = True
+    patterns, pattern = np.unique(member, axis=0, return_inverse=True)
+    shares = []
+    for own in patterns:
+        tested = np.zeros(len(codes))
+        for number in np.flatnonzero(own):
+            tested[folds[number].test_times] = 1
+        shares.append(np.bincount(codes, tested) / np.bincount(codes))
+    return np.array(shares)[pattern.ravel()]

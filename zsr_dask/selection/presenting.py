@@ -1,0 +1,74 @@
+"""What every result can do: save itself, write its report, and show itself in a notebook."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from html import escape
+from typing import Any
+
+import pandas as pd
+from distributed import Client
+
+from zsr_dask.archive import PathLike, write_archive, write_whole
+from zsr_dask.parameters import check_level
+from zsr_dask.selection.saving import KIND
+
+LEVEL = 0.9
+NETWORK_NOTE = (
+    "Network readings are on: predictions use what other stations read in the same hour, which "
+    "is an easier setting than weather and site description alone."
+)
+
+
+class Result(ABC):
+    def save(self, path: PathLike, *, client: Client | None = None) -> None:
+        """Write the result to a file or URL, as JSON and arrays. `load_result` reads it.
+
+        The data is read once, for the digests by which it is known again. scikit-learn models
+        are left out, and what the report shows of them is worked out and kept instead.
+        """
+        write_archive(path, KIND, self._content(client))
+
+    def report(
+        self,
+        path: PathLike,
+        *,
+        level: float = LEVEL,
+        coordinates: Sequence[str] | None = None,
+        client: Client | None = None,
+    ) -> None:
+        """Write one self-contained HTML page to a file or URL.
+
+        Parameters
+        ----------
+        level : float
+            The share of readings that the prediction intervals should cover.
+        coordinates : two names of variables over `target`, for the map
+            By default lon and lat, longitude and latitude, or easting and northing.
+        client : the cluster; by default the current client, or else this process
+        """
+        check_level(level)
+        write_whole(path, self._page(level, coordinates, client).encode(errors="replace"))
+
+    def _page(self, level: float, coordinates: Sequence[str] | None, client: Client | None) -> str:
+        from zsr_dask.report.page import render
+
+        return render(self._chapters(), level, coordinates, client)
+
+    def _chapters(self) -> Sequence[Any]:
+        """The single-output results that the report covers."""
+        return [self]
+
+    @abstractmethod
+    def _content(self, client: Client | None) -> dict[str, Any]:
+        """What its file holds."""
+
+
+def notebook_html(headline: str, network: bool, tables: Mapping[str, pd.DataFrame]) -> str:
+    """The first table is shown, and the others unfold."""
+    parts = [f"<p><strong>{escape(headline)}</strong></p>", f"<p>{NETWORK_NOTE}</p>" * network]
+    for number, (title, table) in enumerate(tables.items()):
+        body = table.to_html(max_rows=60, float_format="{:.4g}".format, na_rep="", border=0)
+        summary = f"<summary>{escape(title)}</summary>"
+        parts.append(f"<details{' open' * (number == 0)}>{summary}{body}</details>")
+    # These classes keep a notebook from reading $…$ in a name as mathematics.
+    return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'

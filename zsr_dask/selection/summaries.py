@@ -1,0 +1,180 @@
+"""What the plots show of a result's rows: small tables, each from one pass on the workers."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from distributed import Client
+
+from zsr_dask.data.inputs import find_variable
+from zsr_dask.errors import unknown_name
+from zsr_dask.selection.agreement import MIN_COVERAGE, Columns
+from zsr_dask.selection.pairs import scan
+from zsr_dask.selection.periods import group_sums, local_time
+from zsr_dask.selection.result import CrossValidationResult
+
+CYCLES = {"hour": 24, "weekday": 7, "month": 12}
+_BINS, _WINDOW = 60, 168
+_GEOGRAPHIC = [("lon", "lat"), ("longitude", "latitude"), ("lng", "lat"), ("long", "lat")]
+
+
+def hourly(result: CrossValidationResult, client: Client | None) -> pd.DataFrame:
+    """The scores with the values' means and range. The last row is the overall one."""
+    return result._agreement([None], MIN_COVERAGE, client)[0]
+
+
+def stations(result: CrossValidationResult, client: Client | None) -> pd.DataFrame:
+    """The rows of `hourly` for the targets that were tested."""
+    return hourly(result, client).iloc[:-1].query("n > 0")
+
+
+def density(result: CrossValidationResult, client: Client | None) -> pd.DataFrame:
+    """Counts of pairs, by the centres of their observed (rows) and predicted (columns) bins."""
+
+    def compute() -> pd.DataFrame:
+        every = hourly(result, client).iloc[-1]
+        # One wild reading must not squeeze the others into a corner.
+        reach = 6 * every["spread"] + abs(every["MB"]) or np.inf
+        span = np.clip(every["observed"] + np.array([-reach, reach]), every["least"], every["most"])
+        edges = np.histogram_bin_edges(span, _BINS)
+        counts = sum(scan(result._pairs(client), partial(_counts, edges), client))
+        centres = (edges[1:] + edges[:-1]) / 2
+        return pd.DataFrame(counts, centres, centres)
+
+    return result._summary("density", compute)
+
+
+def _counts(edges: np.ndarray, start: int, columns: Columns) -> np.ndarray:
+    paired = ~np.isnan(columns["observed"])
+    return np.histogram2d(columns["observed"][paired], columns["predicted"][paired], edges)[0]
+
+
+def profiles(result: CrossValidationResult, target: Any, client: Client | None) -> pd.DataFrame:
+    """Observed and predicted means by (cycle, step), at one target or with None at all."""
+
+    def compute() -> pd.DataFrame:
+        record = result._setup.record
+        local = local_time(pd.Index(record.time), record.timezone)
+        steps = np.array([local.hour, local.day_of_week, local.month - 1], np.int8)
+        pairs = _only(result._pairs(client), target)
+        count, *sums = sum(scan(pairs, partial(_cycle_sums, steps), client))
+        index = [(cycle, step) for cycle, size in CYCLES.items() for step in range(size)]
+        means = np.transpose(sums / np.where(count > 0, count, np.nan))
+        return pd.DataFrame(means, pd.MultiIndex.from_tuples(index), ["observed", "predicted"])
+
+    return result._summary(f"profiles at {target!r}", compute)
+
+
+def _cycle_sums(steps: np.ndarray, start: int, columns: Columns) -> np.ndarray:
+    parts = ~np.isnan(columns["observed"]), columns["observed"], columns["predicted"]
+    by_time = np.array([np.nansum(part, axis=0) for part in parts])
+    return np.hstack(list(map(partial(group_sums, by_time), steps, CYCLES.values())))
+
+
+def _only(pairs: xr.Dataset, target: Any) -> xr.Dataset:
+    if target is None:
+        return pairs
+    if target not in (labels := pairs.get_index("target")):
+        raise unknown_name("target", target, labels)
+    return pairs.isel(target=[labels.get_loc(target)])
+
+
+def _with_intervals(
+    result: CrossValidationResult, level: float | None, client: Client | None
+) -> xr.Dataset:
+    pairs = result._pairs(client)
+    if level is None:
+        return pairs
+    bounds = result.intervals(level, client=client)
+    return pairs.assign({name: bounds[name].variable for name in ("lower", "upper")})
+
+
+def coverage(result: CrossValidationResult, level: float, client: Client | None) -> pd.DataFrame:
+    """For each tested target: its readings `n`, the share `covered`, and the mean `width`."""
+
+    def compute() -> pd.DataFrame:
+        pairs = _with_intervals(result, level, client)
+        n, inside, width = np.hstack(scan(pairs, _covered, client))
+        table = pd.DataFrame({"n": n, "covered": inside, "width": width}, pairs.get_index("target"))
+        table[["covered", "width"]] = table[["covered", "width"]].div(table["n"], axis=0)
+        return table[table["n"] > 0]
+
+    return result._summary(f"coverage at {level:g}", compute)
+
+
+def _covered(start: int, columns: Columns) -> np.ndarray:
+    observed, lower, upper = (columns[name] for name in ("observed", "lower", "upper"))
+    parts = ~np.isnan(observed), (lower <= observed) & (observed <= upper), upper - lower
+    return np.array([np.nansum(part, axis=1) for part in parts])
+
+
+def series(
+    result: CrossValidationResult,
+    target: Any,
+    start: Any,
+    level: float | None,
+    client: Client | None,
+) -> pd.DataFrame:
+    """168 steps at one target, by UTC time: from `start`, or else those with the most pairs."""
+
+    def compute() -> pd.DataFrame:
+        pairs = _only(_with_intervals(result, level, client), target)
+        if not pairs.get_index("time").is_monotonic_increasing:
+            pairs = pairs.sortby("time")
+        time = pairs.get_index("time")
+        first = None if start is None else int(time.searchsorted(start))
+        ((at, columns),) = scan(pairs, partial(_window, first, time.dtype.kind == "M"), client)
+        return pd.DataFrame(columns, time[at])
+
+    return result._summary(f"series at {target!r} from {start} at {level}", compute)
+
+
+def _window(
+    first: int | None, dated: bool, start: int, columns: Columns
+) -> tuple[np.ndarray, Columns]:
+    paired = ~np.isnan(columns["observed"][0])
+    if not dated:
+        # A plain index is dealt row by row, so its test rows are shown without the gaps.
+        at = np.flatnonzero(paired)
+        at = at[at >= (first or 0)][:_WINDOW]
+    else:
+        if first is None:
+            counts = np.convolve(paired, np.ones(min(_WINDOW, len(paired)), int), "valid")
+            fullest = np.flatnonzero(counts == counts.max())
+            first = fullest[len(fullest) // 2]
+        at = np.arange(first, min(first + _WINDOW, len(paired)))
+    return at, {name: values[0, at] for name, values in columns.items()}
+
+
+def places(
+    result: CrossValidationResult, coordinates: Sequence[str] | None, client: Client | None
+) -> pd.DataFrame:
+    """Two columns of coordinates for the targets that have them. Empty if none are known."""
+    if coordinates is not None and (isinstance(coordinates, str) or len(coordinates) != 2):
+        raise ValueError(f"coordinates must be two names, as ('lon', 'lat'), not {coordinates!r}.")
+
+    def compute() -> pd.DataFrame:
+        data = result._setup.problem(client).data
+        usable = {
+            str(name).casefold(): str(name)
+            for name, variable in data.variables.items()
+            if variable.dims == ("target",) and variable.dtype.kind in "iuf"
+        }
+        usual = [own for own in [*_GEOGRAPHIC, ("easting", "northing")] if {*own} <= {*usable}]
+        names = coordinates or [usable[name] for own in usual[:1] for name in own]
+        for name in names:
+            variable = find_variable(data, name)
+            if variable.dims != ("target",) or variable.dtype.kind not in "iuf":
+                raise ValueError(f"The coordinate {name!r} must be one number for each target.")
+        table = pd.DataFrame({name: data[name].values for name in names}, data.get_index("target"))
+        return table[np.isfinite(table).all(axis=1) & bool(names)]
+
+    return result._summary(f"places by {coordinates and tuple(coordinates)}", compute)
+
+
+def is_geographic(table: pd.DataFrame) -> bool:
+    """Whether these `places` are longitudes and latitudes."""
+    return "lat" in table.columns[1].casefold() and bool((table.abs() <= [360, 90]).all(axis=None))

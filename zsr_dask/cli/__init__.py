@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from zsr_dask import __version__
-from zsr_dask.cli import comparing, demo, doctor, modelling, stores
+from zsr_dask.cli import comparing, demo, doctor, modelling, reporting, stores
 from zsr_dask.cli.exits import explain
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -19,6 +19,7 @@ _COMMANDS: list[Any] = [
     stores.info,
     stores.verify,
     modelling.evaluate,
+    reporting.report,
     modelling.fit,
     modelling.predict,
     comparing.compare,

@@ -8,7 +8,7 @@ import typer
 
 from zsr_dask.cli.connect import Scheduler, Workers, connect
 from zsr_dask.cli.experiment import read_contest
-from zsr_dask.cli.modelling import Checkpoints, ExperimentFile, Overwrite, _check_output
+from zsr_dask.cli.modelling import Checkpoints, ExperimentFile, Overwrite, check_output
 from zsr_dask.cli.tables import print_table
 from zsr_dask.models.svr import LOSSES
 from zsr_dask.parameters import check_choice
@@ -40,7 +40,7 @@ def compare(
     for path in output or []:
         if path.parts[:1] == ("s3:",):
             raise ValueError("--output of compare takes a local path, not a URL.")
-        _check_output(str(path), overwrite, (*_TABLES, *_PLOTS))
+        check_output(str(path), overwrite, (*_TABLES, *_PLOTS))
         if path.suffix.lower() in _PLOTS and min(len(given.problems), len(given.models)) < 2:
             raise ValueError(f"The diagram {path} needs at least two models and two outputs in y.")
         path.parent.mkdir(parents=True, exist_ok=True)

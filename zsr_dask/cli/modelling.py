@@ -5,14 +5,16 @@ from typing import Annotated
 
 import fsspec
 import typer
+from distributed import Client
 
 from zsr_dask.cli.connect import Scheduler, Workers, connect
-from zsr_dask.cli.experiment import read_experiment
+from zsr_dask.cli.experiment import Experiment, read_experiment
 from zsr_dask.cli.tables import print_table, print_validation
 from zsr_dask.data.export import write_predictions
 from zsr_dask.data.store import open_store
 from zsr_dask.models.estimator import load_model
 from zsr_dask.selection.grid import describe
+from zsr_dask.selection.result import CrossValidationResult
 from zsr_dask.selection.search import search
 from zsr_dask.selection.validation import cross_validate
 
@@ -24,7 +26,7 @@ Checkpoints = Annotated[
 ]
 
 
-def _check_output(path: str, overwrite: bool, endings: tuple[str, ...] = ("",)) -> None:
+def check_output(path: str, overwrite: bool, endings: tuple[str, ...] = ("",)) -> None:
     """Refuse an output now that would be refused after the long work."""
     if not path.rstrip("/").lower().endswith(endings):
         raise ValueError(f"Cannot tell the format of {path}: end it in {' or '.join(endings)}.")
@@ -33,10 +35,29 @@ def _check_output(path: str, overwrite: bool, endings: tuple[str, ...] = ("",)) 
         raise FileExistsError(f"{path} already exists. Pass --overwrite, or choose another path.")
 
 
+def run_experiment(given: Experiment, client: Client) -> CrossValidationResult:
+    """Cross-validate, and print what was found."""
+    checkpoint = given.checkpoint_of("evaluate")
+    result = cross_validate(
+        given.model,
+        given.problem,
+        given.grid,
+        given.cv,
+        given.inner_cv,
+        client,
+        checkpoint=checkpoint,
+    )
+    print_validation(result)
+    return result
+
+
 def evaluate(
     experiment: ExperimentFile,
     predictions: Annotated[
         str | None, typer.Option(help="Write the out-of-fold predictions to this .csv or .zarr.")
+    ] = None,
+    save: Annotated[
+        str | None, typer.Option(help="Save the result here, for `zsr report` or load_result.")
     ] = None,
     overwrite: Overwrite = False,
     checkpoints: Checkpoints = None,
@@ -46,18 +67,13 @@ def evaluate(
     """Estimate the error at unmonitored sites, by nested cross-validation."""
     given = read_experiment(experiment, checkpoints)
     if predictions:
-        _check_output(predictions, overwrite, (".csv", ".zarr"))
+        check_output(predictions, overwrite, (".csv", ".zarr"))
+    if save:
+        check_output(save, overwrite)
     with connect(scheduler, workers) as client:
-        result = cross_validate(
-            given.model,
-            given.problem,
-            given.grid,
-            given.cv,
-            given.inner_cv,
-            client,
-            checkpoint=given.checkpoint_of("evaluate"),
-        )
-        print_validation(result)
+        result = run_experiment(given, client)
+        if save:
+            result.save(save, client=client)
         if predictions:
             write_predictions(result.predictions, predictions, overwrite=overwrite, client=client)
 
@@ -72,7 +88,7 @@ def fit(
 ) -> None:
     """Choose the grid's best parameters, train on every station, and save the model."""
     given = read_experiment(experiment, checkpoints)
-    _check_output(model, overwrite)
+    check_output(model, overwrite)
     with connect(scheduler, workers) as client:
         if given.grid:
             checkpoint = given.checkpoint_of("fit")
@@ -97,7 +113,7 @@ def predict(
     workers: Workers = None,
 ) -> None:
     """Predict at every site and hour of a store."""
-    _check_output(output, overwrite, (".csv", ".zarr"))
+    check_output(output, overwrite, (".csv", ".zarr"))
     predictions = load_model(model).predict(open_store(store))
     with connect(scheduler, workers) as client:
         write_predictions(predictions, output, overwrite=overwrite, client=client)

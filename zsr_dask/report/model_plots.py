@@ -1,5 +1,6 @@
 """Plots about the model: its rivals, its tuning, and what it relies on."""
 
+from math import isfinite
 from numbers import Real
 from typing import Any
 
@@ -46,7 +47,7 @@ def tuned_parameters(tuning: pd.DataFrame) -> list[str]:
 def _values(column: pd.Series) -> pd.Series:
     """Numbers if all are, and else text. A point that does not set the parameter has NaN."""
     given = column[[not (isinstance(value, float) and np.isnan(value)) for value in column]]
-    numeric = all(isinstance(v, Real) and not isinstance(v, bool) and np.isfinite(v) for v in given)
+    numeric = all(isinstance(v, Real) and not isinstance(v, bool) and isfinite(v) for v in given)
     values = given.astype(float) if numeric else given.map(lambda value: str(plain(value)))
     return values.reindex(column.index)
 
@@ -84,7 +85,9 @@ def plot_tuning(
         ax.plot(chosen["x"], chosen["y"], "o", color=style.ALERT, fillstyle="none", markersize=9)
     if not spaced:
         labels = [f"{level:.3g}" if numeric else style.text(level, 20) for level in levels]
-        slant = {"rotation": 30, "ha": "right"} if sum(map(len, labels)) > 32 else {}
+        slant: dict[str, Any] = (
+            {"rotation": 30, "ha": "right"} if sum(map(len, labels)) > 32 else {}
+        )
         ax.set_xticks(range(len(levels)), labels, **slant)
     elif levels[-1] > 30 * (least := levels[levels > 0].min()) and levels[0] >= 0:
         ax.set_xscale("log") if levels[0] else ax.set_xscale("symlog", linthresh=least)

@@ -44,6 +44,7 @@ def plot_scatter(
     for factor in 0.5, 2:
         ax.plot(span, factor * span, color=style.ALERT, linewidth=0.8, linestyle="--")
     ax.set(xlim=span, ylim=span)
+    ax.grid(False)
     ax.set(xlabel=style.quantity(result, "Observed"), ylabel=style.quantity(result, "Predicted"))
     ax.figure.colorbar(image, ax=ax, label="Readings", format="{x:,.0f}", fraction=0.05, pad=0.03)
     return ax
@@ -87,7 +88,11 @@ def plot_series(
     ax.plot(time, table["observed"], ".-", color=style.OBSERVED, ms=2, lw=0.8, label="Observed")
     ax.plot(time, table["predicted"], color=style.PREDICTED, lw=1.4, label="Predicted")
     if level is not None:
-        band = {"color": style.PREDICTED, "alpha": 0.18, "label": f"{100 * level:g}% interval"}
+        band: dict[str, Any] = {
+            "color": style.PREDICTED,
+            "alpha": 0.18,
+            "label": f"{100 * level:g}% interval",
+        }
         ax.fill_between(time, table["lower"], table["upper"], linewidth=0, **band)
     if dated:
         from matplotlib.dates import AutoDateLocator, ConciseDateFormatter

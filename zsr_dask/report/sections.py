@@ -20,7 +20,7 @@ from zsr_dask.selection.search_result import SearchResult
 
 
 def averages(result: CrossValidationResult, options: Options) -> dict[str, pd.DataFrame]:
-    """The scores of the readings and of their means, by title. One pair of passes gives them all."""
+    """The scores of the readings and of their means, by title, from one pair of passes."""
     time, wanted = pd.Index(result._setup.record.time), {"Readings": ""}
     if time.dtype.kind == "M":
         step = time.sort_values().diff().median()
@@ -78,7 +78,7 @@ def intervals(result: CrossValidationResult, options: Options) -> Section:
     client, level, plots = options.client, None, []
     try:
         table, level = summaries.coverage(result, options.level, client), options.level
-    except (AttributeError, ValueError) as error:
+    except ValueError as error:
         words = f"There are no prediction intervals. {error}"
     else:
         covered, share = table["covered"], table["n"] / table["n"].sum()

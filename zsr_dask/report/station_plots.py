@@ -1,6 +1,7 @@
 """Plots with a mark for each station."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -49,7 +50,7 @@ def plot_error_map(
         aspect = 1 / np.cos(np.radians(np.clip(y.mean(), -80, 80)))
         x = min(x, x % 360, (x + 180) % 360 - 180, key=lambda own: round(np.ptp(own), 6))
     limit = values.abs().max() or 1
-    colours = {"cmap": "YlOrRd_r" if score in _HIGH_IS_GOOD else "YlOrRd"}
+    colours: dict[str, Any] = {"cmap": "YlOrRd_r" if score in _HIGH_IS_GOOD else "YlOrRd"}
     if score in _SIGNED:
         colours = {"cmap": "RdBu_r", "vmin": -limit, "vmax": limit}
     size = float(np.clip(6000 / len(x), 8, 90))
@@ -71,13 +72,11 @@ def _name_points(ax: Axes, x: pd.Series, y: pd.Series, size: float) -> None:
     """Name the points in order, or the first few of many, wherever a name hides nothing."""
     from matplotlib.transforms import Bbox
 
-    figure = ax.figure
-    while figure is not figure.figure:
-        figure = figure.figure
-    figure.draw_without_rendering()  # type: ignore[union-attr]
+    figure = ax.figure.figure
+    figure.draw_without_rendering()
     few, radius = len(x) <= style.MOST_NAMES, np.sqrt(size) / 2
     reach = radius * figure.dpi / 72
-    centres = ax.transData.transform(np.column_stack([x, y])) if few else []
+    centres: Any = ax.transData.transform(np.column_stack([x, y])) if few else []
     taken = [Bbox([centre - reach, centre + reach]) for centre in centres]
     sides = [(1, 0, "left", "center"), (-1, 0, "right", "center")]
     sides += [(0, 1, "center", "bottom"), (0, -1, "center", "top")]
@@ -109,7 +108,8 @@ def plot_station_means(
     table, ax = summaries.stations(result, client), style.axes(ax)
     table = table.sort_values("MB", key=abs, ascending=False, kind="stable")
     size, means = float(np.clip(3000 / len(table), 6, 40)), table[["observed", "predicted"]]
-    points = ax.scatter(*means.T.to_numpy(), size, style.PREDICTED, alpha=0.8, linewidths=0)
+    x, y = means["observed"], means["predicted"]
+    points = ax.scatter(x, y, size, style.PREDICTED, alpha=0.8, linewidths=0)
     points.set_rasterized(len(table) > 2000)
     low, high = means.min(axis=None), means.max(axis=None)
     margin = 0.1 * (high - low) or 1
@@ -118,7 +118,7 @@ def plot_station_means(
     ax.set(xlim=span, ylim=span)
     ax.set_xlabel(style.quantity(result, "Mean observed"))
     ax.set_ylabel(style.quantity(result, "Mean predicted"))
-    _name_points(ax, means["observed"], means["predicted"], size)
+    _name_points(ax, x, y, size)
     return ax
 
 

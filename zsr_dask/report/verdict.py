@@ -28,7 +28,7 @@ _BEATS, _UNCLEAR, _LOSES = "beats", "is not clearly different from", "loses to"
 
 
 def judge(model: pd.Series, baseline: pd.Series) -> tuple[str, str]:
-    """A verb and its evidence. A win or a loss must hold on average and in most folds.
+    """A verb and its evidence. A win or loss must hold on average, and in over 2/3 of the folds.
 
     >>> judge(pd.Series([60, 70, 80]), pd.Series([100, 100, 100]))
     ('beats', '30% lower, and lower in 3 of 3 folds')
@@ -39,7 +39,7 @@ def judge(model: pd.Series, baseline: pd.Series) -> tuple[str, str]:
     if abs(change) < _TIE:
         return _UNCLEAR, f"the same to within {_TIE:.0%}"
     word, folds = ("lower", model < baseline) if change < 0 else ("higher", model > baseline)
-    verb = _UNCLEAR if folds.mean() <= 0.5 else _BEATS if change < 0 else _LOSES
+    verb = _UNCLEAR if 3 * folds.sum() <= 2 * len(folds) else _BEATS if change < 0 else _LOSES
     size = f"{abs(change):.0%} {word}" if change < 2 else f"{number(change + 1)} times as high"
     return verb, f"{size}, and {word} in {folds.sum()} of {len(folds)} folds"
 
@@ -74,14 +74,14 @@ def verdict(result: CrossValidationResult, options: Options) -> Section:
         figures=[
             (f"{number(result.relative_mse)}%", "relative MSE; 100% is no skill"),
             (number(every["RMSE"]), f"RMSE{units and ', '}{units}"),
-            (number(round(every["r"], 2)), "correlation"),
+            (f"{every['r']:.2f}".replace("nan", "–"), "correlation"),
             (f"{number(round(100 * every['FAC2'], 0))}%", "within a factor of two"),
         ],
         plots=[
             Plot(
                 "Against the baselines",
                 " ".join(
-                    ["All are on the same folds, shown as dots.", *map(_MEANINGS.get, rivals)]
+                    ["All are on the same folds, shown as dots.", *(_MEANINGS[n] for n in rivals)]
                 ),
                 partial(plot_baselines, result, client=client),
             ),

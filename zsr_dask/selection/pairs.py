@@ -18,8 +18,8 @@ from zsr_dask.errors import listing
 def pair(observed: xr.DataArray, predicted: xr.DataArray) -> xr.Dataset:
     """The two over the targets and times that they share, matched by label."""
     parts = [_on_grid("observed", observed), _on_grid("predicted", predicted)]
-    units = [array.attrs.get("units") for array in (observed, predicted)]
-    check_units("predicted", *(unit and str(unit) for unit in units), "observed")
+    expected, found = (str(array.attrs.get("units", "")) for array in (observed, predicted))
+    check_units("predicted", expected, found, "observed")
     if len({part["time"].dtype.kind == "M" for part in parts}) > 1:
         raise ValueError("One of observed and predicted has dates, and the other a plain index.")
     pairs = xr.merge(parts, join="inner", combine_attrs="drop_conflicts")

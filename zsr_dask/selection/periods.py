@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import compress
 from numbers import Real
 
 import numpy as np
@@ -92,7 +93,7 @@ def _tested_shares(folds: Sequence[Fold], n_targets: int, codes: np.ndarray) -> 
     shares = []
     for own in patterns:
         tested = np.zeros(len(codes))
-        for number in np.flatnonzero(own):
-            tested[folds[number].test_times] = 1
+        for fold in compress(folds, own):
+            tested[fold.test_times] = 1
         shares.append(np.bincount(codes, tested) / np.bincount(codes))
     return np.array(shares)[pattern.ravel()]

@@ -80,6 +80,9 @@ class CrossValidationResult(Result):
         (table,) = self._agreement([period], min_coverage, client)
         return public_scores(table, period, min_coverage)
 
+    def intervals(self, level: float = LEVEL, *, client: Client | None = None) -> xr.Dataset:
+        raise ValueError("These models are not calibrated.")
+
     def _agreement(
         self, wanted: list[str | None], min_coverage: float, client: Client | None
     ) -> list[pd.DataFrame]:

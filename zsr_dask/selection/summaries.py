@@ -60,7 +60,7 @@ def profiles(result: CrossValidationResult, target: Any, client: Client | None) 
         local = local_time(pd.Index(record.time), record.timezone)
         steps = np.array([local.hour, local.day_of_week, local.month - 1], np.int8)
         pairs = _only(result._pairs(client), target)
-        count, *sums = sum(scan(pairs, partial(_cycle_sums, steps), client))
+        count, *sums = np.sum(scan(pairs, partial(_cycle_sums, steps), client), axis=0)
         index = [(cycle, step) for cycle, size in CYCLES.items() for step in range(size)]
         means = np.transpose(sums / np.where(count > 0, count, np.nan))
         return pd.DataFrame(means, pd.MultiIndex.from_tuples(index), ["observed", "predicted"])

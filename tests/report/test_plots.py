@@ -1,0 +1,100 @@
+import numpy as np
+import pandas as pd
+import pytest
+from matplotlib import pyplot
+from matplotlib.figure import Figure
+from sklearn.linear_model import LinearRegression
+
+import zsr_dask as zsr
+from tests.networks import no2_problem
+from zsr_dask.selection.baselines import baselines
+
+CV = zsr.ZeroShotKFold(seed=4)
+
+
+@pytest.fixture(scope="module")
+def data(small_network):
+    """Astride the 180th meridian, with one station that has no position."""
+    data = small_network.isel(target=slice(6))
+    lon = [179.8, 179.9, -179.9, -179.8, 179.7, np.nan]
+    return data.assign(lon=("target", lon))
+
+
+@pytest.fixture(scope="module")
+def result(data):
+    grid = {"C": [1e-5, 1e-3, 1], "side_scale": [0, 1]}
+    return zsr.cross_validate(zsr.DSIL(loss="squared"), no2_problem(data), grid, CV)
+
+
+@pytest.fixture(scope="module")
+def rows(data, result):
+    """The paired rows, in local time."""
+    rows = data[["NO2"]].assign(predicted=result.predictions).to_dataframe().dropna().reset_index()
+    local = rows.time.dt.tz_localize("UTC").dt.tz_convert("Europe/Madrid").dt.tz_localize(None)
+    return rows.assign(time=local)
+
+
+@pytest.fixture
+def ax():
+    return Figure().subplots()
+
+
+def test_baselines_are_on_the_same_folds(data, result):
+    blind = zsr.SklearnRegressor(LinearRegression(), use_side=False)
+    expected = zsr.cross_validate(blind, no2_problem(data), cv=CV).folds.relative_mse
+    np.testing.assert_allclose(baselines(result, None)["No site description"], expected, rtol=0.01)
+    ax = zsr.plot_baselines(result)
+    assert ax.figure.number in pyplot.get_fignums()
+    pyplot.close(ax.figure)
+    assert {result.relative_mse, 100} < {bar.get_width() for bar in ax.patches}
+
+
+def test_the_map_has_each_placed_stations_score(result, ax):
+    (points,) = zsr.plot_error_map(result, "MB", ax=ax).collections
+    np.testing.assert_allclose(np.sort(points.get_array()), np.sort(result.scores().MB[:5]))
+    assert np.ptp(points.get_offsets()[:, 0]) == pytest.approx(0.5)
+
+
+def test_station_means(result, rows, ax):
+    drawn = zsr.plot_station_means(result, ax=ax).collections[0].get_offsets()
+    expected = rows.groupby("target")[["NO2", "predicted"]].mean()
+    np.testing.assert_allclose(sorted(drawn.tolist()), sorted(expected.to_numpy().tolist()))
+
+
+def test_the_scatter_counts_the_pairs(result, rows, ax):
+    (image,) = zsr.plot_scatter(result, ax=ax).images
+    low, high = np.array(image.get_extent()[:2]) + np.array([-1e-9, 1e-9])
+    counts = image.get_array().filled(0)
+    expected = np.histogram2d(rows.predicted, rows.NO2, len(counts), [(low, high)] * 2)[0]
+    np.testing.assert_array_equal(counts, expected)
+    assert counts.sum() > 0.99 * len(rows)
+
+
+@pytest.mark.parametrize(("by", "target"), [("hour", None), ("month", "synthetic-002")])
+def test_profiles_are_in_local_time(result, rows, ax, by, target):
+    own = rows[rows.target == target] if target else rows
+    expected = own.groupby(getattr(own.time.dt, by))[["NO2", "predicted"]].mean()
+    drawn = [line.get_ydata() for line in zsr.plot_profile(result, by, target, ax=ax).lines]
+    np.testing.assert_allclose(pd.DataFrame(drawn).T.dropna(), expected)
+
+
+def test_a_series_starts_at_a_local_time(result, rows, ax):
+    own = rows[rows.target == "synthetic-001"][30:]
+    zsr.plot_series(result, "synthetic-001", own.time.iloc[0], level=None, ax=ax)
+    drawn = pd.Series(ax.lines[1].get_ydata(), ax.lines[1].get_xdata()).dropna()
+    assert drawn.index.tolist() == own.time[: len(drawn)].tolist()
+    np.testing.assert_allclose(drawn, own.predicted[: len(drawn)])
+    with pytest.raises(ValueError, match="No fold tests"):
+        zsr.plot_series(result, "synthetic-001", "2030", level=None, ax=ax)
+    with pytest.raises(ValueError, match="There is no target 'Atlantis'"):
+        zsr.plot_series(result, "Atlantis", level=None, ax=ax)
+
+
+def test_tuning_curves_ring_each_folds_choice(result, ax):
+    lines = zsr.plot_tuning(result, "C", ax=ax).lines
+    labels = [float(label.get_text()) for label in ax.get_xticklabels()]
+    assert [labels[int(ring.get_xdata()[0])] for ring in lines[1::2]] == result.folds.C.tolist()
+    best = result.tuning.query("fold == 0").sort_values("mse").groupby("C").relative_mse.first()
+    np.testing.assert_allclose(lines[0].get_ydata(), best)
+    with pytest.raises(ValueError, match="no tuned parameter 'epsilon'"):
+        zsr.plot_tuning(result, "epsilon")

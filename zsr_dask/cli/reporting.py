@@ -1,0 +1,48 @@
+"""The command that writes a report."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from zsr_dask.cli.connect import Scheduler, Workers, connect
+from zsr_dask.cli.experiment import read_experiment
+from zsr_dask.cli.modelling import Checkpoints, Overwrite, check_output, run_experiment
+from zsr_dask.data.store import open_store
+from zsr_dask.parameters import check_level
+from zsr_dask.selection.presenting import LEVEL
+from zsr_dask.selection.reloading import load_result
+
+
+def report(
+    source: Annotated[
+        str, typer.Argument(help="An experiment's .toml file, or what `zsr evaluate --save` wrote.")
+    ],
+    output: Annotated[str, typer.Argument(help="The .html file to write.")] = "report.html",
+    store: Annotated[
+        str | None, typer.Option(help="A saved result's store, if it is no longer where it was.")
+    ] = None,
+    level: Annotated[float, typer.Option(help="The level of the prediction intervals.")] = LEVEL,
+    coordinates: Annotated[
+        tuple[str, str] | None, typer.Option(help="The map's two variables, if not lon and lat.")
+    ] = None,
+    overwrite: Overwrite = False,
+    checkpoints: Checkpoints = None,
+    scheduler: Scheduler = None,
+    workers: Workers = None,
+) -> None:
+    """Write a page of scores and plots, from a saved result or by running an experiment."""
+    check_level(level)
+    check_output(output, overwrite, (".html", ".htm"))
+    given = None
+    if not source.lower().endswith(".toml"):
+        result = load_result(source, open_store(store) if store else None)
+    elif store:
+        raise ValueError(f"--store is for a saved result. {source} names its own store.")
+    else:
+        given = read_experiment(Path(source), checkpoints)
+    with connect(scheduler, workers) as client:
+        if given:
+            result = run_experiment(given, client)
+        result.report(output, level=level, coordinates=coordinates, client=client)
+    typer.echo(f"Wrote {output}.")

@@ -22,6 +22,12 @@ def test_the_modelling_page_runs(tmp_path, monkeypatch):
     assert read_experiment(Path("no2.toml")).model.loss == "squared"
 
 
+def test_the_report_page_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec("\n".join(blocks("docs/report.md", "python")), {})
+    assert "the model beats a constant" in Path("report.html").read_text("utf-8")
+
+
 def test_links_between_pages_lead_somewhere():
     for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
         for link in re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text("utf-8")):

@@ -1,16 +1,34 @@
 import os
 from pathlib import Path
 
+import dask
 import pytest
-from distributed import Client, LocalCluster
 from hypothesis import HealthCheck, settings
 
 import zsr_dask as zsr
+from tests.clusters import QUIET, local_client
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+os.environ.update(QUIET)
+dask.config.refresh()
+
+# A long file that starts last keeps one core busy while the other has nothing left to do.
+LONGEST = ["test_end_to_end.py", "test_image.py", "test_rivals.py", "test_safety.py"]
+LONGEST += ["test_beijing.py", "test_faults.py", "test_package.py"]
+
+
+def pytest_configure(config):
+    # Otherwise xdist starts with the files that have the most tests.
+    config.option.loadscopereorder = False
+
+
+def pytest_collection_modifyitems(items):
+    ranks = {name: rank for rank, name in enumerate(LONGEST)}
+    items.sort(key=lambda item: ranks.get(item.path.name, len(ranks)))
 
 
 @pytest.fixture(scope="session")
@@ -25,16 +43,7 @@ def real_data():
 @pytest.fixture(scope="session")
 def client():
     """Two worker processes. Not the default client, so `client=None` still means no cluster."""
-    with (
-        LocalCluster(
-            n_workers=2,
-            threads_per_worker=1,
-            memory_limit="2GB",
-            host="127.0.0.1",
-            dashboard_address="127.0.0.1:0",
-        ) as cluster,
-        Client(cluster, set_as_default=False) as client,
-    ):
+    with local_client(n_workers=2, memory_limit="2GB") as client:
         yield client
 
 

@@ -2,15 +2,15 @@
 
 import json
 import os
-import shutil
 import socket
-import subprocess
-import time
-from contextlib import ExitStack
 from dataclasses import dataclass
+from importlib.util import find_spec
 from uuid import uuid4
 
+import fsspec
 import pytest
+
+from tests.deploy.programs import Process, absent, free_ports, program
 
 BUCKET, KEY, SECRET = "zsr-tests", "test-key", "test-secret-not-for-logs"
 
@@ -24,36 +24,20 @@ class S3:
         return f"s3://{BUCKET}/{uuid4().hex}/{name}".rstrip("/")
 
 
-def _free_ports(count):
-    with ExitStack() as stack:
-        sockets = [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
-        ]
-        return [listener.getsockname()[1] for listener in sockets]
-
-
-def _wait_until_writable(s3fs, server, port, log):
-    files = s3fs.S3FileSystem(skip_instance_cache=True)
-    deadline = time.monotonic() + 90
-    while server.poll() is None and time.monotonic() < deadline:
-        try:
-            socket.create_connection(("127.0.0.1", port), timeout=1).close()
-            files.makedirs(BUCKET, exist_ok=True)
-            files.pipe(f"{BUCKET}/ready", b"." * 4096)
-        except OSError:
-            time.sleep(0.2)
-        else:
-            return
-    pytest.fail(f"The S3 server did not start:\n{log.read_text()[-2000:]}")
+def _writable(port):
+    # Asked first, because s3fs would spend seconds on retries.
+    socket.create_connection(("127.0.0.1", port), timeout=1).close()
+    files = fsspec.filesystem("s3", skip_instance_cache=True)
+    files.makedirs(BUCKET, exist_ok=True)
+    files.pipe(f"{BUCKET}/ready", b"." * 4096)
+    return True
 
 
 @pytest.fixture(scope="session")
 def s3(tmp_path_factory):
     """The server. From then on the AWS_* variables of this process point at it."""
-    weed = shutil.which("weed")
-    if weed is None:
-        pytest.skip("no S3 server: put SeaweedFS's `weed` on PATH")
-    s3fs = pytest.importorskip("s3fs")
+    weed = program("weed")
+    find_spec("s3fs") or absent("the s3 extra is not installed")
     folder = tmp_path_factory.mktemp("s3")
     identity = {
         "name": "tests",
@@ -66,7 +50,7 @@ def s3(tmp_path_factory):
         for part in ["master", "volume", "filer", "s3"]
         for kind in ["", ".grpc"]
     ]
-    ports = dict(zip(names, _free_ports(len(names)), strict=True))
+    ports = dict(zip(names, free_ports(len(names)), strict=True))
     command = [weed, "server", "-s3", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", f"-dir={folder}"]
     command += [f"-{name}={port}" for name, port in ports.items()]
     command += ["-s3.config=s3.json", "-s3.port.iceberg=0", "-master.telemetry=false"]
@@ -80,19 +64,14 @@ def s3(tmp_path_factory):
         "AWS_DEFAULT_REGION": "us-east-1",
         "AWS_EC2_METADATA_DISABLED": "true",
     }
-    log = folder / "log"
-    with pytest.MonkeyPatch.context() as patch, log.open("w") as output:
+    with pytest.MonkeyPatch.context() as patch:
         for name in [name for name in os.environ if name.startswith("AWS_")]:
             patch.delenv(name)
-        server = subprocess.Popen(command, cwd=folder, stdout=output, stderr=output)
-        try:
+        with Process(command, folder / "log", cwd=folder) as server:
             for name, value in env.items():
                 patch.setenv(name, value)
-            _wait_until_writable(s3fs, server, ports["s3.port"], log)
+            server.until(lambda: _writable(ports["s3.port"]))
             yield S3(env)
-        finally:
-            server.kill()
-            server.wait()
 
 
 @pytest.fixture(scope="session")

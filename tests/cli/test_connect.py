@@ -9,14 +9,11 @@ import sys
 import dask
 import psutil
 import pytest
-from distributed import KilledWorker, LocalCluster
+from distributed import KilledWorker
 
-from zsr_dask.cli.connect import connect
+from tests.clusters import local_client
+from zsr_dask.cli.connect import _await_workers, connect
 from zsr_dask.cli.exits import explain
-
-
-def _cluster(**options):
-    return LocalCluster(host="127.0.0.1", dashboard_address="127.0.0.1:0", **options)
 
 
 def _outcome(scheduler, workers=None, seconds=1):
@@ -61,11 +58,17 @@ def test_tls_without_a_certificate_says_where_to_name_one(client, tmp_path):
         assert "cannot be used" in _outcome(address)[1]
 
 
-def test_too_few_workers_are_a_warning_and_none_an_error(client, caplog):
-    with dask.config.set({"zsr.connect-timeout": 5}), connect(client.scheduler.address, 3):
+def test_too_few_workers_are_a_warning_and_none_an_error(client, caplog, monkeypatch):
+    def impatiently(client, count, seconds):
+        # One setting limits connecting, which a busy machine slows, and this wait, which is futile.
+        assert seconds == 60
+        _await_workers(client, count, 0.2)
+
+    monkeypatch.setattr("zsr_dask.cli.connect._await_workers", impatiently)
+    with dask.config.set({"zsr.connect-timeout": 60}), connect(client.scheduler.address, 3):
         assert "Only 2 of 3 workers" in caplog.text
-    with _cluster(n_workers=0) as empty:
-        code, message = _outcome(empty.scheduler_address, 1, seconds=5)
+    with local_client(n_workers=0) as empty:
+        code, message = _outcome(empty.scheduler.address, 1, seconds=60)
     assert code == 3
     assert "No worker joined" in message
 
@@ -73,8 +76,8 @@ def test_too_few_workers_are_a_warning_and_none_an_error(client, caplog):
 def test_a_task_that_kills_its_workers_points_to_memory():
     with (
         dask.config.set({"distributed.scheduler.allowed-failures": 0}),
-        _cluster(n_workers=1) as cluster,
-        connect(cluster.scheduler_address, None) as client,
+        local_client(n_workers=1) as own,
+        connect(own.scheduler.address, None) as client,
         pytest.raises(KilledWorker) as caught,
     ):
         client.submit(os._exit, 1).result()

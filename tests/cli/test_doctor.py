@@ -2,10 +2,10 @@ import os
 import re
 
 import pytest
-from distributed import Client, LocalCluster
 from typer.testing import CliRunner
 
 import zsr_dask as zsr
+from tests.clusters import local_client
 from zsr_dask.cli import app
 
 pytest_plugins = ["tests.s3_server"]
@@ -30,10 +30,6 @@ def doctor(client, *words):
     return run.exit_code, {name: f"{verdict} {found}" for verdict, name, found in lines}
 
 
-def _cluster(**options):
-    return LocalCluster(host="127.0.0.1", dashboard_address="127.0.0.1:0", **options)
-
-
 def test_a_healthy_cluster_passes_and_nothing_is_left(client, experiment, tmp_path):
     path = experiment('checkpoint = "work"')
     code, found = doctor(client, path, "--output", tmp_path / "not" / "yet")
@@ -44,7 +40,7 @@ def test_a_healthy_cluster_passes_and_nothing_is_left(client, experiment, tmp_pa
 
 
 def test_no_workers():
-    with _cluster(n_workers=0) as cluster, Client(cluster, set_as_default=False) as client:
+    with local_client(n_workers=0) as client:
         code, found = doctor(client)
     assert code == 1
     assert re.match("FAIL .* has no workers", found["cluster"])
@@ -64,10 +60,7 @@ def test_a_solver_that_does_not_fit(client, experiment):
 
 
 def test_workers_too_small_to_read(experiment):
-    with (
-        _cluster(n_workers=1, threads_per_worker=1, memory_limit="500MiB") as cluster,
-        Client(cluster, set_as_default=False) as client,
-    ):
+    with local_client(n_workers=1, memory_limit="500MiB") as client:
         code, found = doctor(client, experiment())
     assert code == 1
     assert re.match(r"FAIL A worker needs about .* has 500\.00 MiB", found["memory"])
@@ -86,10 +79,7 @@ def test_an_output_in_a_missing_bucket(s3_client):
 
 def test_the_one_worker_with_wrong_credentials_is_named(s3, experiment, small_network):
     zsr.write_store(small_network, store := s3.url("store"))
-    with (
-        _cluster(n_workers=2, threads_per_worker=1) as cluster,
-        Client(cluster, set_as_default=False) as client,
-    ):
+    with local_client(n_workers=2, env=s3.env) as client:
         bad, good = client.nthreads()
         client.run(lambda: os.environ.update(AWS_SECRET_ACCESS_KEY="mistyped"), workers=[bad])
         code, found = doctor(client, experiment(store=store), "--output", s3.url())

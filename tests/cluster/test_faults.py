@@ -1,15 +1,12 @@
 import signal
-import subprocess
-import sys
 import time
-from pathlib import Path
 
 import dask
 import pandas as pd
 import pytest
-from distributed import Client, LocalCluster
 
 import zsr_dask as zsr
+from tests.clusters import local_client, start_worker
 from tests.networks import no2_problem
 
 GRID = {"C": [1e-3, 1e-2, 1e-1, 1]}
@@ -31,31 +28,20 @@ class Fleet:
         self.client, self.processes = client, []
 
     def grow_to(self, count):
-        command = [
-            sys.executable,
-            "-m",
-            "distributed.cli.dask_worker",
-            self.client.scheduler.address,
-        ]
-        command += ["--no-nanny", "--nthreads=1", "--host=127.0.0.1", "--no-dashboard"]
-        command += ["--dashboard-address=127.0.0.1:0"]
         while len(self.processes) < count:
-            self.processes.append(subprocess.Popen(command, cwd=Path(__file__).parents[2]))
+            self.processes.append(start_worker(self.client.scheduler.address))
         wait_until(lambda: len(self.client.nthreads()) == count)
 
     def shrink_to(self, count):
         while len(self.processes) > count:
             self.processes[0].kill()
-            self.processes.pop(0).wait()
+            self.processes.pop(0).join()
         wait_until(lambda: len(self.client.nthreads()) == count)
 
 
 @pytest.fixture(scope="module")
 def fleet():
-    with (
-        LocalCluster(n_workers=0, host="127.0.0.1", dashboard_address="127.0.0.1:0") as cluster,
-        Client(cluster, set_as_default=False) as client,
-    ):
+    with local_client(n_workers=0) as client:
         yield (fleet := Fleet(client))
         fleet.shrink_to(0)
 

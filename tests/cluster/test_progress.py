@@ -8,6 +8,7 @@ from pathlib import Path
 import nbformat
 import pytest
 from nbclient import NotebookClient
+from traitlets.config import Config
 
 from zsr_dask.cluster.progress import progress_bar
 
@@ -33,9 +34,13 @@ def test_a_terminal_gets_a_bar():
     assert all(text in shown.decode() for text in ["Tuning", "━━━", "6/6"])
 
 
-def test_a_notebook_gets_a_bar():
+def test_a_notebook_gets_a_bar(tmp_path_factory):
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(SEARCH)])
-    NotebookClient(notebook, timeout=120, resources={"metadata": {"path": ROOT}}).execute()
+    # Jupyter picks its TCP ports well before it binds them, and another test may take one.
+    sockets = {"transport": "ipc", "ip": str(tmp_path_factory.mktemp("k") / "s")}
+    config = Config(KernelManager=sockets if sys.platform == "linux" else {})
+    resources = {"metadata": {"path": ROOT}}
+    NotebookClient(notebook, timeout=120, resources=resources, config=config).execute()
     shown = [output.get("data", {}).get("text/html") for output in notebook.cells[0].outputs]
     assert 'Tuning <progress value="6" max="6"></progress> 6/6' in shown
 

@@ -4,6 +4,7 @@ import os
 import shlex
 import sys
 
+from tests.clusters import QUIET
 from tests.deploy.programs import ROOT
 
 # The image's programs, as this checkout has them.
@@ -31,4 +32,4 @@ def container_env(home):
     """What a container starts with. Nothing of the user's Dask or AWS settings gets in."""
     machine = {k: v for k, v in os.environ.items() if k.startswith(("OPENBLAS_", "LD_"))}
     local = {"PATH": os.environ["PATH"], "PYTHONPATH": str(ROOT), "HOME": home, "TMPDIR": home}
-    return machine | image_env() | {name: str(value) for name, value in local.items()}
+    return machine | QUIET | image_env() | {name: str(value) for name, value in local.items()}

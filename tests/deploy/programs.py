@@ -1,4 +1,4 @@
-"""Finding, starting and waiting for the programs that the deployment tests run."""
+"""Finding, starting and waiting for the programs that the S3 and deployment tests run."""
 
 import os
 import shutil
@@ -15,7 +15,9 @@ ROOT = Path(__file__).parents[2]
 # Only a hang reaches this, however busy the machine is.
 PATIENCE = 300
 # Below the ports that the system hands out, so that none is taken before its server starts.
-_PORTS = count(20_000 + 500 * (os.getpid() % 24))
+# The xdist workers of one run have a parent in common, and each takes a range of its own.
+_WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+_PORTS = count(20_000 + 500 * ((os.getppid() + _WORKER) % 24))
 
 
 def absent(what):

@@ -72,6 +72,8 @@ def test_an_append_killed_at_any_moment_loses_nothing(location, tmp_path, load):
             found = load(location).NO2
             interrupted += found.equals(days(day))
             assert found.equals(days(day)) or found.equals(days(day + 1))
+            if not interrupted:  # The machine was busier when the append was timed.
+                seconds /= 2
             ingest(tmp_path / f"{day}.csv", location, append=True)
     assert interrupted
     xr.testing.assert_equal(load(location).NO2, whole)

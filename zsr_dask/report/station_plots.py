@@ -53,9 +53,15 @@ def plot_error_map(
     colours: dict[str, Any] = {"cmap": "YlOrRd_r" if score in _HIGH_IS_GOOD else "YlOrRd"}
     if score in _SIGNED:
         colours = {"cmap": "RdBu_r", "vmin": -limit, "vmax": limit}
-    size = float(np.clip(6000 / len(x), 8, 90))
+    size = float(np.clip(16000 / len(x), 6, 90))
     points = ax.scatter(
-        x, y, size, values[order], edgecolors=style.OBSERVED, linewidths=size / 150, **colours
+        x,
+        y,
+        size,
+        values[order],
+        edgecolors=style.OBSERVED,
+        linewidths=0.6 if size > 40 else 0.15,
+        **colours,
     )
     points.set_rasterized(len(x) > 2000)
     ax.margins(0.12)

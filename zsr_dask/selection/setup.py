@@ -3,6 +3,7 @@
 import platform
 import re
 import sys
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -148,9 +149,16 @@ def without_secrets(text: str) -> str:
 
 def _written(value: Any) -> str:
     """A repr that is neither cut short nor rounded."""
-    with np.printoptions(floatmode="unique", threshold=10**6):
-        text = value.__repr__(10**6) if isinstance(value, BaseEstimator) else repr(value)
+    text = value.__repr__(10**6) if isinstance(value, BaseEstimator) else repr(_listed(value))
     return without_secrets(re.sub(r"\n\s*", " ", text))
+
+
+def _listed(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {name: _listed(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_listed, value))
+    return value.tolist() if isinstance(value, np.ndarray | np.generic | pd.Series) else value
 
 
 def _versions(model: Any) -> dict[str, str]:

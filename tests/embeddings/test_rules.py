@@ -1,0 +1,69 @@
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from sklearn.metrics.pairwise import rbf_kernel
+
+from zsr_dask.embeddings import Embedding, JointEmbedding, bayes_rule, chain_rule, sum_rule
+
+
+@settings(max_examples=15)
+@given(st.integers(0, 1000), st.sampled_from([None, 10]), st.booleans())
+def test_the_delta_kernel_gives_the_elementary_rules(seed, n_components, weighted):
+    rng = np.random.default_rng(seed)
+    counts, prior = rng.integers(1, 15, (4, 3)), rng.dirichlet(np.ones(3))
+    cells = np.indices(counts.shape).reshape(2, -1)
+    x, y = cells if weighted else cells.repeat(counts.ravel(), axis=1)
+    weights = counts.ravel() / counts.sum() if weighted else None
+    joint = JointEmbedding(Embedding(x, kernel="delta"), Embedding(y, kernel="delta"), weights)
+    arguments = joint, Embedding([0, 1, 2], prior, "delta")
+    options = {"regularization": 1e-8, "n_components": n_components}
+
+    table = counts / counts.sum(axis=0) * prior
+    assert np.allclose(sum_rule(*arguments, **options)(range(4)), table.sum(axis=1), 0, 1e-6)
+    assert np.allclose(chain_rule(*arguments, **options)(*cells), table.ravel(), 0, 1e-6)
+    posterior = bayes_rule(*arguments, 2, **options)(range(3))
+    assert np.allclose(posterior, table[2] / table[2].sum(), 0, 1e-6)
+
+
+def test_the_weights_are_those_of_the_gram_matrices():
+    rng = np.random.default_rng(0)
+    x, y, points = rng.normal(size=(60, 2)), rng.normal(size=(60, 3)), rng.normal(size=(7, 3))
+    a, observed = rng.normal(size=7), rng.normal(size=(1, 2))
+    joint = JointEmbedding(Embedding(x, bandwidth=0.5**0.5), Embedding(y, bandwidth=0.5**0.5))
+    prior = Embedding(points, a)
+    operator = np.linalg.solve(rbf_kernel(y, y, 1) + 0.1 * np.eye(60), rbf_kernel(y, points, 1))
+    assert np.allclose(sum_rule(joint, prior).weights, operator @ a)
+    assert np.allclose(chain_rule(joint, prior).weights, (operator * a).ravel())
+    D = np.diag(operator @ a)
+    DK = D @ rbf_kernel(x, x, 1)
+    expected = DK @ np.linalg.solve(DK @ DK + 0.01 * np.eye(60), D @ rbf_kernel(x, observed, 1))
+    posterior = bayes_rule(joint, prior, observed, bayes_regularization=0.01)
+    assert np.allclose(posterior.weights, expected[:, 0])
+
+
+@pytest.mark.parametrize("observed", [-0.5, 1.0, 2.0])
+def test_bayes_rule_nears_the_conjugate_posterior(observed):
+    rng = np.random.default_rng(0)
+    y = rng.normal(0, 2, 20_000)
+    joint = JointEmbedding(Embedding(y + rng.normal(size=len(y))), Embedding(y))
+    posterior = bayes_rule(joint, Embedding(rng.normal(1, 1, 5000)), observed, n_components=30)
+    mean = posterior.expect()[0]
+    assert mean == pytest.approx((1 + observed) / 2, abs=0.06)
+    assert posterior.expect(lambda y: (y - mean) ** 2)[0] == pytest.approx(0.5, abs=0.06)
+
+
+def test_bad_input_is_refused():
+    long, short = Embedding(np.arange(6000), bandwidth=1), Embedding([0, 1])
+    joint = JointEmbedding(short, short)
+    for call, message in [
+        (lambda: sum_rule(JointEmbedding(long, long), short), "low-rank"),
+        (lambda: chain_rule(JointEmbedding(long, long), long, n_components=5), "fewer points"),
+        (lambda: sum_rule(joint, Embedding([[0, 1]])), "columns"),
+        (lambda: sum_rule(joint, short, regularization=-1), "regularization"),
+        (lambda: bayes_rule(joint, short, [0, 1]), "columns"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            call()
+    with pytest.raises(TypeError, match="JointEmbedding"):
+        sum_rule(short, joint)

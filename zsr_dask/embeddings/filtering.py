@@ -1,0 +1,176 @@
+"""The hidden Markov filter of Fukumizu, Song and Gretton (2013)."""
+
+from collections.abc import Callable, Iterator
+from typing import Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+from sklearn.base import BaseEstimator
+from sklearn.preprocessing import StandardScaler
+from sklearn.utils.validation import check_is_fitted
+
+from zsr_dask.embeddings.atoms import function_values
+from zsr_dask.embeddings.gaps import with_gaps
+from zsr_dask.embeddings.rules import conditioning, posterior_weights, second_regularization, span
+from zsr_dask.embeddings.samples import as_sample, check_paired
+from zsr_dask.embeddings.spaces import FeatureMap, choose_kernel
+from zsr_dask.embeddings.validity import valid_weights
+from zsr_dask.kernels.functions import Kernel
+from zsr_dask.parameters import check_number
+
+# Posterior weights sum to about 1. Below this, the training run has nothing like the observation.
+_UNHEARD_OF = 1e-3
+# Directions of the features with less than this share of the variance only cost time.
+_NEGLIGIBLE = 1e-8
+
+
+class KernelFilter(BaseEstimator):
+    """Tracks a hidden state from observations, having learned both from a run in which it was seen.
+
+    Each step is the sum rule over (state, next state) pairs, then Bayes' rule on the observation.
+    Rows are equal steps in time, and NaN marks what is missing. Columns are standardised.
+
+    Parameters
+    ----------
+    kernel : {"rbf", "laplacian", "matern", "poly", "delta"}
+    bandwidth : float or None
+        On states. None is their median distance.
+    regularization : float
+        λ of the sum rule.
+    n_components : int or None
+        The rank. None is the exact form, for up to 5,000 steps.
+    observation_bandwidth : float or None
+        None is twice the observations' median distance.
+    bayes_regularization : float or None
+        λ′ of Bayes' rule. None is λ / 100n for n steps.
+    seed : int
+        Chooses the landmarks.
+
+    Examples
+    --------
+    >>> states = np.arange(60) % 3
+    >>> model = KernelFilter("delta", regularization=1e-8).fit(states, states == 0)
+    >>> model.predict([1, np.nan, 0]).round(6)
+    array([0., 1., 2.])
+    """
+
+    def __init__(
+        self,
+        kernel: str = "rbf",
+        bandwidth: float | None = None,
+        regularization: float = 0.1,
+        n_components: int | None = 100,
+        *,
+        observation_bandwidth: float | None = None,
+        bayes_regularization: float | None = None,
+        seed: int = 0,
+    ) -> None:
+        self.kernel = kernel
+        self.bandwidth = bandwidth
+        self.regularization = regularization
+        self.n_components = n_components
+        self.observation_bandwidth = observation_bandwidth
+        self.bayes_regularization = bayes_regularization
+        self.seed = seed
+
+    def fit(self, states: ArrayLike, observations: ArrayLike) -> Self:
+        """Learn from one run. To join several, put a row of NaN between them."""
+        check_number("regularization", self.regularization)
+        if self.kernel == "linear":
+            raise ValueError(
+                "The linear kernel embeds a mean alone, and Bayes' rule needs a distribution. "
+                'Use kernel="rbf".'
+            )
+        x, known = with_gaps(states, "states")
+        o, seen = with_gaps(observations, "observations")
+        check_paired(states=x, observations=o)
+        known, seen = (np.asarray(mask.all(axis=1)) for mask in (known, seen))
+        moves, both = np.flatnonzero(known[:-1] & known[1:]), known & seen
+        if min(len(moves), both.sum()) < 2:
+            raise ValueError(
+                f"The run has {len(moves)} states with a next state, and {both.sum()} with a "
+                "complete observation. It needs at least two of each, and hundreds to be useful."
+            )
+        self._second = second_regularization(
+            self.bayes_regularization, self.regularization, both.sum()
+        )
+        self._state_map = self._features(x[known], self.bandwidth, 1)
+        self._observation_map = self._features(o[both], self.observation_bandwidth, 2)
+        self._observed = self._observation_map(o[both])
+        self._paired = self._state_map(x[both])
+        self._to_paired = conditioning(self._paired, self.regularization)
+        self._next = self._state_map(x[moves + 1])
+        self._to_next = conditioning(self._state_map(x[moves]), self.regularization)
+        self._marginal = self._state_map(x[known]).mean(axis=0)
+        self._states = x[both, 0] if np.ndim(states) == 1 else x[both]
+        self._widths = x.shape[1], o.shape[1]
+        return self
+
+    def predict(
+        self,
+        observations: ArrayLike,
+        function: Callable[[np.ndarray], ArrayLike] | None = None,
+        start: ArrayLike | None = None,
+    ) -> np.ndarray:
+        """The mean state at each step, given the observations up to it.
+
+        With a `function`, which takes all the training states and gives a value or a row for
+        each, it is the mean of that. A mean is kept within the range of its training values, so
+        that of a condition is a probability. `start` is the state one step before the first
+        observation, if it is known. An observation with any NaN is skipped.
+        """
+        check_is_fitted(self, "_states")
+        rows, seen = with_gaps(observations, "observations", self._widths[1])
+        values = function_values(function, self._states)
+        embedding = self._marginal
+        if start is not None:
+            state = as_sample(np.reshape(start, (1, -1)), "start", self._widths[0])
+            embedding = self._advance(self._state_map(state)[0])
+        steps = self._posteriors(embedding, rows, seen)
+        means = np.array([np.tensordot(weights, values, 1) for weights in steps])
+        return np.clip(means, values.min(axis=0), values.max(axis=0))
+
+    def _posteriors(
+        self, embedding: np.ndarray, rows: np.ndarray, seen: np.ndarray
+    ) -> Iterator[np.ndarray]:
+        """The weights of the training states after each observation."""
+        for row, known in zip(rows, seen, strict=True):
+            # Negative weights in a prior grow from step to step. Those of a posterior are kept:
+            # they let it be narrower than the kernel.
+            weights = valid_weights(self._to_paired @ embedding)
+            if known.all():
+                observed = self._observation_map(row[None])[0]
+                posterior = posterior_weights(self._observed, weights, observed, self._second)
+                if posterior.sum() > _UNHEARD_OF:
+                    weights = posterior / posterior.sum()
+                    embedding = weights @ self._paired
+            yield weights
+            embedding = self._advance(embedding)
+
+    def _advance(self, embedding: np.ndarray) -> np.ndarray:
+        """The sum rule over (state, next state), scaled so that long gaps do not fade it."""
+        weights = self._to_next @ embedding
+        total = weights.sum()
+        return weights @ self._next / total if total > _UNHEARD_OF else self._marginal
+
+    def _features(self, sample: np.ndarray, bandwidth: float | None, medians: int) -> "_Features":
+        scaler = StandardScaler().fit(sample)
+        scaled = (sample - scaler.mean_) / scaler.scale_
+        kernel = choose_kernel(scaled, self.kernel, bandwidth)
+        if bandwidth is None:
+            kernel = Kernel(kernel.name, medians * kernel.bandwidth)
+        return _Features(scaler, span(scaled, kernel, self.n_components, self.seed), sample)
+
+
+class _Features:
+    """A feature map on rows in their own units, cut down to the directions that a sample uses."""
+
+    def __init__(self, scaler: StandardScaler, features: FeatureMap, sample: np.ndarray) -> None:
+        self._center, self._scale, self._map = scaler.mean_, scaler.scale_, features
+        self._axes = np.eye(features.width)
+        z = self(sample)
+        spectrum, axes = np.linalg.eigh(z.T @ z)
+        self._axes = axes[:, spectrum >= _NEGLIGIBLE * spectrum.sum()]
+
+    def __call__(self, rows: np.ndarray) -> np.ndarray:
+        return self._map((rows - self._center) / self._scale) @ self._axes

@@ -1,0 +1,225 @@
+"""Kernel belief propagation (Song, Gretton, Bickson, Low and Guestrin, 2011)."""
+
+import warnings
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+from scipy.special import ndtri
+from sklearn.base import BaseEstimator
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.utils.validation import check_is_fitted
+
+from zsr_dask.embeddings.atoms import choose_atoms, shares
+from zsr_dask.embeddings.gaps import with_gaps
+from zsr_dask.embeddings.propagation_messages import (
+    Edge,
+    appearances,
+    density_ratio,
+    normalised,
+    propagate,
+    schedule,
+)
+from zsr_dask.embeddings.spaces import check_map, choose_kernel
+from zsr_dask.errors import listing, unknown_name
+from zsr_dask.kernels.maps import Nystroem
+from zsr_dask.parameters import check_choice, check_count, check_number
+
+
+@dataclass(frozen=True)
+class Beliefs:
+    """What `BeliefPropagation.infer` found.
+
+    `mean` is the table with each gap filled by its belief's mean. `changes` has, for each sweep
+    on a graph with loops, the most that any belief moved, in total variation and before damping.
+    """
+
+    mean: Any = field(repr=False)
+    converged: bool
+    n_iter: int
+    changes: tuple[float, ...] = field(repr=False)
+    _marginals: dict[Hashable, pd.DataFrame] = field(repr=False)
+
+    def marginal(self, node: Hashable) -> pd.DataFrame:
+        """The probability of each value (the columns), in the rows where the node is hidden."""
+        if node not in self._marginals:
+            raise unknown_name("node", node, self._marginals)
+        return self._marginals[node]
+
+
+class BeliefPropagation(BaseEstimator):
+    """Infers the missing values in each row of a table, whose columns are the nodes of a graph.
+
+    Parameters
+    ----------
+    edges : sequence of pairs
+        Of a DataFrame's column names, or of an array's column numbers.
+    kernel : {"rbf", "laplacian", "matern", "poly", "linear", "delta"}
+        It acts on each node's normal scores, so units and skew do not matter.
+    bandwidth : float
+        In normal scores.
+    regularization : float
+        λ of the conditional embeddings.
+    n_components : int
+        The most values that a node's belief tells apart. They are also its landmarks.
+    reweight : bool
+        On a graph with loops, count each edge by its share of the spanning trees (Wainwright,
+        Jaakkola and Willsky, 2003). Without it, evidence returns round a loop and counts again.
+    damping : float
+        The share of the old message that is kept in each sweep on a graph with loops.
+    tol : float
+        Sweeps stop when no belief moves by more than this, in total variation.
+    max_iter : int
+        The most sweeps. A graph without loops takes one.
+
+    Examples
+    --------
+    >>> model = BeliefPropagation([(0, 1)], "delta", regularization=1e-8)
+    >>> model.fit([[0, 0], [0, 1], [1, 1], [1, 1]]).infer([[0, np.nan]]).mean.round(6)
+    array([[0. , 0.5]])
+    """
+
+    def __init__(
+        self,
+        edges: Sequence[tuple[Hashable, Hashable]],
+        kernel: str = "rbf",
+        bandwidth: float = 0.5,
+        regularization: float = 0.1,
+        n_components: int = 64,
+        *,
+        reweight: bool = True,
+        damping: float = 0.3,
+        tol: float = 1e-4,
+        max_iter: int = 100,
+    ) -> None:
+        self.edges = edges
+        self.kernel = kernel
+        self.bandwidth = bandwidth
+        self.regularization = regularization
+        self.n_components = n_components
+        self.reweight = reweight
+        self.damping = damping
+        self.tol = tol
+        self.max_iter = max_iter
+
+    def fit(self, X: Any, y: None = None) -> Self:
+        """Learn each edge from the rows in which both of its nodes are known."""
+        self._check_params()
+        values, known = with_gaps(X, "X")
+        nodes = list(X.columns if isinstance(X, pd.DataFrame) else range(values.shape[1]))
+        edges = _numbered(self.edges, nodes)
+        if empty := [node for a, node in enumerate(nodes) if not known[:, a].any()]:
+            raise ValueError(f"X has no value of {listing(empty)}. Leave such columns out.")
+        described = [self._describe(values[known[:, a], a], node) for a, node in enumerate(nodes)]
+        self._atoms, self._masses, features = zip(*described, strict=True)
+        ratios = {}
+        for a, b in edges:
+            if not (both := known[:, a] & known[:, b]).any():
+                raise ValueError(f"No row has both {nodes[a]!r} and {nodes[b]!r}. Drop that edge.")
+            first, second = (shares(values[both, end], self._atoms[end]) for end in (a, b))
+            counts = (first.T @ second).toarray()
+            ratios[a, b] = density_ratio(counts, features[a], features[b], self.regularization)
+            ratios[b, a] = ratios[a, b].T
+        order, self._tree = schedule(edges, len(nodes))
+        self._ratios = {edge: ratios[edge] for edge in order}
+        powers = np.ones(len(edges))
+        if self.reweight and not self._tree:
+            powers = appearances(edges, len(nodes))
+        self._powers = dict(zip(edges, powers.tolist(), strict=True))
+        self._powers |= {(b, a): power for (a, b), power in self._powers.items()}
+        self.nodes_ = nodes
+        return self
+
+    def infer(self, X: Any) -> Beliefs:
+        """The belief about each NaN, given the other values in its row."""
+        check_is_fitted(self, "nodes_")
+        self._check_params()
+        framed = isinstance(X, pd.DataFrame)
+        if framed and (odd := set(X.columns) ^ set(self.nodes_)):
+            raise ValueError(
+                f"X must have the columns that fit had. They differ in {listing(odd)}."
+            )
+        values, known = with_gaps(X[self.nodes_] if framed else X, "X", len(self.nodes_))
+        logs = self._evidence(values, known)
+        sweeps = (0.0, self.tol, 1) if self._tree else (self.damping, self.tol, self.max_iter)
+        changes = propagate(logs, ~known, self._ratios, self._powers, *sweeps)
+        if not (converged := self._tree or changes[-1] <= self.tol):
+            warnings.warn(
+                f"Beliefs still moved by {changes[-1]:.2g} after {len(changes)} sweeps. Raise "
+                "damping or max_iter, or remove edges that close loops.",
+                ConvergenceWarning,
+                stacklevel=2,
+            )
+        index, marginals = X.index if framed else pd.RangeIndex(len(values)), {}
+        mean: Any = values.copy()
+        for a, (node, atoms) in enumerate(zip(self.nodes_, self._atoms, strict=True)):
+            belief = normalised(logs[a])
+            mean[~known[:, a], a] = belief @ atoms
+            marginals[node] = pd.DataFrame(belief, index[~known[:, a]], atoms)
+        if framed:
+            mean = pd.DataFrame(mean, index, X[self.nodes_].columns)[X.columns]
+        return Beliefs(mean, converged, len(changes), () if self._tree else (*changes,), marginals)
+
+    def _evidence(self, values: np.ndarray, known: np.ndarray) -> list[np.ndarray]:
+        """Each hidden node's log marginal, plus the log likelihoods of its observed neighbours."""
+        logs = []
+        for a, (atoms, mass) in enumerate(zip(self._atoms, self._masses, strict=True)):
+            if self.kernel == "delta" and len(new := np.setdiff1d(values[known[:, a], a], atoms)):
+                raise ValueError(
+                    f"Training never saw {listing(new)} at node {self.nodes_[a]!r}, and the delta "
+                    "kernel relates no value to another. Make it NaN."
+                )
+            logs.append(np.tile(np.log(mass), (np.sum(~known[:, a]), 1)))
+        for (a, b), ratio in self._ratios.items():
+            seen = shares(values[known[:, a] & ~known[:, b], a], self._atoms[a])
+            logs[b][known[~known[:, b], a]] += self._powers[a, b] * np.log(seen @ ratio)
+        return logs
+
+    def _describe(self, values: np.ndarray, node: Hashable) -> tuple[np.ndarray, ...]:
+        """A node's atoms, their probabilities and their features."""
+        if self.kernel == "delta" and (count := len(np.unique(values))) > self.n_components:
+            raise ValueError(
+                f"Node {node!r} has {count:,} values. For the delta kernel, raise n_components to "
+                "that. For measurements, use another kernel."
+            )
+        atoms = choose_atoms(values, self.n_components)
+        mass = shares(values, atoms).sum(axis=0) / len(values)
+        atoms, mass = atoms[mass > 0], mass[mass > 0]
+        scores = ndtri(np.cumsum(mass) - mass / 2)[:, None]
+        kernel = choose_kernel(scores, self.kernel, self.bandwidth)
+        return atoms, mass, Nystroem.at(kernel, scores)(scores)
+
+    def _check_params(self) -> None:
+        check_map(check_count("n_components", self.n_components, 2), "nystroem", 0)
+        check_choice("reweight", self.reweight, [True, False])
+        check_count("max_iter", self.max_iter, 1)
+        check_number("regularization", self.regularization)
+        check_number("tol", self.tol, zero=True)
+        check_number("damping", self.damping, zero=True)
+        if self.damping >= 1:
+            raise ValueError(f"damping must be below 1, not {self.damping}.")
+
+
+def _numbered(edges: Sequence[tuple[Hashable, Hashable]], nodes: list[Hashable]) -> list[Edge]:
+    """The edges as pairs of column numbers. One that is given twice counts once."""
+    number = {node: at for at, node in enumerate(nodes)}
+    if len(number) < len(nodes):
+        raise ValueError("X repeats a column name. Give each node its own.")
+    pairs = set()
+    for edge in edges:
+        if (
+            isinstance(edge, str)
+            or not hasattr(edge, "__len__")
+            or not len(edge) == len(set(edge)) == 2
+        ):
+            raise ValueError(f"An edge must be a pair of two different nodes, not {edge!r}.")
+        for node in edge:
+            if node not in number:
+                raise unknown_name("node", node, nodes)
+        a, b = sorted(number[node] for node in edge)
+        pairs.add((a, b))
+    if not pairs:
+        raise ValueError("The graph has no edges. Give pairs of columns, such as [(0, 1)].")
+    return sorted(pairs)

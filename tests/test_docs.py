@@ -28,6 +28,14 @@ def test_the_report_page_runs(tmp_path, monkeypatch):
     assert "the model beats a constant" in Path("report.html").read_text("utf-8")
 
 
+def test_the_inference_page_runs():
+    names = {}
+    exec("\n".join(blocks("docs/inference.md", "python")), names)
+    assert names["chance"][0] > 0.3 > names["chance"][1]
+    assert abs(names["posterior"].item() - 1.5) < 0.15
+    assert names["filled"].notna().all(axis=None)
+
+
 def test_links_between_pages_lead_somewhere():
     for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
         for link in re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text("utf-8")):

@@ -19,7 +19,7 @@ def as_sample(values: Any, name: str, width: int | None = None) -> np.ndarray:
            [2.]])
     """
     try:
-        if np.iscomplexobj(values):
+        if np.iscomplexobj(values := np.asarray(values)):
             raise TypeError("it is complex")
         sample = np.asarray(values, float)
     except (TypeError, ValueError) as error:

@@ -1,11 +1,14 @@
 """From the options that all tools share to a kernel and a finite feature map."""
 
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from zsr_dask.archive import archived
+from zsr_dask.embeddings.samples import check_exact
 from zsr_dask.kernels.functions import KERNELS, Kernel
-from zsr_dask.kernels.maps import Fourier, Nystroem
+from zsr_dask.kernels.maps import Fourier, Nystroem, strips
 from zsr_dask.kernels.sampling import distinct_sample
 from zsr_dask.parameters import check_choice, check_count, check_number
 
@@ -14,6 +17,8 @@ APPROXIMATIONS = ["nystroem", "cholesky", "fourier"]
 MOST_COMPONENTS = 5000
 # Pivoted Cholesky chooses among this many rows, or four times its rank if that is more.
 CANDIDATES = 4000
+
+_WITH_BANDWIDTH = [name for name in KERNELS if name not in ("linear", "delta")]
 
 FeatureMap = Nystroem | Fourier
 
@@ -61,3 +66,117 @@ def some_rows(sample: np.ndarray, count: int, seed: int) -> np.ndarray:
     # A power of two divides and multiplies back without rounding, as the delta kernel needs.
     scale = np.ldexp(1.0, np.frexp(sample.std(axis=0))[1])
     return distinct_sample(sample / scale, count, seed) * scale
+
+
+@archived("Space")
+@dataclass(frozen=True)
+class Space:
+    """A fitted scaling of the columns, a kernel on the scaled rows, and its map if it has one."""
+
+    center: np.ndarray
+    scale: np.ndarray
+    kernel: Kernel
+    features: FeatureMap | None = None
+
+    @property
+    def columns(self) -> int:
+        return len(self.center)
+
+    @property
+    def width(self) -> int:
+        assert self.features is not None
+        return self.features.width
+
+    def scaled(self, rows: np.ndarray) -> np.ndarray:
+        return (rows - self.center) / self.scale
+
+    def __call__(self, rows: np.ndarray) -> np.ndarray:
+        """z(x) for each row."""
+        assert self.features is not None
+        return self.features(self.scaled(rows))
+
+    def project(self, rows: np.ndarray, directions: np.ndarray) -> np.ndarray:
+        """z(x) @ directions, without holding z."""
+        if isinstance(features := self.features, Nystroem):
+            folded = features.whitening @ directions
+            parts = (self.scaled(rows[part]) for part in strips(len(rows), self.width))
+            return np.concatenate([self.kernel(x, features.landmarks) @ folded for x in parts])
+        parts = (rows[part] for part in strips(len(rows), self.width))
+        return np.concatenate([self(x) @ directions for x in parts])
+
+    def sums(self, rows: np.ndarray, groups: np.ndarray, count: int) -> np.ndarray:
+        """Σ z(x) over each of `count` groups, given each row's group."""
+        features, order = self.features, np.argsort(groups, kind="stable")
+        totals = np.zeros((count, self.width))
+        for part in strips(len(rows), self.width):
+            x = rows[order[part]]
+            if isinstance(features, Nystroem):
+                values = self.kernel(self.scaled(x), features.landmarks)
+            else:
+                values = self(x)
+            present, starts = np.unique(groups[order[part]], return_index=True)
+            # `reduceat` is several times slower than a plain sum.
+            totals[present] += np.add.reduceat(values, starts) if starts[-1] else values.sum(axis=0)
+        # Whitening is linear, so the sums are whitened and not each row.
+        return totals @ features.whitening if isinstance(features, Nystroem) else totals
+
+
+@dataclass(frozen=True)
+class Options:
+    """The options that all tools share. No `n_components` means the exact form."""
+
+    kernel: str | Kernel = "rbf"
+    bandwidth: float | None = None
+    n_components: int | None = None
+    approximation: str = "nystroem"
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        choose_kernel(np.zeros((1, 1)), self.kernel, self.bandwidth)
+        check_map(1 if self.exact else self.n_components, self.approximation, self.seed)
+
+    @classmethod
+    def of(cls, estimator: Any) -> "Options":
+        """The options among an estimator's parameters."""
+        return cls(**{k: v for k, v in vars(estimator).items() if k in cls.__dataclass_fields__})
+
+    @property
+    def exact(self) -> bool:
+        return self.n_components is None
+
+    def space(self, sample: np.ndarray, standardize: bool | None = None) -> Space:
+        """The space for a sample. By default the columns are scaled if the bandwidth is chosen."""
+        space = self._unmapped(sample, standardize)
+        return space if self.exact else self._with_map(space, sample)
+
+    def mapped(
+        self,
+        sample: np.ndarray,
+        what: str,
+        standardize: bool | None = None,
+        landmarks: np.ndarray | None = None,
+    ) -> Space:
+        """A space that always has a map, chosen from `landmarks` or else from the sample.
+
+        In the exact form the map spans all of those rows.
+        """
+        landmarks = sample if landmarks is None else landmarks
+        if self.exact:
+            check_exact(len(landmarks), what)
+        return self._with_map(self._unmapped(sample, standardize), landmarks)
+
+    def _unmapped(self, sample: np.ndarray, standardize: bool | None) -> Space:
+        if standardize is None:
+            standardize = self.bandwidth is None and self.kernel in _WITH_BANDWIDTH
+        center, scale = np.zeros(sample.shape[1]), np.ones(sample.shape[1])
+        if standardize:
+            center, spread = sample.mean(axis=0), sample.std(axis=0)
+            scale = np.where(spread > 1e-12 * np.abs(center), spread, 1)
+        kernel = choose_kernel((sample - center) / scale, self.kernel, self.bandwidth)
+        return Space(center, scale, kernel)
+
+    def _with_map(self, space: Space, rows: np.ndarray) -> Space:
+        if self.n_components is None:
+            return replace(space, features=Nystroem.at(space.kernel, space.scaled(rows)))
+        chosen = (self.n_components, self.approximation, self.seed)
+        return replace(space, features=choose_map(space.scaled(rows), space.kernel, *chosen))

@@ -1,0 +1,189 @@
+"""Samples wherever they are held: NumPy arrays, dask arrays, or the targets of a Problem."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import dask
+import dask.array as da
+import numpy as np
+import pandas as pd
+from distributed import Client
+
+from zsr_dask.cluster.runner import current_client, open_runner
+from zsr_dask.data.problem import Problem
+from zsr_dask.data.scanning import sample_features, scan_features
+from zsr_dask.embeddings.core import SUMMED_ROWS
+from zsr_dask.embeddings.samples import as_sample, check_exact, check_shape, check_varying
+from zsr_dask.embeddings.spaces import Options, Space
+from zsr_dask.errors import listing
+
+# Scales, bandwidths and landmarks are chosen from about this many rows.
+SAMPLED_ROWS = 5000
+_STEP = "zsr_time_step"
+
+# Takes some rows of one bag, and the place of each in its series. What it gives must add up.
+Scan = Callable[[np.ndarray, np.ndarray], Any]
+
+
+class ArrayBags:
+    """Arrays with the same columns. A dask array is read chunk by chunk, where it lives."""
+
+    standardize: bool | None = None
+    names: list[str] | None = None
+
+    def __init__(self, arrays: Mapping[Any, Any], client: Client | None = None) -> None:
+        self.labels, self.client = pd.Index(list(arrays)), client
+        self.arrays: list[Any] = []
+        for label, values in arrays.items():
+            width = self.arrays[0].shape[1] if self.arrays else None
+            self.arrays.append(as_rows(values, _name(label), width))
+        self.width = self.arrays[0].shape[1]
+
+    def sample(self, count: int, seed: int) -> np.ndarray:
+        """An equal share of each bag, or all rows if they are few. Refuses a constant column."""
+        rng, total = np.random.default_rng(seed), sum(map(len, self.arrays))
+        share = count if total <= count else -(-count // len(self.arrays))
+        picks = [np.sort(rng.choice(len(a), min(share, len(a)), False)) for a in self.arrays]
+        parts, extremes = self._compute(
+            [array[rows] for array, rows in zip(self.arrays, picks, strict=True)],
+            [np.stack([array.min(axis=0), array.max(axis=0)]) for array in self.arrays],
+        )
+        for label, extreme in zip(self.labels, extremes, strict=True):
+            if not np.isfinite(extreme).all():
+                raise ValueError(f"{_name(label)} has NaN or infinity. Drop or fill those rows.")
+        check_varying(np.vstack(extremes), "the samples")
+        return np.vstack(parts)
+
+    def total(self, function: Scan) -> list[Any]:
+        """The function's results, added up within each bag."""
+        totals = []
+        for label, array in zip(self.labels, self.arrays, strict=True):
+            if isinstance(array, np.ndarray):
+                totals.append(function(array, np.arange(len(array))))
+                continue
+            starts, scan = np.cumsum([0, *array.chunks[0]]), dask.delayed(_scan_chunk)
+            parts = [
+                scan(function, chunk, int(start), _name(label))
+                for chunk, start, rows in zip(
+                    array.to_delayed().ravel(), starts, array.chunks[0], strict=False
+                )
+                if rows
+            ]
+            while len(parts) > 1:
+                parts = [dask.delayed(sum)(parts[i : i + 8]) for i in range(0, len(parts), 8)]
+            totals.append(parts[0])
+        return self._compute(totals)[0]
+
+    def rows(self, what: str) -> list[np.ndarray]:
+        """Every bag's rows, for an exact form."""
+        check_exact(sum(map(len, self.arrays)), what, 2 * SUMMED_ROWS)
+        (arrays,) = self._compute(self.arrays)
+        return [as_sample(a, _name(label)) for label, a in zip(self.labels, arrays, strict=True)]
+
+    def _compute(self, *lists: list[Any]) -> Any:
+        if all(isinstance(array, np.ndarray) for array in self.arrays):
+            return lists
+        return dask.compute(*lists, scheduler=current_client(self.client) or "sync")
+
+
+class TargetBags:
+    """Each target's complete feature rows, with the output as a last column if it is wanted."""
+
+    standardize: bool | None = True  # Features come in all sorts of units.
+
+    def __init__(self, problem: Problem, client: Client | None = None, output: bool = False):
+        if not problem.feature_names:
+            raise ValueError("This problem has no features to embed. Give it some.")
+        if output and problem._inputs.y is None:
+            raise ValueError("This problem has no output. Give y, or Y for from_arrays.")
+        self.problem, self.client, self.output = problem, client, output
+        self.labels = problem.targets
+        self.names: list[str] | None = problem.feature_names
+        self.width = len(problem.feature_names) + output
+
+    def sample(self, count: int, seed: int) -> np.ndarray:
+        with open_runner(self.client) as runner:
+            parts = sample_features(self.problem, count, runner, self.output, seed)
+        self._check_present([len(part) > 0 for part in parts])
+        return np.vstack(parts)
+
+    def total(self, function: Scan) -> list[Any]:
+        """The function's result for each target, in one pass. A row's place is its time step."""
+        data, inputs = self.problem.data, self.problem._inputs
+        steps = np.argsort(np.argsort(self.problem.time))
+        timed = Problem(data.assign({_STEP: ("time", steps)}), inputs.y, [_STEP, *inputs.features])
+        with open_runner(self.client) as runner:
+            results = scan_features(timed, partial(_scan_target, function), runner, self.output)
+        self._check_present([result is not None for result in results])
+        return results
+
+    def rows(self, what: str) -> list[np.ndarray]:
+        # No more rows leave the workers than a sample has.
+        check_exact(len(self.labels) * len(self.problem.time), f"{what} on a Problem", SAMPLED_ROWS)
+        return self.total(lambda rows, steps: rows)
+
+    def _check_present(self, present: list[bool]) -> None:
+        if not all(present):
+            raise ValueError(
+                f"Target {listing(self.labels[~np.array(present)])} has no complete rows, so its "
+                "sample is empty. Leave it out, or leave out the variable that it lacks."
+            )
+
+
+Bags = ArrayBags | TargetBags
+
+
+def as_bags(data: Any, client: Client | None = None) -> Bags:
+    """The targets of a Problem, or the samples in a list, a dict or a (bag, row, column) array."""
+    if isinstance(data, Problem):
+        return TargetBags(data, client)
+    if isinstance(data, list | tuple) or (hasattr(data, "ndim") and data.ndim == 3):
+        data = dict(enumerate(data))
+    if not isinstance(data, dict) or not data:
+        raise ValueError(
+            "Give a Problem, or a list or dict of samples that is not empty. For one sample X, "
+            "give [X]."
+        )
+    return ArrayBags(data, client)
+
+
+def as_rows(values: Any, name: str, width: int | None = None) -> Any:
+    """As `as_sample`, but a dask array stays lazy, and its values are checked as they are read."""
+    lazy = getattr(values, "data", None) if hasattr(values, "dims") else values
+    if not isinstance(lazy, da.Array):
+        return as_sample(values, name, width)
+    if lazy.dtype.kind not in "biuf":
+        raise ValueError(f"{name} must be real numbers in rows and columns, not {lazy.dtype}.")
+    lazy = lazy.copy().compute_chunk_sizes() if np.isnan(lazy.shape).any() else lazy
+    lazy = lazy[:, None] if lazy.ndim == 1 else lazy
+    check_shape(lazy.shape, name, width)
+    return lazy.astype(float).rechunk({1: -1})
+
+
+def sample_size(options: Options) -> int:
+    return max(SAMPLED_ROWS, 2 * (options.n_components or 0))
+
+
+def fit_space(bags: Bags, options: Options) -> Space:
+    """The space of the pooled bags."""
+    return options.space(bags.sample(sample_size(options), options.seed), bags.standardize)
+
+
+def check_same_columns(bags: Bags, width: int, names: list[str] | None) -> None:
+    if names and bags.names and bags.names != names:
+        raise ValueError(f"The features are {bags.names} where {names} are expected.")
+    check_shape((1, bags.width), "The sample", width)
+
+
+def _name(label: Any) -> str:
+    return label if label in ("X", "Y", "X_test") else f"Sample {label!r}"
+
+
+def _scan_chunk(function: Scan, chunk: np.ndarray, start: int, name: str) -> Any:
+    rows = as_sample(chunk, f"{name}, in the chunk from row {start:,},")
+    return function(rows, start + np.arange(len(rows)))
+
+
+def _scan_target(function: Scan, rows: np.ndarray) -> Any:
+    return function(rows[:, 1:], rows[:, 0].astype(int)) if len(rows) else None

@@ -1,0 +1,138 @@
+"""The Hilbert-Schmidt independence criterion, of two variables or more."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from zsr_dask.embeddings.bags import SAMPLED_ROWS, as_rows
+from zsr_dask.embeddings.core import SUMMED_ROWS
+from zsr_dask.embeddings.embedders import options_for_each
+from zsr_dask.embeddings.samples import as_sample, check_exact, check_paired, check_varying
+from zsr_dask.embeddings.spaces import Options, Space, some_rows
+from zsr_dask.kernels.maps import strips
+
+# The low-rank forms hold this many features at most, which is 1.6 GB.
+MOST_FEATURES = 200_000_000
+
+
+def hsic(
+    *variables: Any,
+    unbiased: bool = False,
+    kernel: Any = "rbf",
+    bandwidth: Any = None,
+    n_components: int | None = None,
+    approximation: str = "nystroem",
+    seed: int = 0,
+) -> float:
+    """The squared distance of the joint embedding from the product of the marginal ones.
+
+    For two variables it is tr(KHLH)/n², or the unbiased form of Song and others (2012). `kernel`
+    and `bandwidth` may be lists, with one for each variable. Exact without `n_components`.
+
+    >>> hsic([0, 0, 1, 1], [0, 1, 0, 1], kernel="delta"), hsic([0, 1], [0, 1], kernel="delta")
+    (0.0, 0.25)
+    """
+    shared = {"n_components": n_components, "approximation": approximation, "seed": seed}
+    options = options_for_each(len(variables), kernel, bandwidth, **shared)
+    samples = as_variables(variables, n_components, SUMMED_ROWS)
+    if unbiased and (len(samples) > 2 or len(samples[0]) < 4):
+        raise ValueError("The unbiased HSIC takes two variables, with at least 4 rows.")
+    if len(samples) > 2 and n_components is not None:
+        return Witness.on(samples, options)([np.arange(len(samples[0]))] * (len(samples) - 1))
+    return hsic_in(spaces_of(samples, options), samples, unbiased)
+
+
+def as_variables(variables: Sequence[Any], rank: int | None, exact_rows: int) -> list[np.ndarray]:
+    """Paired samples in memory, unless they are too long for the form that `rank` chooses."""
+    if len(variables) < 2:
+        raise ValueError(f"HSIC needs at least two variables, not {len(variables)}.")
+    names = "XY" if len(variables) == 2 else [f"Variable {n}" for n in range(len(variables))]
+    lazy = {name: as_rows(values, name) for name, values in zip(names, variables, strict=True)}
+    check_paired(**lazy)
+    rows = len(lazy[names[0]])
+    if rank is None:
+        check_exact(rows, "HSIC", exact_rows)
+    elif rows > (most := MOST_FEATURES // (rank * len(lazy))):
+        raise ValueError(
+            f"With n_components={rank}, HSIC takes at most {most:,} rows, not {rows:,}. Give fewer "
+            "components, or a Problem to hsic_test, or use JointEmbedder, which has no limit."
+        )
+    samples = [as_sample(values, name) for name, values in lazy.items()]
+    for name, sample in zip(names, samples, strict=True):
+        check_varying(sample, name)
+    return samples
+
+
+def spaces_of(samples: list[np.ndarray], options: list[Options]) -> list[Space]:
+    return [own.space(sample) for sample, own in zip(samples, options, strict=True)]
+
+
+def hsic_in(spaces: list[Space], samples: list[np.ndarray], unbiased: bool = False) -> float:
+    """HSIC in these spaces: exact, or low-rank for two variables whose spaces have maps."""
+    n, pairs = len(samples[0]), list(zip(spaces, samples, strict=True))
+    if spaces[0].features is None:
+        scaled = [(space.kernel, space.scaled(sample)) for space, sample in pairs]
+        joint, sums = 0.0, np.empty((len(pairs), n))
+        for part in strips(n, n):
+            grams = [kernel(x[part], x) for kernel, x in scaled]
+            sums[:, part] = [gram.sum(axis=1) for gram in grams]
+            joint += np.vdot(np.prod(grams[1:], axis=0), grams[0])
+        own = np.array([kernel.diagonal(x) for kernel, x in scaled])
+    else:
+        z = [space(sample) for space, sample in pairs]
+        joint = ((z[0].T @ z[1]) ** 2).sum()
+        sums = np.array([one @ one.sum(axis=0) for one in z])
+        own = np.array([np.einsum("ij,ij->i", one, one) for one in z])
+    if not unbiased:
+        return max(from_means(joint / n**2, sums / n), 0.0)
+    joint, (first, second) = joint - own[0] @ own[1], sums - own
+    total = joint + first.sum() * second.sum() / ((n - 1) * (n - 2)) - 2 * first @ second / (n - 2)
+    return float(total / (n * (n - 3)))
+
+
+def from_means(joint: float, means: np.ndarray) -> float:
+    """The biased HSIC, from the mean of the Gram matrices' product and each one's row means."""
+    return float(joint + means.mean(axis=1).prod() - 2 * means.prod(axis=0).mean())
+
+
+@dataclass(frozen=True)
+class Witness:
+    """Low-rank HSIC of several variables, whose tensor of features would be too large.
+
+    It projects the joint embedding less the product of the marginals onto landmarks of the
+    product kernel. Each variable's share of a landmark is drawn on its own, so that no order of
+    the rows is favoured.
+    """
+
+    values: list[np.ndarray]  # For each variable, its kernel as (row, landmark).
+    product: np.ndarray
+    whitening: np.ndarray
+
+    @classmethod
+    def on(cls, samples: list[np.ndarray], options: list[Options]) -> "Witness":
+        if options[0].approximation != "nystroem":
+            raise ValueError("For more than two variables the approximation must be 'nystroem'.")
+        values, grams = [], []
+        for sample, own in zip(samples, options, strict=True):
+            space = Options(own.kernel, own.bandwidth).space(sample)
+            rows, rng = space.scaled(sample), np.random.default_rng(own.seed)
+            landmarks = rng.choice(some_rows(rows, SAMPLED_ROWS, own.seed), own.n_components)
+            values.append(space.kernel(rows, landmarks))
+            grams.append(space.kernel(landmarks, landmarks))
+        spread, directions = np.linalg.eigh(np.prod(grams, axis=0))
+        kept = spread > 1e-12 * spread[-1]
+        product = np.prod([one.mean(axis=0) for one in values], axis=0)
+        return cls(values, product, directions[:, kept] / np.sqrt(spread[kept]))
+
+    def __call__(self, orders: Sequence[np.ndarray]) -> float:
+        """HSIC with the rows of each variable after the first in these orders."""
+        rows, width = self.values[0].shape
+        joint = np.zeros(width)
+        for part in strips(rows, 4 * width):
+            product = self.values[0][part].copy()
+            for values, order in zip(self.values[1:], orders, strict=True):
+                product *= values[order[part]]
+            joint += product.sum(axis=0)
+        return float((((joint / rows - self.product) @ self.whitening) ** 2).sum())

@@ -1,0 +1,146 @@
+"""Clustering by maximising HSIC between rows and their labels (Song and others, 2007)."""
+
+from typing import Any, Self
+
+import numpy as np
+from scipy.optimize import quadratic_assignment
+from sklearn.base import BaseEstimator, ClusterMixin
+from sklearn.cluster import KMeans
+
+from zsr_dask.embeddings.estimators import training_rows
+from zsr_dask.embeddings.samples import as_sample
+from zsr_dask.embeddings.spaces import Options
+from zsr_dask.parameters import check_count
+
+_STARTS = 10
+
+
+class CLUHSIC(ClusterMixin, BaseEstimator):
+    """Finds the labels that depend most on the rows: a local maximum of tr(HKH Π A Πᵀ) / n².
+
+    Π marks each row's cluster, with columns of unit length. A is `structure`, a kernel between
+    the clusters that can arrange them as a chain, a ring or a tree. The default, the identity,
+    gives kernel k-means. The columns are not scaled, so the rows may be embeddings.
+
+    >>> labels = CLUHSIC(2).fit_predict([[0.0], [0.1], [5.0], [5.1]])
+    >>> (labels == labels[0]).tolist()
+    [True, True, False, False]
+    """
+
+    def __init__(
+        self,
+        n_clusters: int = 2,
+        *,
+        structure: Any = None,
+        kernel: str = "rbf",
+        bandwidth: float | None = None,
+        n_components: int | None = None,
+        approximation: str = "nystroem",
+        max_iter: int = 300,
+        seed: int = 0,
+    ) -> None:
+        self.n_clusters = n_clusters
+        self.structure = structure
+        self.kernel = kernel
+        self.bandwidth = bandwidth
+        self.n_components = n_components
+        self.approximation = approximation
+        self.max_iter = max_iter
+        self.seed = seed
+
+    def fit(self, X: Any, y: Any = None) -> Self:
+        """Sets `labels_`, and `hsic_`, the objective that they reach."""
+        options, rows = Options.of(self), training_rows(self, X)
+        count = check_count("n_clusters", self.n_clusters, 1)
+        check_count("max_iter", self.max_iter, 1)
+        if count > (distinct := len(np.unique(rows, axis=0))):
+            raise ValueError(f"n_clusters is {count}, but X has only {distinct} distinct rows.")
+        structure = np.eye(count)
+        if self.structure is not None:
+            structure = as_sample(self.structure, "structure")
+            if structure.shape != (count, count) or not np.allclose(structure, structure.T):
+                raise ValueError(f"structure must be a symmetric {count} × {count} matrix.")
+        z = options.mapped(rows, "CLUHSIC", standardize=False)(rows)
+        z -= z.mean(axis=0)
+        rng, found = np.random.default_rng(self.seed), []
+        for seed in rng.integers(2**31, size=_STARTS):
+            labels = KMeans(count, n_init=1, random_state=seed).fit_predict(z)
+            if len(np.unique(labels)) < count:
+                raise ValueError(
+                    f"The kernel's features tell fewer than {count} groups of rows apart. Give "
+                    "fewer clusters, more n_components or a smaller bandwidth."
+                )
+            found.append(_climb(z, _arranged(z, labels, structure, rng), structure, self.max_iter))
+        value, self.labels_, self.n_iter_ = max(found, key=lambda result: result[0])
+        self.hsic_ = value / len(z) ** 2
+        return self
+
+
+def _sums(z: np.ndarray, labels: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    members = np.equal.outer(np.arange(count), labels).astype(float)
+    return members @ z, members.sum(axis=1)
+
+
+def _between(z: np.ndarray, labels: np.ndarray, count: int) -> np.ndarray:
+    """Πᵀ HKH Π."""
+    sums, sizes = _sums(z, labels, count)
+    return sums @ sums.T / np.sqrt(np.outer(sizes, sizes))
+
+
+def _arranged(
+    z: np.ndarray, labels: np.ndarray, structure: np.ndarray, rng: np.random.Generator
+) -> np.ndarray:
+    """The same clusters, numbered to suit the structure."""
+    between = _between(z, labels, len(structure))
+    best = quadratic_assignment(between, structure, "2opt", {"maximize": True, "rng": rng})
+    return best.col_ind[labels]
+
+
+def _gains(z: np.ndarray, labels: np.ndarray, structure: np.ndarray) -> np.ndarray:
+    """The exact change of the objective if one row moved, as (row, new cluster)."""
+    sums, sizes = _sums(z, labels, len(structure))
+    dots, gram, own = z @ sums.T, sums @ sums.T, np.einsum("ij,ij->i", z, z)[:, None]
+    # A cluster's term is its sum over the root of its size. A move adds p·sum + q·z to each of two.
+    root, a, rows = sizes**-0.5, labels[:, None], np.arange(len(z))[:, None]
+    q_out, q_in = -((sizes - 1).clip(1)[a] ** -0.5), (sizes + 1) ** -0.5
+    p_out, p_in = -q_out - root[a], q_in - root
+    pulls, held = (dots * root) @ structure, (gram * root * structure).sum(axis=1)
+
+    def change(b: Any, p: np.ndarray, q: np.ndarray) -> np.ndarray:
+        square = p * p * gram[b, b] + 2 * p * q * dots[rows, b] + q * q * own
+        return 2 * (p * held[b] + q * pulls[rows, b]) + structure[b, b] * square
+
+    cross = p_out * (p_in * gram[labels] + q_in * dots[rows, a]) + q_out * (
+        p_in * dots + q_in * own
+    )
+    gains = change(a, p_out, q_out) + change(np.arange(len(sizes)), p_in, q_in)
+    gains += 2 * structure[labels] * cross
+    gains[rows, a] = gains[sizes[labels] == 1] = 0
+    return gains
+
+
+def _climb(
+    z: np.ndarray, labels: np.ndarray, structure: np.ndarray, max_iter: int
+) -> tuple[float, np.ndarray, int]:
+    """Move rows while that helps: all that would gain, or else the better half, and so on."""
+
+    def objective(labels: np.ndarray) -> float:
+        whole = len(np.unique(labels)) == len(structure)
+        return float(np.vdot(_between(z, labels, len(structure)), structure)) if whole else -np.inf
+
+    value, rounds, least = objective(labels), 0, 1e-10 * np.vdot(z, z) * np.abs(structure).max()
+    while rounds < max_iter:
+        rounds += 1
+        gains = _gains(z, labels, structure)
+        best = gains.max(axis=1)
+        movers = np.argsort(-best)[: (best > least).sum()]
+        while len(movers):
+            trial = labels.copy()
+            trial[movers] = gains[movers].argmax(axis=1)
+            if (reached := objective(trial)) > value:
+                break
+            movers = movers[: len(movers) // 2]
+        else:
+            break
+        value, labels = reached, trial
+    return value, labels, rounds

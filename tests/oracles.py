@@ -59,3 +59,11 @@ def standardised_ridge(X, S, Y, C, side_scale=1.0):
     x, s = scaled(X, S)
     w = ridge(x[known], s[known], y[known], C)
     return lambda X, S: (phi(*scaled(X, S)) @ w).reshape(X.shape[:2])
+
+
+def kernel_ridge(K, y, C, weight=1.0):
+    """The constant and α of the squared loss, from the bordered system."""
+    n = len(y)
+    system = np.block([[K + np.eye(n) / (2 * C * weight), np.ones((n, 1))], [np.ones(n), 0]])
+    *alpha, constant = np.linalg.solve(system, np.append(y, 0))
+    return constant, np.array(alpha)

@@ -5,6 +5,8 @@ from zsr_dask.data.export import write_predictions
 from zsr_dask.data.features import Calendar, Wind
 from zsr_dask.data.grid import sample_grid
 from zsr_dask.data.ingest import ingest
+from zsr_dask.data.lags import Lags
+from zsr_dask.data.network import NetworkReadings
 from zsr_dask.data.problem import Problem
 from zsr_dask.data.store import describe_store, open_store, verify_store, write_store
 from zsr_dask.data.synthetic import synthetic_network
@@ -12,6 +14,7 @@ from zsr_dask.kernels.gram import gram
 from zsr_dask.models.baseline import Baseline
 from zsr_dask.models.dsil import DSIL
 from zsr_dask.models.estimator import load_model
+from zsr_dask.models.idw import IDW
 from zsr_dask.models.mplc import MPLC
 from zsr_dask.models.paper import paper_models
 from zsr_dask.models.similarity import SimilarityRegressor
@@ -20,6 +23,8 @@ from zsr_dask.report.model_plots import plot_baselines, plot_tuning
 from zsr_dask.report.reading_plots import plot_profile, plot_scatter, plot_series
 from zsr_dask.report.station_plots import plot_coverage, plot_error_map, plot_station_means
 from zsr_dask.selection.agreement import scores
+from zsr_dask.selection.auto import AutoDSIL
+from zsr_dask.selection.calibration import calibrate
 from zsr_dask.selection.compare import compare
 from zsr_dask.selection.comparison import Comparison
 from zsr_dask.selection.folds import LeaveOneTargetOut, PredefinedFolds, ZeroShotKFold
@@ -32,11 +37,15 @@ __version__ = "0.1.0"
 
 __all__ = [
     "DSIL",
+    "IDW",
     "MPLC",
+    "AutoDSIL",
     "Baseline",
     "Calendar",
     "Comparison",
+    "Lags",
     "LeaveOneTargetOut",
+    "NetworkReadings",
     "PredefinedFolds",
     "Problem",
     "SimilarityRegressor",
@@ -45,6 +54,7 @@ __all__ = [
     "Wind",
     "ZeroShotKFold",
     "artificial_problem",
+    "calibrate",
     "compare",
     "cross_validate",
     "describe_store",

@@ -51,7 +51,8 @@ def test_an_unseen_category_is_the_average_of_the_known_ones(model, sites):
 
     with pytest.warns(UserWarning, match="never saw setting 'harbour'.*synthetic-007"):
         found = as_setting("harbour")
-    xr.testing.assert_allclose(found, sum(map(as_setting, ["urban", " Suburban", "RURAL"])) / 3)
+    np.testing.assert_allclose(found, sum(map(as_setting, ["urban", " Suburban", "RURAL"])) / 3)
+    assert not found.applicable.any()
 
 
 def test_sites_that_do_not_match_are_refused(model, sites):

@@ -17,13 +17,14 @@ from zsr_dask.cli.exits import explain
 from zsr_dask.cli.experiment import Experiment
 from zsr_dask.cluster.preflight import check_versions, check_visible
 from zsr_dask.cluster.runner import open_runner
+from zsr_dask.data.fold import Fold
 from zsr_dask.data.loading import problem_batches
 from zsr_dask.data.problem import Problem
 from zsr_dask.data.store import open_store
 from zsr_dask.data.store.repository import is_remote, locate
 from zsr_dask.data.time_groups import TimeGroups
 from zsr_dask.errors import listing
-from zsr_dask.models.estimator import open_trainer
+from zsr_dask.models.reading import Reading, posed
 from zsr_dask.selection.grid import Grid, describe
 
 # An idle worker with the package imported.
@@ -84,8 +85,10 @@ def memory(client: Client, experiment: Experiment) -> str:
                 f"A worker needs about {format_bytes(needs)} to read these rows, and the smallest "
                 f"has {format_bytes(has)}. Give each worker more memory or fewer threads."
             )
-        trainer = open_trainer(problem, groups, runner, [])
-        everything = trainer.subset(trainer.monitored, np.arange(len(problem.time)))
+        reading = Reading(posed(problem, grid.models), groups, runner, [])
+        whole = np.arange(len(problem.targets)), np.arange(len(problem.time))
+        trainer, (view,) = reading.for_folds([(problem._outputs[0], Fold.training(*whole))])
+        everything = trainer.subset(view, *whole)
         for position in grid.usable:
             if isinstance(route := trainer.route(everything, grid.models[position]), Exception):
                 point = grid.points[position]

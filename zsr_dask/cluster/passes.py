@@ -2,18 +2,16 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from zsr_dask.cluster.cache import BatchCache
-from zsr_dask.solvers.blocks import Answer, Block, Program, Query, Selection
+from zsr_dask.solvers.blocks import Answer, Block, Program, Query, Scan, Selection
 
 logger = logging.getLogger(__name__)
-
-Scan = Callable[[Sequence[Block]], Answer]
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from functools import lru_cache
 
 import numpy as np
 import pandas as pd
+import xarray as xr
 
 from zsr_dask.archive import archived
 from zsr_dask.data.compass import to_degrees
@@ -31,6 +32,21 @@ class Feature(ABC):
     @abstractmethod
     def derive(self, columns: Columns, time: pd.Index) -> list[np.ndarray]:
         """Arrays that broadcast to (target, time), from such arrays and the local time."""
+
+    @property
+    def label(self) -> str:
+        """What a table or a plot calls it."""
+        read = f"({', '.join(self.sources)})" if self.sources else ""
+        return self.names[0] if len(self.names) == 1 else type(self).__name__ + read
+
+    @property
+    def directions(self) -> tuple[str, ...]:
+        """The sources that may hold compass points rather than numbers."""
+        return ()
+
+    def attach(self, data: xr.Dataset, readings: xr.Dataset | None) -> dict[str, xr.Variable]:
+        """Sources that a Dataset lacks, because they draw on other targets' `readings`."""
+        return {}
 
 
 @archived("Variable")
@@ -70,6 +86,10 @@ class Wind(Feature):
     @property
     def sources(self) -> tuple[str, ...]:
         return self.speed, self.direction
+
+    @property
+    def directions(self) -> tuple[str, ...]:
+        return (self.direction,)
 
     @property
     def names(self) -> tuple[str, ...]:

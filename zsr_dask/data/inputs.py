@@ -1,14 +1,15 @@
 """What a model reads from a Dataset, and how it turns that into feature columns."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
 from zsr_dask.archive import archived
-from zsr_dask.data.features import Calendar, Columns, Feature, Wind
+from zsr_dask.data.features import Calendar, Columns, Feature
+from zsr_dask.data.learned import LearnedSide, SideMap
 from zsr_dask.errors import listing, unknown_name
 
 DIMS = ("target", "time")
@@ -76,6 +77,8 @@ class Inputs:
     side: tuple[str, ...]
     units: dict[str, str]
     timezone: str | None
+    # Out of the repr, which names checkpoints: `fingerprint` covers it.
+    learned_side: tuple[LearnedSide | SideMap, ...] = field(default=(), repr=False)
 
     @property
     def feature_names(self) -> list[str]:
@@ -87,9 +90,14 @@ class Inputs:
         """The variables that the features read."""
         return list(dict.fromkeys(name for feature in self.features for name in feature.sources))
 
+    def attach(self, data: xr.Dataset, readings: xr.Dataset | None = None) -> xr.Dataset:
+        """The Dataset with every source that the features make from other targets' readings."""
+        made = {k: v for one in self.features for k, v in one.attach(data, readings).items()}
+        return data.assign(made) if made else data
+
     def check(self, data: xr.Dataset) -> None:
         """Refuse a Dataset that the output or features cannot be read from."""
-        directions = {feature.direction for feature in self.features if isinstance(feature, Wind)}
+        directions = {name for feature in self.features for name in feature.directions}
         for name in [*filter(None, [self.y]), *self.sources]:
             variable = find_variable(data, name)
             if not set(variable.dims) <= set(DIMS):

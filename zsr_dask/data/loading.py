@@ -1,7 +1,7 @@
 """Describing a problem's rows as batches that workers read for themselves."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
 
@@ -15,8 +15,10 @@ from zsr_dask.cluster.runner import ClusterRunner, Handle, Runner
 from zsr_dask.cluster.subgraphs import Subgraph, split_by_chunk
 from zsr_dask.data.blocking import grid_blocks
 from zsr_dask.data.features import Columns
+from zsr_dask.data.fold import Fold
 from zsr_dask.data.inputs import Inputs, over_grid, refuse_infinities
 from zsr_dask.data.problem import Problem
+from zsr_dask.data.side import read_side
 from zsr_dask.data.time_groups import Runs, TimeGroups
 from zsr_dask.solvers.blocks import Block
 
@@ -57,13 +59,28 @@ class Source:
 
 @dataclass(frozen=True)
 class _Loader:
+    """`kept` holds the blocks to load, as masks of the source's targets and of the times."""
+
     source: Source
     groups: Runs
+    outputs: tuple[str, ...]
+    first: int
+    kept: list[tuple[np.ndarray, Runs]]
 
     def __call__(self, *needs: Any) -> list[Block]:
         columns, features = self.source(*needs)
-        y = columns[str(self.source.inputs.y)]
-        return list(grid_blocks(features, y, self.source.targets.start, self.groups.expand()))
+        masks = [targets[:, None] & times.expand() for targets, times in self.kept]
+        blocks = []
+        for number, output in enumerate(self.outputs):
+            y = (
+                np.where(np.any(masks, axis=0), columns[output], np.nan)
+                if masks
+                else columns[output]
+            )
+            for block in grid_blocks(features, y, self.source.targets.start, self.groups.expand()):
+                series = self.first + number + len(self.outputs) * block.targets
+                blocks.append(replace(block, targets=series))
+        return blocks
 
 
 def sources(
@@ -82,20 +99,31 @@ def sources(
     return found
 
 
-def problem_batches(problem: Problem, groups: TimeGroups, runner: Runner) -> list[Batch]:
-    """The problem's rows, with each row's cell set by `groups`."""
+def problem_batches(
+    problem: Problem, groups: TimeGroups, runner: Runner, first: int = 0, fold: Fold | None = None
+) -> list[Batch]:
+    """The problem's rows, or a fold's, with each row's cell set by `groups`.
+
+    To the solvers each series is a target. Output j of k at target t has the number
+    `first` + k t + j, so several outputs, or several folds' features, can share one pass.
+    """
     variables, labels = _variables(problem), Runs.of(groups.labels)
     held = not any(variable.chunks for variable in variables.values())
-    return [
-        Batch(
-            _Loader(one, labels),
-            one.targets,
-            len(one.targets) * _target_bytes(problem),
-            held,
-            needs,
-        )
-        for one, needs in sources(problem, variables, runner)
-    ]
+    outputs, n, batches = problem._outputs, len(problem.time), []
+    blocks = (
+        [(fold.train_targets, fold.train_times), (fold.test_targets, fold.test_times)]
+        if fold
+        else []
+    )
+    for source, needs in sources(problem, variables, runner):
+        own = source.targets
+        kept = [(np.isin(own, targets), Runs.marking(times, n)) for targets, times in blocks]
+        whole = sum(at.sum() * when.expand().mean() for at, when in kept) if fold else len(own)
+        if whole:
+            series = range(first + len(outputs) * own.start, first + len(outputs) * own.stop)
+            load = _Loader(source, labels, outputs, first, kept)
+            batches.append(Batch(load, series, int(whole * _target_bytes(problem)), held, needs))
+    return batches
 
 
 def fingerprint(problem: Problem, runner: Runner) -> str:
@@ -110,7 +138,11 @@ def fingerprint(problem: Problem, runner: Runner) -> str:
     time = (
         problem.time.as_unit("us").asi8 if problem.time.dtype.kind == "M" else problem.time.values
     )
-    return digest(stored, contents, problem.targets.tolist(), time, *problem._side.values())
+    side = read_side(problem.data, [n for one in problem._learned for n in one.site_sources])
+    described = *problem._side.values(), *side.values(), *problem._inputs.learned_side
+    return digest(
+        stored, contents, problem.targets.tolist(), time, *described, *problem._outputs[1:]
+    )
 
 
 def _digest(read: _Reader, *needs: Any) -> str:
@@ -122,11 +154,12 @@ def _variables(problem: Problem) -> dict[str, xr.Variable]:
     inputs = problem._inputs
     if inputs.y is None:
         raise ValueError("This problem has no output to learn from. Give y, or Y for from_arrays.")
-    return {name: over_grid(problem.data.variables[name]) for name in [*inputs.sources, inputs.y]}
+    names = *inputs.sources, *problem._outputs
+    return {name: over_grid(problem.data.variables[name]) for name in names}
 
 
 def _target_bytes(problem: Problem) -> int:
-    return len(problem.time) * (len(problem.feature_names) + 2) * 8
+    return len(problem.time) * (len(problem.feature_names) + 2) * 8 * max(1, len(problem._outputs))
 
 
 def _readers(

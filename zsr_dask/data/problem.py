@@ -1,6 +1,8 @@
 """A Dataset together with the roles of its variables."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from copy import copy
+from dataclasses import replace
 from typing import Any
 
 import dask.array as da
@@ -9,9 +11,13 @@ import pandas as pd
 import xarray as xr
 from numpy.typing import ArrayLike
 
+from zsr_dask.cluster.runner import Runner
 from zsr_dask.data.features import Feature, Variable, check_timezone
+from zsr_dask.data.globe import positions
 from zsr_dask.data.inputs import DIMS, Inputs, as_grid
-from zsr_dask.data.side import read_side
+from zsr_dask.data.learned import LearnedFeature, LearnedSide
+from zsr_dask.data.network import NetworkReadings
+from zsr_dask.data.side import read_side, side_table
 
 
 class Problem:
@@ -21,9 +27,10 @@ class Problem:
     ----------
     data : xarray.Dataset
         Over `target` and `time`, lazy or in memory.
-    y : str or None
-        The output. None gives a problem to predict on.
-    features : list of names, `Wind` and `Calendar`
+    y : str, list of names, or None
+        The output. Several each keep their own gaps, and get their own model and scores. None
+        gives a problem to predict on.
+    features : list of names, `Wind`, `Calendar`, `Lags` and `NetworkReadings`
         What varies by hour. A row with a missing output or feature is left out and counted.
     side : list of names
         What describes a target. Text is one-hot encoded, ignoring letter case.
@@ -32,36 +39,46 @@ class Problem:
     def __init__(
         self,
         data: xr.Dataset,
-        y: str | None = None,
+        y: str | Sequence[str] | None = None,
         features: Sequence[str | Feature] = (),
-        side: Sequence[str] = (),
+        side: Sequence[str | LearnedSide] = (),
     ) -> None:
         self.data = as_grid(data)
-        if not (y is None or isinstance(y, str)):
-            raise TypeError(f"y must be the name of one variable, not {y!r}.")
-        listed = [features] if isinstance(features, str | Feature) else list(features)
-        for feature in listed:
-            if not isinstance(feature, str | Feature):
-                raise TypeError(f"A feature is a name, Wind(...) or Calendar(), not {feature!r}.")
+        self._several = isinstance(y, list | tuple)
+        self._outputs: tuple[str, ...] = _listed("y", () if y is None else y, str)
+        if self._several and not self._outputs:
+            raise ValueError("y must name at least one output.")
+        listed = _listed("features", features, str, Feature)
         derived = tuple(Variable(f) if isinstance(f, str) else f for f in listed)
-        side = tuple(dict.fromkeys([side] if isinstance(side, str) else side))
+        described = _listed("side", side, str, LearnedSide)
+        names = tuple(one for one in described if isinstance(one, str))
+        learned = tuple(one for one in described if not isinstance(one, str))
         sources = [name for feature in derived for name in feature.sources]
-        if y in sources:
+        for output in set(self._outputs) & set(sources):
             raise ValueError(
-                f"The output {y!r} cannot be a feature too: a site without a monitor lacks it."
+                f"The output {output!r} cannot be a feature too: a site without a monitor lacks it."
             )
         _check_distinct(derived)
         if timezone := self.data.attrs.get("timezone"):
             check_timezone(timezone)
         units = {
             name: str(variable.attrs["units"])
-            for name in [y, *sources, *side]
-            if name and (variable := self.data.variables.get(name)) is not None
+            for name in [*self._outputs, *sources, *names]
+            if (variable := self.data.variables.get(name)) is not None
             if "units" in variable.attrs
         }
-        self._inputs = Inputs(y, derived, side, units, timezone)
+        first = next(iter(self._outputs), None)
+        self._inputs = Inputs(first, derived, names, units, timezone, learned)
         self._inputs.check(self.data)
-        self._side = read_side(self.data, side)
+        for output in self._outputs[1:]:
+            replace(self._inputs, y=output).check(self.data)
+        self._side = read_side(self.data, names)
+        for one in self._learned:
+            read_side(self.data, one.site_sources)
+            if isinstance(one, NetworkReadings):
+                positions(self.data, one.coordinates, one.geographic)
+        # The times that count, if not all. The others stay in the data, for features to look back.
+        self._times: np.ndarray | None = None
 
     @classmethod
     def from_arrays(cls, X: ArrayLike, S: ArrayLike, Y: ArrayLike | None = None) -> "Problem":
@@ -106,11 +123,84 @@ class Problem:
         """The feature columns, derived ones included."""
         return self._inputs.feature_names
 
+    @property
+    def uses_network_readings(self) -> bool:
+        """Whether other targets' outputs of the same hour are features: an easier setting."""
+        return any(isinstance(feature, NetworkReadings) for feature in self._inputs.features)
+
+    @property
+    def _learned(self) -> list[LearnedFeature | LearnedSide]:
+        """What has yet to be fitted inside each fold."""
+        parts = *self._inputs.features, *self._inputs.learned_side
+        return [one for one in parts if isinstance(one, LearnedFeature | LearnedSide)]
+
+    def _changed(self, **inputs: Any) -> "Problem":
+        problem = copy(self)
+        problem._inputs = replace(self._inputs, **inputs)
+        return problem
+
+    def _for(self, output: str) -> "Problem":
+        """The problem of one of the outputs."""
+        problem = self._changed(y=output)
+        problem._outputs, problem._several = (output,), False
+        return problem
+
+    def _with(self, features: Sequence[Feature]) -> "Problem":
+        """The problem with these features too."""
+        if not (new := [one for one in features if one not in self._inputs.features]):
+            return self
+        y = self._outputs if self._several else self._inputs.y
+        inputs = self._inputs
+        side: list[Any] = [*inputs.side, *inputs.learned_side]
+        return Problem(self.data, y, [*inputs.features, *new], side)
+
+    def _plain(self) -> "Problem":
+        """The problem without what is fitted inside folds."""
+        kept = tuple(f for f in self._inputs.features if not isinstance(f, LearnedFeature))
+        return self._changed(features=kept, learned_side=()) if self._learned else self
+
+    def _within(self, targets: np.ndarray, times: np.ndarray) -> "Problem":
+        """One block of the problem."""
+        problem = copy(self)
+        problem.data, problem._times = self.data.isel(target=targets), times
+        problem._side = {name: values[targets] for name, values in self._side.items()}
+        return problem
+
+    def _learn(self, targets: np.ndarray, times: np.ndarray, runner: Runner) -> "Problem":
+        """The whole problem, with what is learned fitted to this training block."""
+        training = self._plain()._within(targets, times)
+
+        def fitted(parts: Sequence[Any]) -> tuple[Any, ...]:
+            learned = LearnedFeature | LearnedSide
+            return tuple(p.learn(training, runner) if isinstance(p, learned) else p for p in parts)
+
+        features, side = fitted(self._inputs.features), fitted(self._inputs.learned_side)
+        return self._as(replace(self._inputs, features=features, learned_side=side), runner)
+
+    def _as(self, inputs: Inputs, runner: Runner) -> "Problem":
+        """The problem as a model with these fitted inputs sees it."""
+        problem = self._for(str(inputs.y))
+        problem._inputs, problem.data = inputs, inputs.attach(self.data)
+        problem._side = side_table(self.data, inputs, runner)
+        return problem
+
     def __repr__(self) -> str:
+        y = list(self._outputs) if self._several else self._inputs.y
+        side = [*self._inputs.side, *self._inputs.learned_side]
         return (
-            f"<Problem: {self._inputs.y!r} at {len(self.targets):,} targets × {len(self.time):,} "
-            f"times, from {self.feature_names} and side information {list(self._inputs.side)}>"
+            f"<Problem: {y!r} at {len(self.targets):,} targets × {len(self.time):,} "
+            f"times, from {self.feature_names} and side information {side}>"
         )
+
+
+def _listed(argument: str, given: Any, *kinds: type) -> tuple[Any, ...]:
+    """One item or several, without repeats."""
+    items = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    for item in items:
+        if not isinstance(item, kinds):
+            also = ", Wind(...), Calendar() and the like" if Feature in kinds else ""
+            raise TypeError(f"{argument} takes names of variables{also}, not {item!r}.")
+    return tuple(item for place, item in enumerate(items) if item not in items[:place])
 
 
 def _check_distinct(features: Sequence[Feature]) -> None:

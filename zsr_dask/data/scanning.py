@@ -11,6 +11,7 @@ from zsr_dask.cluster.runner import Runner
 from zsr_dask.data.inputs import over_grid
 from zsr_dask.data.loading import Source, sources
 from zsr_dask.data.problem import Problem
+from zsr_dask.data.time_groups import Runs
 
 # Takes one target's complete rows, as (row, column) in the order of time. There may be none.
 TargetScan = Callable[[np.ndarray], Any]
@@ -20,10 +21,13 @@ def scan_features(
     problem: Problem, function: TargetScan, runner: Runner, output: bool = False
 ) -> list[Any]:
     """The function's result for each target, in one pass. `output` adds y as a last column."""
+    problem = problem._plain()
     inputs = problem._inputs
     names = [*inputs.sources, *([str(inputs.y)] if output else [])]
     variables = {name: over_grid(problem.data.variables[name]) for name in names}
-    scan = _Scan(function, len(problem.time), inputs.y if output else None)
+    scan = _Scan(
+        function, Runs.marking(problem._times, len(problem.time)), inputs.y if output else None
+    )
     handles = [
         runner.submit(_scan, scan, one, *needs)
         for one, needs in sources(problem, variables, runner)
@@ -34,19 +38,20 @@ def scan_features(
 @dataclass(frozen=True)
 class _Scan:
     function: TargetScan
-    times: int
+    times: Runs
     output: str | None
 
 
 def _scan(scan: _Scan, source: Source, *needs: Any) -> list[Any]:
     columns, features = source(*needs)
-    shape, results = (len(source.targets), scan.times), []
+    counted = scan.times.expand()
+    shape, results = (len(source.targets), len(counted)), []
     wanted = [*features, *([columns[scan.output]] if scan.output else [])]
     for target in range(shape[0]):
-        rows = np.empty((scan.times, len(wanted)))
+        rows = np.empty((len(counted), len(wanted)))
         for number, column in enumerate(wanted):
             rows[:, number] = np.broadcast_to(column, shape)[target]
-        results.append(scan.function(rows[~np.isnan(rows).any(axis=1)]))
+        results.append(scan.function(rows[counted & ~np.isnan(rows).any(axis=1)]))
     return results
 
 

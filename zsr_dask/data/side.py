@@ -8,7 +8,9 @@ import pandas as pd
 import xarray as xr
 
 from zsr_dask.archive import archived
-from zsr_dask.data.inputs import find_variable
+from zsr_dask.cluster.runner import Runner
+from zsr_dask.data.inputs import Inputs, find_variable
+from zsr_dask.data.learned import SideMap
 from zsr_dask.errors import listing
 
 # For each name, a value per target: float, or text in one spelling.
@@ -34,6 +36,15 @@ def read_side(data: xr.Dataset, names: Sequence[str]) -> SideTable:
                 f"There is {what} side information {name!r} for {targets}. "
                 "Fill it in, or leave those targets out with data.drop_sel(target=[...])."
             )
+    return table
+
+
+def side_table(data: xr.Dataset, inputs: Inputs, runner: Runner) -> SideTable:
+    """The side information that a model has: what it reads, and what it has learned to derive."""
+    table = read_side(data, inputs.side)
+    for fitted in inputs.learned_side:
+        assert isinstance(fitted, SideMap)
+        table |= fitted.describe(data, runner)
     return table
 
 

@@ -21,6 +21,13 @@ class Runs:
         bounds = bounds_of_runs(array)
         return cls(array[bounds[:-1]], np.diff(bounds).astype(np.int32))
 
+    @classmethod
+    def marking(cls, positions: np.ndarray | None, count: int) -> "Runs":
+        """The mask of these positions, or of all."""
+        mask = np.zeros(count, bool)
+        mask[slice(None) if positions is None else positions] = True
+        return cls.of(mask)
+
     def expand(self) -> np.ndarray:
         return np.repeat(self.values, self.lengths)
 

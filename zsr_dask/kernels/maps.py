@@ -10,14 +10,14 @@ from zsr_dask.archive import archived
 from zsr_dask.kernels.functions import Kernel
 
 # Kernel values that stay in the processor's cache while they are worked on.
-_STRIP = 2**17
+_STRIP, _PANEL = 2**17, 128
 # A landmark that the others explain to within this share of its variance adds only rounding.
 _EXPLAINED = 1e-12
 
 
 def strips(rows: int, width: int) -> Iterator[slice]:
     """Slices of the rows, each small enough that its `width` kernel values stay in cache."""
-    step = max(64, _STRIP // max(width, 1))
+    step = max(256, _STRIP // max(width, 1))
     return (slice(start, start + step) for start in range(0, rows, step))
 
 
@@ -34,6 +34,8 @@ class Nystroem:
     def at(cls, kernel: Kernel, landmarks: np.ndarray) -> "Nystroem":
         """The map of these landmarks, less any that repeat what the others span."""
         gram = kernel(landmarks, landmarks)
+        # Rounding must not decide the first pivot.
+        np.fill_diagonal(gram, kernel.diagonal(landmarks))
         factor, pivots, rank, _ = lapack.dpstrf(gram, _EXPLAINED * gram.diagonal().max())
         if rank == 0:
             return cls(kernel, landmarks[:1], np.zeros((1, 1)))
@@ -62,7 +64,11 @@ class Nystroem:
     def __call__(self, rows: np.ndarray) -> np.ndarray:
         features = np.empty((len(rows), self.width))
         for strip in strips(len(rows), self.width):
-            np.matmul(self.kernel(rows[strip], self.landmarks), self.whitening, out=features[strip])
+            values = self.kernel(rows[strip], self.landmarks)
+            # The whitening is upper triangular, which spares half the work.
+            for stop in range(_PANEL, self.width + _PANEL, _PANEL):
+                panel = slice(stop - _PANEL, stop)
+                features[strip, panel] = values[:, :stop] @ self.whitening[:stop, panel]
         return features
 
 

@@ -1,15 +1,23 @@
 """Direct Side Information Learning."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from numbers import Real
 from typing import Self, cast
 
+import numpy as np
 import pandas as pd
 import xarray as xr
 
 from zsr_dask.data.problem import Problem
+from zsr_dask.kernels.functions import KERNELS
+from zsr_dask.models.bandwidths import FeatureKernel, SideKernel
 from zsr_dask.models.bilinear import Bilinear, BilinearFit
 from zsr_dask.models.fits import Fit, Outcome
+from zsr_dask.models.kernel_fit import KernelFit
 from zsr_dask.models.learner import Route
+from zsr_dask.models.nonlinear import Nonlinear, factorises
+from zsr_dask.models.response import TRANSFORMS, Response, ResponseFit, Rows, unwrapped
 from zsr_dask.models.subset import Subset
 from zsr_dask.models.svr import (
     FEW_COEFFICIENTS,
@@ -17,16 +25,23 @@ from zsr_dask.models.svr import (
     SupportVectorEstimator,
     choose_solver,
     gram_bytes,
+    sums_bytes,
 )
-from zsr_dask.parameters import check_choice, check_number
+from zsr_dask.parameters import check_choice, check_count, check_number
 from zsr_dask.solvers.blocks import Program
+from zsr_dask.solvers.by_target import on_changed
+from zsr_dask.solvers.moments import measured
+
+# Past this many rows landmarks are quicker than the exact kernel, however many coefficients.
+_QUICK_GRAM = 5000
 
 
 class DSIL(SupportVectorEstimator):
-    """A linear model for each target, whose coefficients are linear in its side information.
+    """A model for each target, whose coefficients depend on its side information.
 
-    It minimises ½‖w‖² + C Σ L(y − f(x, s)), where f(x, s) = (1, s)ᵀ W (1, x): an SVR with the
-    kernel (1 + x·x′)(1 + s·s′).
+    It minimises ½‖w‖² + C Σ L(y − f(x, s)): an SVR with kernel (1 + k_x(x, x′))(1 + k_s(s, s′)).
+    With the default linear kernels, f(x, s) = (1, s)ᵀ W (1, x). If the problem has
+    `NetworkReadings`, f is a correction to their kriged value.
 
     Parameters
     ----------
@@ -42,13 +57,30 @@ class DSIL(SupportVectorEstimator):
         Centre and scale x and y over the training rows, and s over the training targets, so that
         `C` and `epsilon` have no units.
     side_scale : float
-        Multiplies s: 0 ignores it, and large values trust it fully. With few targets, tune it.
+        Multiplies s, so k_s by its square: 0 ignores it, and large values trust it fully.
+        With few targets, tune it.
     n_side : int or None
         For plain rows only: how many of the last columns are side information.
     tol : float
         The relative duality gap that the structured solver must reach, or LIBSVM's tolerance.
     max_iter : int or None
         A cap on the solver's steps. None leaves each solver its own.
+    kernel_x, kernel_s : {"linear", "rbf", "laplacian", "matern", "poly", "delta"}
+    bandwidth_x, bandwidth_s : float or None
+        In standardised units. None is the median distance between training rows, or targets.
+    relevance : float
+        Stretches each feature by this power of its influence in a quick first fit, so that a
+        non-linear `kernel_x` looks closely at what matters. 0 treats all alike; try 0.5 to 1.
+    n_components : int
+        The landmarks through which the structured solver takes a non-linear `kernel_x`.
+    weights : None or "targets"
+        "targets" counts each target equally, however many rows it has.
+    output_transform : {None, "log", "sqrt"}
+        Fit this function of the output. Predictions are in the output's units, without its bias.
+    floor : float or None
+        The least prediction, such as 0.
+    max_rows : int or None
+        Fit to about this many of the rows, weighted to stand for all.
 
     Examples
     --------
@@ -74,6 +106,16 @@ class DSIL(SupportVectorEstimator):
         *,
         tol: float = 1e-6,
         max_iter: int | None = None,
+        kernel_x: str = "linear",
+        kernel_s: str = "linear",
+        bandwidth_x: float | None = None,
+        bandwidth_s: float | None = None,
+        relevance: float = 0.0,
+        n_components: int = 200,
+        weights: str | None = None,
+        output_transform: str | None = None,
+        floor: float | None = None,
+        max_rows: int | None = None,
     ) -> None:
         self.C = C
         self.epsilon = epsilon
@@ -84,14 +126,33 @@ class DSIL(SupportVectorEstimator):
         self.n_side = n_side
         self.tol = tol
         self.max_iter = max_iter
+        self.kernel_x = kernel_x
+        self.kernel_s = kernel_s
+        self.bandwidth_x = bandwidth_x
+        self.bandwidth_s = bandwidth_s
+        self.relevance = relevance
+        self.n_components = n_components
+        self.weights = weights
+        self.output_transform = output_transform
+        self.floor = floor
+        self.max_rows = max_rows
+
+    @property
+    def _fit(self) -> BilinearFit | KernelFit:
+        return cast(BilinearFit | KernelFit, unwrapped(self._state.fit))
 
     @property
     def _bilinear(self) -> BilinearFit:
-        return cast(BilinearFit, self._state.fit)
+        if not isinstance(self._fit, BilinearFit):
+            raise AttributeError("Only linear kernels have coefficients. See result.importance().")
+        return self._fit
 
     @property
     def coef_(self) -> pd.DataFrame:
-        """W in the data's units: a row for 1 and each side column, a column for 1 and each x."""
+        """W in the data's units: a row for 1 and each side column, a column for 1 and each x.
+
+        With a transform or network readings, it describes what was fitted rather than the output.
+        """
         rows = ["constant", *self._state.encoder.names]
         return pd.DataFrame(self._bilinear.raw_coef(), rows, self._line_names())
 
@@ -106,42 +167,128 @@ class DSIL(SupportVectorEstimator):
     @property
     def solver_(self) -> str:
         """The solver that was used."""
-        return self._bilinear.solver
+        return self._fit.solver
 
     @property
     def objective_(self) -> float:
         """The objective at the solution, in standardised units if `standardize`."""
-        return self._bilinear.objective
+        return self._fit.objective
 
     @property
     def duality_gap_(self) -> float:
         """At most how far `objective_` is above the minimum."""
-        return self._bilinear.gap
+        return self._fit.gap
+
+    @property
+    def n_iter_(self) -> int:
+        """The solver's steps."""
+        return self._fit.steps
 
     def _check_params(self) -> None:
         super()._check_params()
         check_choice("solver", self.solver, SOLVERS)
         check_number("side_scale", self.side_scale, zero=True)
+        check_number("relevance", self.relevance, zero=True)
+        check_count("n_components", self.n_components, least=1)
+        for name in "x", "s":
+            check_choice(f"kernel_{name}", getattr(self, f"kernel_{name}"), KERNELS)
+            if (bandwidth := getattr(self, f"bandwidth_{name}")) is not None:
+                check_number(f"bandwidth_{name}", bandwidth)
+        if self.weights is not None:
+            check_choice("value of weights", self.weights, ["targets"])
+        if self.output_transform is not None:
+            check_choice("output_transform", self.output_transform, TRANSFORMS)
+        if self.max_rows is not None:
+            check_count("max_rows", self.max_rows, least=1)
+        number = isinstance(self.floor, Real) and not isinstance(self.floor, bool)
+        if self.floor is not None and not (number and np.isfinite(self.floor)):
+            raise ValueError(f"floor must be a number such as 0, or None, not {self.floor!r}.")
+
+    @property
+    def _is_linear(self) -> bool:
+        return self.kernel_x == self.kernel_s == "linear"
+
+    @property
+    def _feature_kernel(self) -> FeatureKernel:
+        if self.kernel_x == "linear":
+            return FeatureKernel("linear", None, 0, 0, self.standardize)
+        return FeatureKernel(
+            self.kernel_x, self.bandwidth_x, self.relevance, self.n_components, self.standardize
+        )
+
+    @property
+    def _side_kernel(self) -> SideKernel:
+        return SideKernel(self.kernel_s, self.bandwidth_s, self.side_scale, self.standardize)
+
+    def _rows(self, train: Subset) -> Rows:
+        response = Response.of(train, self.output_transform)
+        return Rows.of(train, response, self.weights == "targets", self.max_rows)
 
     def _expects_passes(self) -> bool:
-        return not self._squared or self.solver == "gram"
+        options = self.weights, self.output_transform, self.floor, self.max_rows
+        plain = self._is_linear and all(option is None for option in options)
+        return not self._squared or self.solver == "gram" or not plain
 
     def _complexity(self) -> tuple[float, ...]:
-        return self.C, self.side_scale, -self.epsilon
+        curved = (self.kernel_x != "linear") + (self.kernel_s != "linear")
+        return curved, self.C, self.side_scale, -self.epsilon
 
     def _route(self, train: Subset, room: int) -> Route:
-        squared = self._squared
-        size = (train.n_features + 1) * (min(train.side.shape) + 1)
-        needs = {"gram": gram_bytes(train.rows, squared), "structured": 3 * 8 * size**2}
-        wide = size > max(train.rows, FEW_COEFFICIENTS)
-        solver, why = choose_solver(self.solver, train.rows, size, needs, room, wide)
-        together = squared or solver == "gram"
-        family = (self.loss, self.standardize, self.side_scale, None if together else self.epsilon)
-        return Route(solver, why, family, together, solver == "gram" or not squared, room)
+        squared, change, m = self._squared, self._rows(train), len(train.side)
+        rows = round(change.share * train.rows)
+        width = 1 + (
+            train.n_features if self.kernel_x == "linear" else min(self.n_components, rows)
+        )
+        size = width * (1 + (min(train.side.shape) if self.kernel_s == "linear" else m))
+        needs = {"gram": gram_bytes(rows, squared), "structured": 3 * 8 * size**2}
+        if not self._is_linear:
+            direct = not squared or factorises(size, width, train)
+            # The ε-insensitive loss maps one target's rows at a time, and copies them.
+            mapped = 0 if squared else 2 * 8 * width * int(train.moments.rows.max())
+            needs["structured"] = direct * needs["structured"] + sums_bytes(m, width) + mapped
+        wide = size > max(rows, FEW_COEFFICIENTS) and (self._is_linear or rows <= _QUICK_GRAM)
+        solver, why = choose_solver(self.solver, rows, size, needs, room, wide)
+
+        together = squared or solver == "gram" or not self._is_linear
+        shares_sides = squared and not self._is_linear
+        family = (
+            (self.loss, self._is_linear, self._feature_kernel, None if together else self.epsilon),
+            (self.weights, self.output_transform, self.max_rows),
+            None if shares_sides else self._side_kernel,
+        )
+        from_moments = squared and solver != "gram" and self._is_linear and change.are_unchanged
+        return Route(solver, why, family, together, not from_moments, room)
 
     def _solve(
         self, train: Subset, route: Route, path: Sequence[Self], start: Fit | None
     ) -> Program[list[Outcome]]:
+        change = self._rows(train)
+        program = self._solve_response(train, change, route, path, start and unwrapped(start))
+        return program if change.are_unchanged else on_changed(change, program)
+
+    def _solve_response(
+        self, train: Subset, change: Rows, route: Route, path: Sequence[Self], start: Fit | None
+    ) -> Program[list[Outcome]]:
+        if not change.are_unchanged:
+            train = replace(train, moments=(yield from measured(len(train.side))))
+        outcomes = yield from self._solve_svr(train, route, path, start)
+        fits = {n: fit for n, fit in enumerate(outcomes) if isinstance(fit, Fit)}
+        if not fits:
+            return outcomes
+        response = change.response
+        corrections = yield from response.corrections(list(fits.values()), train.side)
+        for (n, fit), (factor, term) in zip(fits.items(), corrections, strict=True):
+            if (floor := path[n].floor) is not None or not response.is_output:
+                outcomes[n] = ResponseFit(fit, response, factor, term, floor, fit.converged)
+        return outcomes
+
+    def _solve_svr(
+        self, train: Subset, route: Route, path: Sequence[Self], start: Fit | None
+    ) -> Program[list[Outcome]]:
+        if not self._is_linear:
+            nonlinear = Nonlinear(train, self._feature_kernel, self._squared, route.room)
+            solve = nonlinear.by_gram if route.solver == "gram" else nonlinear.by_landmarks
+            return (yield from solve([(one._side_kernel, one._settings) for one in path]))
         bilinear = Bilinear(train, self.standardize, self.side_scale, self._squared)
         settings = [one._settings for one in path]
         if route.solver == "gram":

@@ -1,8 +1,9 @@
 """What training returns: small, immutable, and able to predict and to score itself."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -21,17 +22,29 @@ class Fit(ABC):
     def predict(self, x: np.ndarray, side: np.ndarray, targets: np.ndarray) -> np.ndarray:
         """The output for each row of `x`, whose side information is `side[targets]`."""
 
-    def squared_errors(self, test: Subset) -> Program[np.ndarray]:
-        """Each test target's sum of squared errors."""
-        (errors,) = yield Query(partial(_squared_errors, self, test.side))
+    @property
+    def family(self) -> Hashable:
+        """Equal for fits that share the costly part of predicting."""
+        return id(self)
+
+    def predict_family(
+        self, fits: Sequence[Any], x: np.ndarray, side: np.ndarray, targets: np.ndarray
+    ) -> np.ndarray:
+        """As `predict`, with a column for each of some fits of this one's family."""
+        return np.column_stack([fit.predict(x, side, targets) for fit in fits])
+
+    def squared_errors(self, test: Subset, fits: Sequence[Any]) -> Program[np.ndarray]:
+        """Each test target's sum of squared errors, with a column for each fit of the family."""
+        (errors,) = yield Query(partial(_squared_errors, fits, test.side))
         return errors
 
 
-def _squared_errors(fit: Fit, side: np.ndarray, blocks: Sequence[Block]) -> Answer:
+def _squared_errors(fits: Sequence[Fit], side: np.ndarray, blocks: Sequence[Block]) -> Answer:
     by_cell = []
     for block in blocks:
-        errors = (block.y - fit.predict(block.features(), side, block.row_targets())) ** 2
-        by_cell.append((np.add.reduceat(errors * block.weights(), block.bounds[:-1]),))
+        predicted = fits[0].predict_family(fits, block.features(), side, block.row_targets())
+        errors = (block.y[:, None] - predicted) ** 2 * block.weights()[:, None]
+        by_cell.append((np.add.reduceat(errors, block.bounds[:-1]),))
     return sum_by_target(blocks, by_cell)
 
 
@@ -46,9 +59,9 @@ class LinearFit(Fit):
         lines = self.lines(side)[targets]
         return lines[:, 0] + np.einsum("ij,ij->i", lines[:, 1:], x)
 
-    def squared_errors(self, test: Subset) -> Program[np.ndarray]:
+    def squared_errors(self, test: Subset, fits: Sequence[Any]) -> Program[np.ndarray]:
         yield from ()
-        return test.moments.squared_errors(self.lines(test.side))
+        return np.column_stack([test.moments.squared_errors(fit.lines(test.side)) for fit in fits])
 
 
 # A grid point that fails leaves its error in place of a fit.

@@ -8,6 +8,8 @@ from typing import Any, Self
 
 import numpy as np
 
+from zsr_dask.data.features import Feature
+from zsr_dask.data.problem import Problem
 from zsr_dask.models.fits import Fit, Outcome
 from zsr_dask.models.subset import Subset
 from zsr_dask.solvers.blocks import Program
@@ -44,6 +46,10 @@ class Learner(ABC):
             if name not in defaults or not np.array_equal(value, defaults[name].default)
         }
         return f"{type(self).__name__}{changed}"
+
+    def _needs(self, problem: Problem) -> list[Feature]:
+        """Features that the estimator wants, whether or not the problem lists them."""
+        return []
 
     @abstractmethod
     def _check_params(self) -> None:

@@ -16,12 +16,12 @@ from zsr_dask.kernels.quadratic import pair_count, pair_products, quadratic_form
 from zsr_dask.models.fits import Fit, LinearFit, Outcome
 from zsr_dask.models.learner import attempt
 from zsr_dask.models.subset import Subset
-from zsr_dask.models.svr import Loss, check_finite, gram_bytes
-from zsr_dask.solvers.blocks import Answer, Block, Program, Query, Selection, join
+from zsr_dask.models.svr import Loss, check_finite, gram_bytes, sums_bytes
+from zsr_dask.solvers.blocks import Answer, Block, Program, Query, join
 from zsr_dask.solvers.by_target import on_mapped
 from zsr_dask.solvers.design import Design, Scaling
 from zsr_dask.solvers.grouped import GroupedDesign
-from zsr_dask.solvers.moments import Moments, measure
+from zsr_dask.solvers.moments import measured
 from zsr_dask.solvers.objective import Settings, Solution
 from zsr_dask.solvers.working_set import all_rows
 
@@ -100,8 +100,7 @@ class Polynomial:
                 f"The products of {a_x} features at {m:,} targets need {format_bytes(needed)}, and "
                 f"a worker has room for {format_bytes(room)}. Use fewer features or larger workers."
             )
-        cells = yield from on_mapped(features, _measured())
-        moments = cells.of(Selection(np.arange(m), np.ones(1, bool)))
+        moments = yield from on_mapped(features, measured(m))
 
         # What multiplies 1, what multiplies x, and what multiplies the products of x.
         level = Design(np.hstack([root * self._side, pair_products(self._side.T).T]))
@@ -179,12 +178,3 @@ class _Products:
         if len(distinct) >= pair_count(a_x):
             return self
         return replace(self, basis=np.linalg.qr(self(distinct.T)[a_x:])[0].T)
-
-
-def sums_bytes(targets: int, width: int) -> int:
-    """The memory of each target's sums of squares, with the solver's copies."""
-    return 4 * 8 * targets * (width + 2) ** 2
-
-
-def _measured() -> Program[Moments]:
-    return (yield Query(measure, Moments))

@@ -5,6 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
+from zsr_dask.data.inputs import Inputs
 from zsr_dask.data.side import SideEncoder
 from zsr_dask.solvers.blocks import Selection
 from zsr_dask.solvers.design import Scaling
@@ -13,12 +14,17 @@ from zsr_dask.solvers.moments import Moments
 
 @dataclass(frozen=True, eq=False)
 class Subset:
-    """`moments` and `side` have an entry for each of `selection.targets`, which all have rows."""
+    """`moments` and `side` have an entry for each of `targets`, which all have rows.
+
+    `targets` are positions in the problem, and `selection` has the numbers of their series.
+    """
 
     selection: Selection
     moments: Moments
     side: np.ndarray
     encoder: SideEncoder
+    targets: np.ndarray
+    inputs: Inputs
 
     @property
     def rows(self) -> int:

@@ -126,6 +126,11 @@ def gram_bytes(rows: int, squared: bool) -> int:
     return 8 * rows**2 * (2 if squared else 1)
 
 
+def sums_bytes(targets: int, width: int) -> int:
+    """The memory of each target's sums of squares, with the solver's copies."""
+    return 4 * 8 * targets * (width + 2) ** 2
+
+
 def choose_solver(
     asked: str, rows: int, size: int, needs: dict[str, int], room: int, wide: bool
 ) -> tuple[str, str]:
@@ -150,7 +155,7 @@ def _too_large(solver: str, rows: int, size: int, needs: dict[str, int], room: i
     advice = (
         f'Use solver="{other}", which solves the same problem in {format_bytes(needs[other])}.'
         if needs[other] <= room
-        else f'solver="{other}" would not fit either: use fewer features, or larger workers.'
+        else f'solver="{other}" would not fit either: use fewer features or landmarks.'
     )
     return (
         f"{what} needs {format_bytes(needs[solver])}, and a worker has room for "

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,13 +12,17 @@ import pandas as pd
 import xarray as xr
 
 from zsr_dask.archive import archived
+from zsr_dask.cluster.runner import LocalRunner, open_runner
 from zsr_dask.cluster.threads import one_blas_thread
 from zsr_dask.data.features import Calendar
 from zsr_dask.data.inputs import DIMS, Inputs, as_grid, over_grid, refuse_infinities, with_targets
-from zsr_dask.data.side import SideEncoder, read_side
+from zsr_dask.data.network import Network
+from zsr_dask.data.side import SideEncoder, SideTable, side_table
 from zsr_dask.data.units import check_units
 from zsr_dask.errors import listing
+from zsr_dask.models.applicability import applicability
 from zsr_dask.models.fits import Fit
+from zsr_dask.models.intervals import Calibration
 from zsr_dask.solvers.blocks import BLOCK_ROWS
 
 # Predictions in one chunk of a lazy result.
@@ -27,7 +32,7 @@ _CHUNK_ROWS = 2**18
 @archived("Trained")
 @dataclass(frozen=True)
 class Trained:
-    """`targets` and `side` describe the training targets."""
+    """`targets` and `side` describe the training targets. `choice` is a self-tuning model's."""
 
     fit: Fit
     inputs: Inputs
@@ -36,28 +41,64 @@ class Trained:
     side: np.ndarray
     rows: int
     dropped_rows: int
+    calibration: Calibration | None = None
+    choice: dict[str, Any] | None = None
 
-    def describe(self, data: xr.Dataset | None, warn: bool = True) -> tuple[pd.Index, np.ndarray]:
+    def _table(self, data: xr.Dataset) -> SideTable:
+        # Only learned side information has work for a cluster.
+        with (
+            open_runner(None) if self.inputs.learned_side else nullcontext(LocalRunner()) as runner
+        ):
+            table = side_table(data, self.inputs, runner)
+        self._check_units(data, self.inputs.side)
+        return table
+
+    def applicability(self, data: xr.Dataset) -> pd.DataFrame:
+        """Whether each of a Dataset's targets is as near to training as those are to each other."""
+        data = with_targets(data)
+        return self._applicability(self._table(data), data.get_index("target"))
+
+    def _applicability(self, table: SideTable, labels: pd.Index) -> pd.DataFrame:
+        side = self.encoder.encode(table, np.arange(len(labels)))
+        found = applicability(self.side, side).set_index(labels)
+        found["nearest"] = np.array(self.targets, object)[found["nearest"]]
+        for unseen in self.encoder.unseen(table).values():
+            found.loc[unseen, "dissimilarity"] = np.inf
+        return found.assign(applicable=found["dissimilarity"] <= found["threshold"] * (1 + 1e-9))
+
+    def describe(self, data: xr.Dataset | None) -> tuple[pd.Index, np.ndarray]:
         """The labels and encoded side information of a Dataset's targets, or of training's."""
         if data is None:
             return pd.Index(self.targets, name="target"), self.side
         data = with_targets(data)
-        table = read_side(data, self.inputs.side)
-        self._check_units(data, self.inputs.side)
-        side = self.encoder.encode(table, np.arange(data.sizes["target"]))
+        self._warn_unseen(table := self._table(data), labels := data.get_index("target"))
+        return labels, self.encoder.encode(table, np.arange(len(labels)))
+
+    def _warn_unseen(self, table: SideTable, labels: pd.Index) -> np.ndarray:
+        """Which targets have a category that training never saw."""
+        named = np.zeros(len(labels), bool)
         for name, unseen in self.encoder.unseen(table).items():
-            if warn and unseen.any():
+            named |= unseen
+            if unseen.any():
                 warnings.warn(
                     f"Training never saw {name} {listing(np.unique(table[name][unseen]))} (at "
-                    f"{listing(data['target'].values[unseen])}). It counts as the average of "
+                    f"{listing(labels[unseen])}). It counts as the average of "
                     f"{listing(self.encoder.categories[name] or ())}.",
                     stacklevel=4,
                 )
-        return data.get_index("target"), side
+        return named
 
-    def predict(self, data: xr.Dataset, warn: bool = True, lazy: bool = False) -> xr.DataArray:
+    def predict(
+        self,
+        data: xr.Dataset,
+        warn: bool = True,
+        lazy: bool = False,
+        readings: xr.Dataset | None = None,
+    ) -> xr.DataArray:
         """Predictions over (target, time): lazy for lazy features, NaN where one is missing."""
-        data = as_grid(data)
+        if readings is not None and not any(isinstance(f, Network) for f in self.inputs.features):
+            raise ValueError("The model was not trained with NetworkReadings: leave readings out.")
+        data = self.inputs.attach(as_grid(data), readings)
         timezone = data.attrs.get("timezone") or self.inputs.timezone
         inputs = replace(self.inputs, y=None, timezone=timezone)
         inputs.check(data)
@@ -69,7 +110,19 @@ class Trained:
                 stacklevel=3,
             )
         self._check_units(data, inputs.sources)
-        side, labels = self.describe(data, warn)[1], data["target"].values
+        table, labels = self._table(data), data["target"].values
+        side = self.encoder.encode(table, np.arange(len(labels)))
+        applicable = self._applicability(table, data.get_index("target"))["applicable"].to_numpy()
+        if (
+            warn
+            and (far := ~applicable & ~self._warn_unseen(table, data.get_index("target"))).any()
+        ):
+            warnings.warn(
+                f"Outside the area of applicability: {listing(labels[far])}. No training station "
+                "has a description like theirs, so the estimated error does not hold there. See "
+                "model.applicability(sites).",
+                stacklevel=3,
+            )
         predict = _Predictor(self.fit, inputs, data["time"].values)
         columns = [over_grid(data.variables[name]) for name in inputs.sources]
         values: Any
@@ -81,7 +134,7 @@ class Trained:
         attrs = {"units": self.inputs.units.get(str(name)), "timezone": timezone}
         return xr.DataArray(
             values,
-            {dim: data[dim].variable for dim in DIMS},
+            {dim: data[dim].variable for dim in DIMS} | {"applicable": ("target", applicable)},
             DIMS,
             name,
             {key: value for key, value in attrs.items() if value},

@@ -2,7 +2,8 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from zsr_dask.cluster.cache import BatchCache
 from zsr_dask.cluster.checkpoint import Checkpoint, digest
 from zsr_dask.cluster.passes import run_in_step
 from zsr_dask.cluster.progress import progress_bar
+from zsr_dask.data.inputs import Inputs
 from zsr_dask.data.side import SideEncoder, SideTable
 from zsr_dask.data.time_groups import TimeGroups
 from zsr_dask.models.fits import Fit, Outcome
@@ -25,23 +27,34 @@ logger = logging.getLogger(__name__)
 _ROOM_SHARE = 0.6
 
 
+@dataclass(frozen=True, eq=False)
+class View:
+    """One output under one set of inputs. `series` has the number of each target's series."""
+
+    inputs: Inputs
+    side: SideTable
+    series: np.ndarray
+
+
 class Trainer:
     """Making one reads the rows once, for their moments. That is also where bad rows are found."""
 
     def __init__(
         self,
         cache: BatchCache,
-        side: SideTable,
         groups: TimeGroups,
         checkpoint: Checkpoint | None = None,
         progress: bool = False,
     ) -> None:
-        self._cache, self.side, self.groups = cache, side, groups
+        self._cache, self.groups = cache, groups
         self._checkpoint, self._progress = checkpoint, progress
         self._logged: set[str] = set()
         self._moments = self._survey()
         self.rows = int(self._moments.rows.sum())
-        self.monitored = np.unique(self._moments.targets)
+
+    def monitored(self, view: View) -> np.ndarray:
+        """The targets that have a complete row."""
+        return np.flatnonzero(np.isin(view.series, self._moments.targets))
 
     def _survey(self) -> Moments:
         numbers = range(len(self._cache.batches))
@@ -63,16 +76,27 @@ class Trainer:
             )
         return Moments(*join(answer for answer in answers if answer))
 
-    def subset(
-        self, targets: np.ndarray, times: np.ndarray, encoder: SideEncoder | None = None
-    ) -> Subset:
-        """The rows of these targets at these times. Without an encoder, one is learned on them."""
+    def _selection(self, view: View, targets: np.ndarray, times: np.ndarray) -> Selection:
         groups = self.groups.mask(times)
         assert groups is not None, "the time groups were not made for these times"
-        moments = self._moments.of(Selection(targets, groups))
-        encoder = encoder or SideEncoder.learn(self.side, moments.targets)
-        side = encoder.encode(self.side, moments.targets)
-        return Subset(Selection(moments.targets, groups), moments, side, encoder)
+        return Selection(view.series[targets], groups)
+
+    def rows_in(self, view: View, targets: np.ndarray, times: np.ndarray) -> int:
+        """How many complete rows these targets have at these times."""
+        cells = self._moments
+        kept = self._selection(view, targets, times).covers(cells.targets, cells.groups)
+        return int(cells.rows[kept].sum())
+
+    def subset(
+        self, view: View, targets: np.ndarray, times: np.ndarray, encoder: SideEncoder | None = None
+    ) -> Subset:
+        """The rows of these targets at these times. Without an encoder, one is learned on them."""
+        asked = self._selection(view, targets, times)
+        moments, groups = self._moments.of(asked), asked.groups
+        targets = np.searchsorted(view.series, moments.targets)
+        encoder = encoder or SideEncoder.learn(view.side, targets)
+        side, selection = encoder.encode(view.side, targets), Selection(moments.targets, groups)
+        return Subset(selection, moments, side, encoder, targets, view.inputs)
 
     def route(self, train: Subset, learner: Learner) -> Route | Exception:
         """How the estimator would be trained, or why it cannot be."""
@@ -128,8 +152,17 @@ class Trainer:
 
     def squared_errors(self, trials: Sequence[tuple[Subset, Fit]]) -> list[np.ndarray]:
         """For each test set and fit, every test target's sum of squared errors."""
-        programs = [(test.selection, fit.squared_errors(test)) for test, fit in trials]
-        return run_in_step(self._cache, programs)
+        families: dict[tuple[Subset, Hashable], list[int]] = defaultdict(list)
+        for number, (test, fit) in enumerate(trials):
+            families[test, fit.family].append(number)
+        programs = []
+        for (test, _), numbers in families.items():
+            fits = [trials[number][1] for number in numbers]
+            programs.append((test.selection, fits[0].squared_errors(test, fits)))
+        errors: dict[int, np.ndarray] = {}
+        for numbers, own in zip(families.values(), run_in_step(self._cache, programs), strict=True):
+            errors.update(zip(numbers, own.T, strict=True))
+        return [errors[number] for number in range(len(trials))]
 
     def _stored(self, job: Job) -> Sequence[Outcome] | None:
         return self._checkpoint.get(_key(job)) if self._checkpoint else None

@@ -8,26 +8,13 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
+from zsr_dask.data.fold import Fold
 from zsr_dask.data.problem import Problem
 from zsr_dask.parameters import check_choice, check_count
 from zsr_dask.selection.time_blocks import Length, beyond_gap, time_blocks
 
 # The positions to train on and to test on, along one dimension.
 Sides = tuple[np.ndarray, np.ndarray]
-
-
-@dataclass(frozen=True, eq=False)
-class Fold:
-    """Positions along `problem.targets` and `problem.time`.
-
-    Training is (train_targets × train_times), the test is (test_targets × test_times), and the two
-    mixed blocks are discarded.
-    """
-
-    train_targets: np.ndarray
-    train_times: np.ndarray
-    test_targets: np.ndarray
-    test_times: np.ndarray
 
 
 class Splitter(ABC):

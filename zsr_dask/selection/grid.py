@@ -1,5 +1,6 @@
 """A grid of parameters: its candidates, the choice among them, and its edges."""
 
+from abc import abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Real
 from typing import Any
@@ -10,13 +11,34 @@ from sklearn.model_selection import ParameterGrid
 
 from zsr_dask.errors import unknown_name
 from zsr_dask.models.estimator import Estimator
-from zsr_dask.models.learner import attempt
+from zsr_dask.models.learner import Route, attempt
+from zsr_dask.models.subset import Subset
 from zsr_dask.models.wrapper import as_estimator, parameter_names
 
 GridSpec = Mapping[str, Any] | Sequence[Mapping[str, Any]] | None
 
 # Scores closer than this share of the best are a tie. The solvers are no more exact.
 _TIE = 1e-7
+
+
+class SelfTuning(Estimator):
+    """A model that brings a grid of its own, which may grow as scores come in."""
+
+    @abstractmethod
+    def _grid(self, train: Subset) -> "Grid":
+        """The candidates for one training set. The model itself is never trained."""
+
+    def _expects_passes(self) -> bool:
+        return True
+
+    def _complexity(self) -> tuple[float, ...]:
+        return ()
+
+    def _route(self, train: Subset, room: int) -> Route:
+        return self._grid(train).final(0)._route(train, room)
+
+    def _solve(self, *_: Any) -> Any:
+        raise TypeError(f"{type(self).__name__} trains through its grid.")
 
 
 class Grid:
@@ -27,15 +49,42 @@ class Grid:
         parts = [spec or {}] if spec is None or isinstance(spec, Mapping) else spec or [{}]
         known = parameter_names(model)
         self._parts = [{name: _values(name, part[name], known) for name in part} for part in parts]
-        self.points: list[dict[str, Any]] = list(ParameterGrid(self._parts))
-        self.models: list[Estimator] = [
-            clone(model).set_params(**{known[n]: clone(v, safe=False) for n, v in point.items()})
-            for point in self.points
-        ]
+        self._model, self._known = model, known
+        self.points: list[dict[str, Any]] = []
+        self.models: list[Estimator] = []
         self.errors: dict[int, Exception] = {}
-        for position, candidate in enumerate(self.models):
-            if error := attempt(candidate._check_params):
+        self.add(ParameterGrid(self._parts))
+        if isinstance(model, SelfTuning) and self.points != [{}]:
+            raise ValueError(f"{type(model).__name__} chooses its own parameters: give it no grid.")
+
+    def add(self, points: Iterable[dict[str, Any]]) -> None:
+        first = len(self.points)
+        for point in points:
+            values = {self._known[n]: clone(v, safe=False) for n, v in point.items()}
+            self.points.append(point)
+            self.models.append(clone(self._model).set_params(**values))
+        for position in range(first, len(self.points)):
+            if error := attempt(self.models[position]._check_params):
                 self.fail(position, error)
+
+    @property
+    def needs_tuning(self) -> bool:
+        return len(self.points) > 1 or isinstance(self._model, SelfTuning)
+
+    def inside(self, train: Subset) -> "Grid":
+        """The grid to tune on inside a training set."""
+        return self._model._grid(train) if isinstance(self._model, SelfTuning) else self
+
+    def grow(self, best: int) -> None:
+        """Add points, if there are more to try around the best so far."""
+
+    def final(self, position: int) -> Estimator:
+        """The estimator to train on the whole training set, once this point is chosen."""
+        return self.models[position]
+
+    def adopt(self, position: int, model: Estimator) -> Estimator:
+        """What the user gets for the trained `final` estimator."""
+        return model
 
     @property
     def usable(self) -> list[int]:

@@ -2,7 +2,9 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -15,13 +17,14 @@ from zsr_dask.data.loading import fingerprint
 from zsr_dask.data.problem import Problem
 from zsr_dask.data.time_groups import TimeGroups
 from zsr_dask.errors import listing
-from zsr_dask.models.estimator import Estimator, open_trainer, warn_unconverged
+from zsr_dask.models.estimator import Estimator, warn_unconverged
+from zsr_dask.models.reading import Reading
 from zsr_dask.models.subset import Subset
-from zsr_dask.models.trainer import Trainer
+from zsr_dask.models.trainer import Trainer, View
 from zsr_dask.selection.folds import Fold
 from zsr_dask.selection.grid import Grid
 from zsr_dask.selection.scores import Scores, score
-from zsr_dask.selection.tuning import tune, warn_failures
+from zsr_dask.selection.tuning import Tuning, tune, warn_failures
 
 
 @dataclass(frozen=True)
@@ -45,9 +48,11 @@ class Finding:
 
     fold: Fold
     model: Estimator
-    point: int
+    params: dict[str, Any]
+    on_edge: list[str]
     tuning: pd.DataFrame
     test: Subset
+    unseen_categories: int
     scores: Scores | None
 
 
@@ -62,31 +67,48 @@ def run_plans(
     runner: Runner,
     checkpoint: PathLike | None,
     progress: bool,
-) -> list[Finding]:
-    plans, trainer = _prepare(problem, grid, planner, runner, checkpoint, progress)
-    plans = _without_idle(problem, trainer, plans)
-    outer = [_sides(trainer, plan.outer, plan.name) for plan in plans]
-    inner = [_inner_sides(trainer, plan) for plan in plans]
+) -> dict[str, list[Finding]]:
+    """The findings for each output. All outputs share each pass over the rows."""
+    by_output, reading = _prepare(problem, grid, planner, runner, checkpoint, progress)
+    plans = [
+        (output, _with_usable_inner(reading, output, plan))
+        for output, own in by_output.items()
+        for plan in _without_idle(reading, output, own)
+    ]
+    folds = [(output, fold) for output, plan in plans for fold in (plan.outer, *plan.inner)]
+    trainer, views = reading.for_folds(folds)
+    each_view = iter(views)
+    outer, inner = [], []
+    for _, plan in plans:
+        view = next(each_view)
+        outer.append((view, *_sides(trainer, view, plan.outer, plan.name)))
+        name = f"an inner fold of {plan.name}"
+        inner.append([_sides(trainer, next(each_view), fold, name) for fold in plan.inner])
     # A point that could be tuned but not refitted is ruled out before any fit.
-    for train, _ in outer:
+    for _, train, _ in outer:
         for position in grid.usable:
             if isinstance(route := trainer.route(train, grid.models[position]), Exception):
                 grid.fail(position, route)
 
-    tunings = tune(trainer, grid, inner)
+    tunings = [Tuning(grid.inside(sides[1]), own) for sides, own in zip(outer, inner, strict=True)]
+    tune(trainer, tunings)
     chosen = [tuning.best() for tuning in tunings]
-    warn_failures(grid, tunings)
-    fits = trainer.fit_each([(outer[n][0], grid.models[point]) for n, point in enumerate(chosen)])
-    warn_unconverged(fits + [fit for tuning in tunings for fit in tuning.fits])
+    warn_failures(tunings)
+    finals = [tuning.grid.final(point) for tuning, point in zip(tunings, chosen, strict=True)]
+    fits = trainer.fit_each([(outer[n][1], model) for n, model in enumerate(finals)])
+    warn_unconverged([fit.converged for fit in fits] + [c for t in tunings for c in t.converged])
 
-    tested = [n for n, (_, test) in enumerate(outer) if test.rows]
-    errors = trainer.squared_errors([(outer[n][1], fits[n]) for n in tested])
-    scores = {n: score(*outer[n], own) for n, own in zip(tested, errors, strict=True)}
-    findings = []
-    for n, (train, test) in enumerate(outer):
-        fold, model = plans[n].outer, clone(grid.models[chosen[n]])
-        model._adopt_from(problem, train, fits[n], len(fold.train_targets) * len(fold.train_times))
-        findings.append(Finding(fold, model, chosen[n], tunings[n].table(), test, scores.get(n)))
+    tested = [n for n, (*_, test) in enumerate(outer) if test.rows]
+    errors = trainer.squared_errors([(outer[n][2], fits[n]) for n in tested])
+    scores = {n: score(*outer[n][1:], own) for n, own in zip(tested, errors, strict=True)}
+    findings: dict[str, list[Finding]] = {output: [] for output in by_output}
+    for n, ((output, plan), (view, train, test)) in enumerate(zip(plans, outer, strict=True)):
+        own, point = tunings[n].grid, chosen[n]
+        model = own.adopt(point, clone(finals[n])._adopt_from(problem, plan.outer, train, fits[n]))
+        unseen = [targets[test.targets] for targets in train.encoder.unseen(view.side).values()]
+        found = own.points[point], own.edges(point), tunings[n].table()
+        strange = int(np.any(unseen, axis=0).sum())
+        findings[output].append(Finding(plan.outer, model, *found, test, strange, scores.get(n)))
     return findings
 
 
@@ -97,9 +119,7 @@ def _prepare(
     runner: Runner,
     folder: PathLike | None,
     progress: bool,
-) -> tuple[list[Plan], Trainer]:
-    if not isinstance(problem, Problem):
-        raise TypeError(f"Expected a Problem, not a {type(problem).__name__}.")
+) -> tuple[dict[str, list[Plan]], Reading]:
     plans = planner(np.arange(len(problem.targets)))
     checkpoint = None
     if folder is not None:
@@ -111,18 +131,22 @@ def _prepare(
         }
         checkpoint = Checkpoint(folder, identity)
 
-    def read() -> Trainer:
-        groups = TimeGroups(len(problem.time), _time_sets(plans))
+    def read(times: list[np.ndarray]) -> Reading:
         learners = [grid.models[position] for position in grid.usable]
-        return open_trainer(problem, groups, runner, learners, checkpoint, progress)
+        groups = TimeGroups(len(problem.time), times)
+        return Reading(problem, groups, runner, learners, checkpoint, progress)
 
-    trainer = read()
-    if len(trainer.monitored) < len(problem.targets):
-        # Sites with no readings would leave some folds short or empty, so deal without them.
-        plans = planner(trainer.monitored)
-        if any(trainer.groups.mask(times) is None for times in _time_sets(plans)):
-            trainer = read()
-    return plans, trainer
+    reading = read(_time_sets(plans))
+    # Sites with no readings would leave some folds short or empty, so deal without them.
+    by_output = {
+        output: plans if len(monitored) == len(problem.targets) else planner(monitored)
+        for output, monitored in reading.monitored.items()
+    }
+    if any(own is not plans for own in by_output.values()):
+        wanted = [times for own in by_output.values() for times in _time_sets(own)]
+        if any(reading.groups.mask(times) is None for times in wanted):
+            reading = read(wanted)
+    return by_output, reading
 
 
 def _time_sets(plans: Sequence[Plan]) -> list[np.ndarray]:
@@ -130,46 +154,51 @@ def _time_sets(plans: Sequence[Plan]) -> list[np.ndarray]:
     return [times for fold in folds for times in (fold.train_times, fold.test_times)]
 
 
-def _without_idle(problem: Problem, trainer: Trainer, plans: list[Plan]) -> list[Plan]:
-    idle = [
-        plan
-        for plan in plans
-        if plan.narrow and not trainer.subset(plan.outer.test_targets, plan.outer.test_times).rows
-    ]
+def _without_idle(reading: Reading, output: str, plans: list[Plan]) -> list[Plan]:
+    def test_rows(fold: Fold) -> int:
+        return reading.trainer.rows_in(reading.views[output], fold.test_targets, fold.test_times)
+
+    idle = [plan for plan in plans if plan.narrow and not test_rows(plan.outer)]
     if not idle or len(idle) == len(plans):
         return plans
     targets = np.unique(np.concatenate([plan.outer.test_targets for plan in idle]))
     warnings.warn(
-        f"{len(idle)} of {len(plans)} folds were left out: {listing(problem.targets[targets])} had "
-        "no complete row at their test times.",
-        stacklevel=4,
+        f"{len(idle)} of {len(plans)} folds were left out: "
+        f"{listing(reading.problem.targets[targets])} had no complete row at their test times.",
+        stacklevel=5,
     )
     return [plan for plan in plans if plan not in idle]
 
 
-def _inner_sides(trainer: Trainer, plan: Plan) -> list[tuple[Subset, Subset]]:
-    sides, errors = [], []
-    for number, fold in enumerate(plan.inner):
-        try:
-            sides.append(_sides(trainer, fold, f"inner fold {number} of {plan.name}"))
-        except ValueError as error:
-            errors.append(error)
-    if errors and not (plan.optional and sides):
-        raise errors[0]
-    if errors:
-        warnings.warn(
-            f"Tuning on {len(sides)} of {len(plan.inner)} folds. {errors[0]}", stacklevel=5
-        )
-    return sides
+def _with_usable_inner(reading: Reading, output: str, plan: Plan) -> Plan:
+    """The plan without its empty inner folds. An empty fold that it cannot spare is an error."""
+    fault = partial(_fault, reading.trainer, reading.views[output])
+    if error := fault(plan.outer, plan.name):
+        raise error
+    faults = [fault(fold, f"inner fold {n} of {plan.name}") for n, fold in enumerate(plan.inner)]
+    usable = [fold for fold, error in zip(plan.inner, faults, strict=True) if not error]
+    if error := next(filter(None, faults), None):
+        if not (plan.optional and usable):
+            raise error
+        warnings.warn(f"Tuning on {len(usable)} of {len(faults)} folds. {error}", stacklevel=5)
+    return replace(plan, inner=usable)
 
 
-def _sides(trainer: Trainer, fold: Fold, name: str) -> tuple[Subset, Subset]:
-    train = trainer.subset(fold.train_targets, fold.train_times)
-    test = train.rows and trainer.subset(fold.test_targets, fold.test_times, train.encoder)
-    if not test or (fold.test_targets.size and not test.rows):
-        raise ValueError(
-            f"The {'test' if test else 'training'} block of {name} is empty: its targets have no "
-            "complete row at its times. Use fewer folds or a shorter time_block, or narrow the "
-            "data to the period that was monitored."
-        )
-    return train, test
+def _sides(trainer: Trainer, view: View, fold: Fold, name: str) -> tuple[Subset, Subset]:
+    # Features fitted in the fold can have gaps of their own.
+    if error := _fault(trainer, view, fold, name):
+        raise error
+    train = trainer.subset(view, fold.train_targets, fold.train_times)
+    return train, trainer.subset(view, fold.test_targets, fold.test_times, train.encoder)
+
+
+def _fault(trainer: Trainer, view: View, fold: Fold, name: str) -> ValueError | None:
+    trained = trainer.rows_in(view, fold.train_targets, fold.train_times)
+    tested = not fold.test_targets.size or trainer.rows_in(view, fold.test_targets, fold.test_times)
+    if trained and tested:
+        return None
+    return ValueError(
+        f"The {'test' if trained else 'training'} block of {name} is empty: its targets have no "
+        f"complete row of {view.inputs.y!r} at its times. Use fewer folds or a shorter time_block, "
+        "or narrow the data to the period that was monitored."
+    )

@@ -5,8 +5,6 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-import dask.array as da
-import numpy as np
 import pandas as pd
 import xarray as xr
 from distributed import Client
@@ -15,7 +13,9 @@ from zsr_dask.data.problem import Problem
 from zsr_dask.models.estimator import Estimator
 from zsr_dask.selection import saving
 from zsr_dask.selection.agreement import MIN_COVERAGE, agreement, public_scores
+from zsr_dask.selection.calibration import out_of_fold_intervals
 from zsr_dask.selection.folds import Fold
+from zsr_dask.selection.out_of_fold import fold_predictions, out_of_fold
 from zsr_dask.selection.periods import check_period, periods
 from zsr_dask.selection.presenting import LEVEL, NETWORK_NOTE, Result, notebook_html
 from zsr_dask.selection.setup import Setup
@@ -48,21 +48,8 @@ class CrossValidationResult(Result):
     @cached_property
     def predictions(self) -> xr.DataArray:
         """Lazy out-of-fold predictions over (target, time): NaN outside the folds' test blocks."""
-        data = self._problem().data
-        total: Any = 0
-        count: Any = 0
-        for model, fold in zip(self.models, self._folds, strict=True):
-            predicted = model._state.predict(data, warn=False, lazy=True)
-            at = [fold.test_targets, fold.test_times]
-            targets, times = (
-                da.from_array(np.isin(np.arange(size), own), chunks)
-                for size, own, chunks in zip(
-                    predicted.shape, at, predicted.data.chunks, strict=True
-                )
-            )
-            tested = targets[:, None] & times
-            total, count = total + da.where(tested, predicted.data, 0), count + tested
-        return predicted.copy(data=total / da.where(count > 0, count, np.nan))
+        problem = self._problem()
+        return out_of_fold(self._folds, [fold_predictions(problem, one) for one in self.models])
 
     def scores(
         self,
@@ -81,7 +68,8 @@ class CrossValidationResult(Result):
         return public_scores(table, period, min_coverage)
 
     def intervals(self, level: float = LEVEL, *, client: Client | None = None) -> xr.Dataset:
-        raise ValueError("These models are not calibrated.")
+        """Lazy out-of-fold `prediction`, `lower` and `upper`, calibrated inside each fold."""
+        return out_of_fold_intervals(self._problem(client), self._folds, self.models, level, client)
 
     def _agreement(
         self, wanted: list[str | None], min_coverage: float, client: Client | None

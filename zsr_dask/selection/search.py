@@ -1,6 +1,7 @@
 """Choosing parameters on zero-shot folds, and refitting on everything."""
 
 import warnings
+from typing import Any
 
 import numpy as np
 from distributed import Client
@@ -9,9 +10,11 @@ from zsr_dask.archive import PathLike
 from zsr_dask.cluster.runner import open_runner
 from zsr_dask.data.problem import Problem
 from zsr_dask.models.estimator import Estimator
+from zsr_dask.models.reading import posed
 from zsr_dask.selection.folds import Fold, Splitter, ZeroShotKFold, check_splitter
 from zsr_dask.selection.grid import Grid, GridSpec, describe
 from zsr_dask.selection.nesting import Plan, run_plans
+from zsr_dask.selection.outputs import ByOutput
 from zsr_dask.selection.search_result import SearchResult
 from zsr_dask.selection.setup import Setup
 
@@ -25,11 +28,12 @@ def search(
     *,
     checkpoint: PathLike | None = None,
     progress: bool = True,
-) -> SearchResult:
+) -> Any:
     """Choose the grid point with the lowest MSE on zero-shot folds, and refit it on everything.
 
     Ties go to the simpler model. The winner's score is optimistic, since it was chosen for it:
-    `cross_validate` gives the honest figure.
+    `cross_validate` gives the honest figure. It returns a `SearchResult`, or for a problem with a
+    list of outputs a `ByOutput` of them.
 
     Parameters
     ----------
@@ -41,22 +45,27 @@ def search(
     """
     points = Grid(model, grid)
     check_splitter("cv", cv)
+    problem = posed(problem, [points.models[position] for position in points.usable])
 
     def planner(targets: np.ndarray) -> list[Plan]:
-        times, nothing = np.arange(len(problem.time)), np.arange(0)
+        times = np.arange(len(problem.time))
         folds = (cv or ZeroShotKFold()._inner(len(targets)))._split(problem, targets, times)
-        everything = Fold(np.arange(len(problem.targets)), times, nothing, nothing)
+        everything = Fold.training(np.arange(len(problem.targets)), times)
         return [Plan("the search", everything, folds, optional=cv is None)]
 
     with open_runner(client) as runner:
-        (finding,) = run_plans(problem, points, planner, runner, checkpoint, progress)
-    best = points.points[finding.point]
-    if on_edge := points.edges(finding.point):
-        warnings.warn(
-            f"The best {describe({name: best[name] for name in on_edge})} is on the grid's edge. "
-            "A wider grid may do better.",
-            stacklevel=2,
+        findings = run_plans(problem, points, planner, runner, checkpoint, progress)
+    results = {}
+    for output, (found,) in findings.items():
+        if found.on_edge:
+            edge = describe({name: found.params[name] for name in found.on_edge})
+            whose = f"For {output}, the" if problem._several else "The"
+            warnings.warn(
+                f"{whose} best {edge} is on the grid's edge. A wider grid may do better.",
+                stacklevel=2,
+            )
+        setup = Setup(model, problem._for(output), grid, cv)
+        results[output] = SearchResult(
+            found.model, found.params, found.on_edge, found.tuning, setup
         )
-    return SearchResult(
-        finding.model, best, on_edge, finding.tuning, Setup(model, problem, grid, cv)
-    )
+    return ByOutput(results) if problem._several else results[output]

@@ -65,7 +65,7 @@ class Setup:
         settings = {
             "y": inputs.y,
             "features": [own.name if isinstance(own, Variable) else own for own in inputs.features],
-            "side": list(inputs.side),
+            "side": [*inputs.side, *inputs.learned_side],
             "model": model,
             "grid": grid,
             "cv": cv or ZeroShotKFold(),
@@ -79,7 +79,7 @@ class Setup:
             without_secrets(str(store)) if store else None,
             {name: _written(value) for name, value in settings.items()},
             _versions(model),
-            getattr(problem, "uses_network_readings", False),
+            problem.uses_network_readings,
         )
 
     def problem(self, client: Client | None = None) -> Problem:
@@ -101,7 +101,8 @@ class LoadedSetup(Setup):
     def problem(self, client: Client | None = None) -> Problem:
         if not hasattr(self, "_problem"):
             inputs, known = self.record.inputs, self.record.digests or {}
-            problem = Problem(self._rows(), inputs.y, inputs.features, inputs.side)
+            side: list[Any] = [*inputs.side, *inputs.learned_side]
+            problem = Problem(self._rows(), inputs.y, inputs.features, side)
             found = _digests(problem, client)
             if changed := [name for name in known if found.get(name) != known[name]]:
                 raise ValueError(

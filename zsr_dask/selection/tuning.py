@@ -8,7 +8,6 @@ import numpy as np
 import pandas as pd
 from sklearn.exceptions import FitFailedWarning
 
-from zsr_dask.models.fits import Fit
 from zsr_dask.models.subset import Subset
 from zsr_dask.models.trainer import Trainer
 from zsr_dask.selection.grid import Grid, describe
@@ -20,9 +19,15 @@ class Tuning:
     """The trials inside one training set. `scores` and `errors` go by position in the grid."""
 
     grid: Grid
-    errors: dict[int, Exception]
+    folds: Sequence[tuple[Subset, Subset]]
+    errors: dict[int, Exception] = field(default_factory=dict)
     scores: dict[int, list[Scores]] = field(default_factory=dict)
-    fits: list[Fit] = field(default_factory=list)
+    converged: list[bool] = field(default_factory=list)
+
+    def untried(self) -> list[int]:
+        self.errors = self.grid.errors | self.errors
+        tried = self.scores.keys() | self.errors.keys()
+        return [p for p in self.grid.usable if p not in tried] if self.folds else []
 
     def _means(self) -> Scores:
         """Each score as an array over the grid: NaN for a point that failed or was not tried."""
@@ -47,18 +52,20 @@ class Tuning:
         )
 
 
-def tune(
-    trainer: Trainer, grid: Grid, folds: Sequence[Sequence[tuple[Subset, Subset]]]
-) -> list[Tuning]:
-    """One tuning for each list of (training, test) sets. All their fits run together."""
-    tunings = [Tuning(grid, dict(grid.errors)) for _ in folds]
-    flat = [(tuning, *sides) for tuning, own in zip(tunings, folds, strict=True) for sides in own]
-    models = [grid.models[position] for position in grid.usable]
-    outcomes = trainer.fit([(train, models) for _, train, _ in flat], "Tuning")
+def tune(trainer: Trainer, tunings: Sequence[Tuning]) -> None:
+    """Score every point, in rounds while any grid grows. All fits of a round run together."""
+    while any(pending := [tuning.untried() for tuning in tunings]):
+        _round(trainer, [(t, own) for t, own in zip(tunings, pending, strict=True) if own])
+        for tuning in tunings:
+            tuning.grid.grow(tuning.best())
 
+
+def _round(trainer: Trainer, pending: Sequence[tuple[Tuning, list[int]]]) -> None:
+    flat = [(tuning, own, *sides) for tuning, own in pending for sides in tuning.folds]
+    requests = [(train, [tuning.grid.models[p] for p in own]) for tuning, own, train, _ in flat]
     trials = []
-    for (tuning, train, test), own in zip(flat, outcomes, strict=True):
-        for position, outcome in zip(grid.usable, own, strict=True):
+    for (tuning, own, train, test), fits in zip(flat, trainer.fit(requests, "Tuning"), strict=True):
+        for position, outcome in zip(own, fits, strict=True):
             if isinstance(outcome, Exception):
                 tuning.errors.setdefault(position, outcome)
             else:
@@ -66,17 +73,16 @@ def tune(
     squared = trainer.squared_errors([(test, fit) for *_, test, fit in trials])
     for (tuning, position, train, test, fit), errors in zip(trials, squared, strict=True):
         tuning.scores.setdefault(position, []).append(score(train, test, errors))
-        tuning.fits.append(fit)
-    return tunings
+        tuning.converged.append(fit.converged)
 
 
-def warn_failures(grid: Grid, tunings: Sequence[Tuning]) -> None:
-    errors = sorted({p: e for tuning in tunings for p, e in tuning.errors.items()}.items())
+def warn_failures(tunings: Sequence[Tuning]) -> None:
+    errors = {describe(t.grid.points[p]): t.errors[p] for t in tunings for p in sorted(t.errors)}
     if errors:
-        lines = [f"{describe(grid.points[p])}: {_cause(error)}" for p, error in errors[:5]]
+        lines = [f"{point}: {_cause(error)}" for point, error in list(errors.items())[:5]]
+        count = max(len(tuning.grid.points) for tuning in tunings)
         warnings.warn(
-            f"{len(errors)} of {len(grid.points)} grid points failed and were left out.\n"
-            + "\n".join(lines),
+            f"{len(errors)} of {count} grid points failed and were left out.\n" + "\n".join(lines),
             FitFailedWarning,
             stacklevel=4,
         )

@@ -12,9 +12,11 @@ from zsr_dask.cluster.runner import open_runner
 from zsr_dask.data.problem import Problem
 from zsr_dask.errors import listing
 from zsr_dask.models.estimator import Estimator
+from zsr_dask.models.reading import posed
 from zsr_dask.selection.folds import Fold, Splitter, ZeroShotKFold, check_splitter
 from zsr_dask.selection.grid import Grid, GridSpec
 from zsr_dask.selection.nesting import Finding, Plan, run_plans
+from zsr_dask.selection.outputs import ByOutput
 from zsr_dask.selection.result import CrossValidationResult
 from zsr_dask.selection.setup import Setup
 
@@ -29,8 +31,10 @@ def cross_validate(
     *,
     checkpoint: PathLike | None = None,
     progress: bool = True,
-) -> CrossValidationResult:
+) -> Any:
     """Score a model at targets and times that neither its training nor its tuning saw.
+
+    It returns a `CrossValidationResult`, or for a problem with a list of outputs a `ByOutput`.
 
     Parameters
     ----------
@@ -43,6 +47,7 @@ def cross_validate(
     points = Grid(model, grid)
     check_splitter("cv", cv)
     check_splitter("inner_cv", inner_cv)
+    problem = posed(problem, [points.models[position] for position in points.usable])
     outer = cv or ZeroShotKFold()
 
     def tune_on(fold: Fold, name: str) -> list[Fold]:
@@ -64,38 +69,44 @@ def cross_validate(
                     f"The test or the training block of {name} is empty. Each needs some times, "
                     "and some targets with readings."
                 )
-            inner = tune_on(fold, name) if len(points.points) > 1 else []
+            inner = tune_on(fold, name) if points.needs_tuning else []
             plans.append(Plan(name, fold, inner, inner_cv is None, outer._has_narrow_tests))
         return plans
 
     with open_runner(client) as runner:
-        findings = run_plans(problem, points, planner, runner, checkpoint, progress)
-    if edges := [own for finding in findings if (own := points.edges(finding.point))]:
+        by_output = run_plans(problem, points, planner, runner, checkpoint, progress)
+    findings = [finding for own in by_output.values() for finding in own]
+    if edges := [finding.on_edge for finding in findings if finding.on_edge]:
         warnings.warn(
             f"In {len(edges)} of {len(findings)} folds the best "
             f"{listing(sorted({name for own in edges for name in own}))} is on the grid's edge. "
             "A wider grid may do better.",
             stacklevel=2,
         )
+    results = {
+        output: _result(Setup(model, problem._for(output), grid, cv, inner_cv), own)
+        for output, own in by_output.items()
+    }
+    return ByOutput(results) if problem._several else results[problem._outputs[0]]
+
+
+def _result(setup: Setup, findings: list[Finding]) -> CrossValidationResult:
     tunings = {number: finding.tuning for number, finding in enumerate(findings)}
     return CrossValidationResult(
-        pd.DataFrame([_row(problem, points, finding) for finding in findings]).rename_axis("fold"),
+        pd.DataFrame([_row(finding) for finding in findings]).rename_axis("fold"),
         pd.concat(tunings, names=["fold", "point"]).reset_index("fold").reset_index(drop=True),
         [finding.model for finding in findings],
-        Setup(model, problem, grid, cv, inner_cv),
+        setup,
         [finding.fold for finding in findings],
     )
 
 
-def _row(problem: Problem, grid: Grid, finding: Finding) -> dict[str, Any]:
+def _row(finding: Finding) -> dict[str, Any]:
     assert finding.scores is not None
     trained, test, fold = finding.model._state, finding.test, finding.fold
-    unseen = np.zeros(len(problem.targets), bool)
-    for targets in trained.encoder.unseen(problem._side).values():
-        unseen |= targets
     offered = len(fold.test_targets) * len(fold.test_times)
     return {
-        **grid.points[finding.point],
+        **finding.params,
         "relative_mse": finding.scores.relative_mse,
         "mse": finding.scores.mse,
         "train_targets": len(trained.targets),
@@ -103,6 +114,6 @@ def _row(problem: Problem, grid: Grid, finding: Finding) -> dict[str, Any]:
         "train_rows": trained.rows,
         "test_rows": test.rows,
         "dropped_rows": trained.dropped_rows + offered - test.rows,
-        "unseen_categories": int(unseen[test.selection.targets].sum()),
-        "on_edge": ", ".join(grid.edges(finding.point)),
+        "unseen_categories": finding.unseen_categories,
+        "on_edge": ", ".join(finding.on_edge),
     }

@@ -90,6 +90,7 @@ class Selection:
 
 
 Answer = tuple[np.ndarray, ...]
+Scan = Callable[[Sequence[Block]], Answer]
 
 
 @dataclass(frozen=True)
@@ -101,7 +102,7 @@ class Query:
     the reply without their leaving the workers.
     """
 
-    scan: Callable[[Sequence[Block]], Answer]
+    scan: Scan
     finish: Callable[..., Any] | None = None
 
     def reply(self, answers: Iterable[Answer]) -> Any:

@@ -3,13 +3,17 @@
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import groupby
+from typing import Any
 
 import numpy as np
 
-from zsr_dask.solvers.blocks import Answer, Block, Program, Query, Result, join
+from zsr_dask.solvers.blocks import Answer, Block, Program, Query, Result, Scan, join
+from zsr_dask.solvers.moments import Moments
 
 # From features as (column, row) in their own units to other features, laid out alike.
 FeatureMap = Callable[[np.ndarray], np.ndarray]
+
+_MAPPED_ROWS = 2048
 
 
 def by_target(blocks: Sequence[Block]) -> Iterator[list[Block]]:
@@ -37,17 +41,49 @@ def mapped(block: Block, feature_map: FeatureMap) -> Block:
 
 def on_mapped(feature_map: FeatureMap, program: Program[Result]) -> Program[Result]:
     """Run a program on mapped features, which exist for one target at a time."""
+    return _through(partial(_scan_mapped, feature_map), program)
+
+
+def on_changed(change: Callable[[Block], Block], program: Program[Result]) -> Program[Result]:
+    """Run a program on changed blocks, such as ones with other weights or outputs."""
+    return _through(partial(_scan_changed, change), program)
+
+
+def _through(adapt: Callable[..., Answer], program: Program[Result]) -> Program[Result]:
     try:
         query = next(program)
         while True:
-            query = program.send(
-                (yield Query(partial(_scan_mapped, feature_map, query.scan), query.finish))
-            )
+            query = program.send((yield Query(partial(adapt, query.scan), query.finish)))
     except StopIteration as stop:
         return stop.value
 
 
-def _scan_mapped(
-    feature_map: FeatureMap, scan: Callable[[Sequence[Block]], Answer], blocks: Sequence[Block]
-) -> Answer:
+def _scan_mapped(feature_map: FeatureMap, scan: Scan, blocks: Sequence[Block]) -> Answer:
     return join(scan([mapped(block, feature_map) for block in own]) for own in by_target(blocks))
+
+
+def _scan_changed(change: Callable[[Block], Block], scan: Scan, blocks: Sequence[Block]) -> Answer:
+    return scan([change(block) for block in blocks])
+
+
+def measure_mapped(feature_map: FeatureMap, blocks: Sequence[Block]) -> Answer:
+    """As `measure` on mapped features, with a cell for each target. Few rows are mapped at once."""
+    return join(_measure_target(feature_map, own) for own in by_target(blocks))
+
+
+def _measure_target(feature_map: FeatureMap, blocks: Sequence[Block]) -> Moments:
+    products: Any = 0
+    level = blocks[0].y[0]
+    for block in blocks:
+        x, roots = block.features().T, np.sqrt(block.weights())
+        for rows in (slice(at, at + _MAPPED_ROWS) for at in range(0, len(block), _MAPPED_ROWS)):
+            features = feature_map(x[:, rows]).T
+            values = np.column_stack([np.ones(len(features)), features, block.y[rows] - level])
+            if block.weight is not None:
+                values *= roots[rows, None]
+            products += values.T @ values
+    weight, mean = products[0, :1], products[0, 1:] / products[0, 0]
+    scatter = products[1:, 1:] - weight * np.outer(mean, mean)
+    mean[-1] += level
+    count = np.array([sum(map(len, blocks))])
+    return Moments(blocks[0].targets, blocks[0].groups, count, weight, mean[None], scatter[None])

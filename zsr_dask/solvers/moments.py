@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from zsr_dask.solvers.blocks import Answer, Block, Selection, join
+from zsr_dask.solvers.blocks import Answer, Block, Program, Query, Selection, join
 from zsr_dask.solvers.segments import bounds_of_runs, outer_sums, weighted_sums
 
 
@@ -60,6 +60,12 @@ class Moments(NamedTuple):
 def measure(blocks: Sequence[Block]) -> Answer:
     """The query whose answer is the fields of `Moments`."""
     return join(_measure_block(block) for block in blocks)
+
+
+def measured(targets: int) -> Program[Moments]:
+    """A pass for the moments of each target of a training set."""
+    cells = yield Query(measure, Moments)
+    return cells.of(Selection(np.arange(targets), np.ones(1, bool)))
 
 
 def _measure_block(block: Block) -> Moments:

@@ -1,0 +1,130 @@
+import numpy as np
+import pandas as pd
+import pytest
+import xarray as xr
+from hypothesis import given
+from hypothesis import strategies as st
+from sklearn.metrics.pairwise import haversine_distances
+
+import zsr_dask as zsr
+from tests.networks import FEATURES, SIDE, no_computing
+from zsr_dask.data.interpolation import kriged
+
+EVERYTHING = [*FEATURES, zsr.Lags("temperature"), zsr.NetworkReadings()]
+
+
+def plain_idw(data, known, power=2):
+    away = haversine_distances(np.radians(np.column_stack([data.lat, data.lon])))
+    np.fill_diagonal(away, np.inf)
+    weights, y = away[:, known] ** -power, data.NO2.values[known]
+    return weights @ np.nan_to_num(y) / (weights @ np.isfinite(y))
+
+
+@pytest.mark.parametrize("power", [1, 2])
+def test_idw_draws_on_each_folds_training_targets(small_network, power):
+    data = small_network.assign(lon=(small_network.lon + 183.7 + 180) % 360 - 180)
+    problem, cv = zsr.Problem(data, "NO2"), zsr.ZeroShotKFold()
+    result = zsr.cross_validate(zsr.IDW(power), problem, cv=cv)
+    assert "easier" in repr(result)
+    for fold, mse in zip(cv.split(problem), result.folds.mse, strict=True):
+        block = np.ix_(fold.test_targets, fold.test_times)
+        expected = plain_idw(data, fold.train_targets, power)[block]
+        np.testing.assert_allclose(result.predictions.values[block], expected)
+        assert mse == pytest.approx(np.nanmean((expected - data.NO2.values[block]) ** 2))
+
+
+def test_a_training_target_never_sees_itself(small_network):
+    found = zsr.IDW().fit(zsr.Problem(small_network, "NO2")).predict(small_network)
+    np.testing.assert_allclose(found, plain_idw(small_network, np.arange(9)))
+
+
+def test_the_power_can_be_tuned(small_network):
+    found = zsr.search(zsr.IDW(), zsr.Problem(small_network, "NO2"), {"power": [0, 2, 9]})
+    assert found.tuning.mse.nunique() == 3
+
+
+@given(st.integers(0, 99))
+def test_kriging_solves_its_system_for_the_neighbours_present(seed):
+    rng = np.random.default_rng(seed)
+    points, readings = rng.normal(size=(6, 2)), rng.normal(size=(5, 12))
+    readings[rng.random(readings.shape) < 0.5] = np.nan
+    apart = np.linalg.norm(points[:, None] - points, axis=2)
+    found = kriged(readings, apart[5, :5], apart[:5, :5], 0.7)
+    for estimate, values in zip(found, readings.T, strict=True):
+        if not len(at := np.flatnonzero(np.isfinite(values))):
+            assert np.isnan(estimate)
+            continue
+        covariance = 99 - apart[np.ix_(at, at)] + 0.7 * np.eye(len(at))
+        simple, mean = np.linalg.solve(covariance, np.c_[99 - apart[5, at], np.ones(len(at))]).T
+        weights = simple + mean * (1 - simple.sum()) / mean.sum()
+        assert estimate == pytest.approx(weights @ values[at])
+
+
+def test_a_station_at_the_same_place_takes_the_weight_while_it_runs(small_network):
+    model = zsr.IDW().fit(zsr.Problem(small_network, "NO2"))
+    twin = small_network.isel(target=[2]).assign_coords(target=["twin"])
+    found = model.predict(twin.drop_vars("NO2"), readings=small_network).values[0]
+    expected = twin.NO2[0].fillna(plain_idw(small_network, np.arange(9))[2])
+    np.testing.assert_allclose(found, expected)
+
+
+def test_new_sites_are_predicted_lazily_from_given_readings(small_store, tmp_path):
+    data = zsr.open_store(small_store)
+    problem = zsr.Problem(data.isel(target=slice(8)), "NO2", EVERYTHING, SIDE)
+    zsr.DSIL(1e-3, loss="squared").fit(problem).save(tmp_path / "m.zsr")
+    model, site = zsr.load_model(tmp_path / "m.zsr"), data.isel(target=[8], time=slice(500))
+    with pytest.raises(ValueError, match="readings=data"):
+        model.predict(site)
+    with pytest.warns(UserWarning, match="lack the training stations"):
+        model.predict(site, readings=data.isel(target=slice(3)))
+    with pytest.raises(ValueError, match="none of the times"):
+        model.predict(site, readings=data.isel(time=slice(600, None)))
+    with no_computing():
+        found = model.predict(
+            site.drop_vars("NO2"), readings=data.isel(target=slice(None, None, -1))
+        )
+    np.testing.assert_allclose(found, model.predict(data)[8:, :500])
+
+
+def test_no_test_output_reaches_a_fold_with_every_feature_on(small_network):
+    model = zsr.DSIL(loss="squared", kernel_x="rbf", kernel_s="rbf", n_components=20, relevance=1)
+    model.set_params(weights="targets", output_transform="log", floor=0)
+
+    def run(data):
+        problem = zsr.Problem(data, "NO2", EVERYTHING, SIDE)
+        cv = zsr.PredefinedFolds([0] * 3 + [-1] * 6, np.where(np.arange(2016) // 168 % 3, -1, 0))
+        result = zsr.cross_validate(model, problem, {"C": [1e-3, 1]}, cv)
+        return result, result.intervals().compute()
+
+    changed = small_network.copy(deep=True)
+    changed.NO2[:3] = np.random.default_rng(0).uniform(0, 900, (3, 2016))
+    (before, expected), (after, found) = run(small_network), run(changed)
+    xr.testing.assert_identical(found, expected)
+    pd.testing.assert_frame_equal(after.tuning, before.tuning, check_exact=True)
+
+    # The training targets' readings at test hours serve prediction, and never fitting.
+    changed.NO2[3:, :168] *= 2
+    after, found = run(changed)
+    pd.testing.assert_frame_equal(after.tuning, before.tuning, rtol=1e-9)
+    xr.testing.assert_allclose(
+        *(one.isel(time=slice(168, None)) for one in (found, expected)), rtol=1e-7
+    )
+    assert found.prediction[:, :168].mean() > 1.5 * expected.prediction[:, :168].mean()
+
+
+def test_a_cluster_and_a_checkpoint_change_nothing(small_network, small_store, client, tmp_path):
+    def run(data, **where):
+        problem = zsr.Problem(data, "NO2", EVERYTHING, SIDE)
+        return zsr.cross_validate(zsr.DSIL(loss="squared"), problem, {"C": [1e-3, 1]}, **where)
+
+    expected = run(small_network).tuning
+    for _ in range(2):
+        found = run(zsr.open_store(small_store), client=client, checkpoint=tmp_path)
+        pd.testing.assert_frame_equal(found.tuning, expected, rtol=1e-9)
+
+
+def test_positions_are_checked_at_once(small_network):
+    with pytest.raises(ValueError, match="no variable 'lat'"):
+        zsr.Problem(small_network.drop_vars("lat"), "NO2", [zsr.NetworkReadings()])
+    with pytest.raises(ValueError, match="geographic=False"):
+        zsr.Problem(small_network, "NO2", [zsr.NetworkReadings(("traffic", "elevation"))])

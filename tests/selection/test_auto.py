@@ -1,0 +1,44 @@
+import numpy as np
+import pytest
+
+import zsr_dask as zsr
+from tests import oracles
+
+KERNEL = ["kernel_x", "bandwidth_x", "relevance", "output_transform"]
+
+
+def test_it_finds_a_curved_signal_within_its_budget_and_says_what_it_chose(tmp_path):
+    X, S, _ = oracles.network(12, 200)
+    truth = np.sin(2 * X[..., 0]) * (2 + S[:, :1]) + X[..., 1]
+    Y = truth + 0.1 * np.random.default_rng(1).normal(size=truth.shape)
+    model = zsr.AutoDSIL(4, 60).fit(problem := zsr.Problem.from_arrays(X[:9], S[:9], Y[:9]))
+    assert len(model.tuning_[KERNEL].drop_duplicates()) == 4
+    assert model.best_params_["kernel_x"] != "linear"
+    assert f"C={model.best_params_['C']}" in repr(model)
+
+    model.save(tmp_path / "m.zsr")
+    sites = zsr.Problem.from_arrays(X[9:], S[9:])
+    found = zsr.load_model(tmp_path / "m.zsr").predict_interval(sites).prediction
+    assert np.mean((found - truth[9:]) ** 2) < 0.05 * truth.var()
+    np.testing.assert_allclose(
+        zsr.DSIL(**model.best_params_).fit(problem).predict(sites), found, atol=1e-6
+    )
+
+
+def test_it_tunes_inside_each_outer_fold():
+    X, S, Y = oracles.network(9, 90)
+    cv = zsr.PredefinedFolds([0] * 3 + [-1] * 6, [0] * 30 + [-1] * 60)
+    before = zsr.cross_validate(zsr.AutoDSIL(2, 30), zsr.Problem.from_arrays(X, S, Y), cv=cv)
+    assert before.folds.kernel_x[0] == "linear"
+    Y[:3], Y[:, :30] = 99, -5
+    after = zsr.cross_validate(zsr.AutoDSIL(2, 30), zsr.Problem.from_arrays(X, S, Y), cv=cv)
+    assert after.tuning.equals(before.tuning)
+    np.testing.assert_array_equal(after.predictions, before.predictions)
+
+
+def test_it_takes_no_grid_and_no_plain_rows():
+    X, S, Y = oracles.network()
+    with pytest.raises(ValueError, match="give it no grid"):
+        zsr.search(zsr.AutoDSIL(), zsr.Problem.from_arrays(X, S, Y), {"budget": [2]})
+    with pytest.raises(TypeError, match="Give it a Problem"):
+        zsr.AutoDSIL().fit(X[0], Y[0])

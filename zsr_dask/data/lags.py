@@ -1,0 +1,113 @@
+"""Features that look back in time."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from numbers import Real
+
+import numpy as np
+import pandas as pd
+
+from zsr_dask.archive import archived
+from zsr_dask.data.features import Columns, Feature, Variable, Wind
+
+
+@archived("Lags")
+@dataclass(frozen=True)
+class Lags(Feature):
+    """Earlier values of some variables, and their rolling means.
+
+    Lengths are hours, or durations such as "2D", and go by the clock: a hole in the time axis is a
+    gap. On a plain index they are differences of the index.
+
+    Parameters
+    ----------
+    variables : names or `Wind`, one or a list
+    lags : how long before each time to take the value
+    windows : the spans to average over, ending with each time. A mean needs half of its readings.
+
+    Examples
+    --------
+    >>> Lags("TEMP", lags=[1, 3], windows=["1D"]).names
+    ('TEMP_lag_1', 'TEMP_lag_3', 'TEMP_mean_24')
+    """
+
+    variables: Sequence[str | Wind]
+    lags: Sequence[float | str] = (1,)
+    windows: Sequence[float | str] = (24,)
+
+    def __post_init__(self) -> None:
+        variables = _listed(self.variables)
+        if not variables or not all(isinstance(one, str | Wind) for one in variables):
+            raise ValueError(f"Lags takes names of variables or Wind(...), not {self.variables!r}.")
+        object.__setattr__(self, "variables", variables)
+        for name in "lags", "windows":
+            hours = dict.fromkeys(_hours(name, one) for one in _listed(getattr(self, name)))
+            object.__setattr__(self, name, tuple(hours))
+        if not self.lags and not self.windows:
+            raise ValueError("Lags needs at least one lag or one window.")
+
+    @property
+    def _features(self) -> list[Feature]:
+        return [Variable(one) if isinstance(one, str) else one for one in self.variables]
+
+    @property
+    def sources(self) -> tuple[str, ...]:
+        return tuple(name for feature in self._features for name in feature.sources)
+
+    @property
+    def directions(self) -> tuple[str, ...]:
+        return tuple(name for feature in self._features for name in feature.directions)
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        endings = [f"lag_{lag:g}" for lag in self.lags] + [f"mean_{w:g}" for w in self.windows]
+        return tuple(f"{n}_{end}" for one in self._features for n in one.names for end in endings)
+
+    def derive(self, columns: Columns, time: pd.Index) -> list[np.ndarray]:
+        dated = isinstance(time, pd.DatetimeIndex)
+        clock, hour = (time.as_unit("s").asi8, 3600) if dated else (time.to_numpy(), 1)
+        order = np.argsort(clock)
+        ticks, back = clock[order], np.argsort(order)
+        step = np.median(np.diff(ticks)) if len(ticks) > 1 else hour
+        derived = []
+        for feature in self._features:
+            for column in feature.derive(columns, time):
+                values = np.broadcast_to(column, (len(column), len(ticks)))[:, order].astype(float)
+                derived += [_lagged(values, ticks, float(lag) * hour) for lag in self.lags]
+                derived += [_mean(values, ticks, float(w) * hour, step) for w in self.windows]
+        return [column[:, back] for column in derived]
+
+
+def _lagged(values: np.ndarray, ticks: np.ndarray, lag: float) -> np.ndarray:
+    earlier = np.searchsorted(ticks, ticks - lag)
+    return np.where(ticks[earlier] == ticks - lag, values[:, earlier], np.nan)
+
+
+def _mean(values: np.ndarray, ticks: np.ndarray, window: float, step: float) -> np.ndarray:
+    start, present = np.searchsorted(ticks, ticks - window, side="right"), ~np.isnan(values)
+
+    def sums(terms: np.ndarray) -> np.ndarray:
+        running = np.pad(terms.cumsum(axis=1), [(0, 0), (1, 0)])
+        return running[:, 1:] - running[:, start]
+
+    count = sums(present)
+    enough = (count > 0) & (2 * count * step >= window)
+    return sums(np.where(present, values, 0)) / np.where(enough, count, np.nan)
+
+
+def _listed(value: object) -> tuple:
+    if value is None:
+        return ()
+    return tuple(value) if isinstance(value, list | tuple | range | np.ndarray) else (value,)
+
+
+def _hours(name: str, length: object) -> float:
+    try:
+        # Pandas would take a bare number for nanoseconds.
+        bare = isinstance(length, Real) or str(length).isdigit()
+        hours = float(str(length)) if bare else pd.Timedelta(length) / pd.Timedelta(hours=1)
+    except ValueError:
+        hours = np.nan
+    if not 0 < hours < np.inf:
+        raise ValueError(f"{name} must be hours above 0, or durations like '2D', not {length!r}.")
+    return int(hours) if hours % 1 == 0 else hours

@@ -1,0 +1,162 @@
+"""DSIL that chooses its own parameters."""
+
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+from distributed import Client
+from sklearn.base import clone
+from sklearn.model_selection import ParameterGrid
+
+from zsr_dask.data.problem import Problem
+from zsr_dask.models.dsil import DSIL
+from zsr_dask.models.estimator import Estimator
+from zsr_dask.models.subset import Subset
+from zsr_dask.parameters import check_count
+from zsr_dask.selection.calibration import calibrate
+from zsr_dask.selection.grid import Grid, SelfTuning, describe
+from zsr_dask.selection.search import search
+
+Point = dict[str, Any]
+
+# Kernels are compared on a quarter of the landmarks and on this many rows.
+_TUNING_ROWS = 40_000
+# Landmarks² × targets is the memory of a fit, and landmarks² × rows its time.
+_MOST_SUMS, _MOST_PRODUCTS = 2**24, 2e12
+
+_C = [float(f"{digit}e{power}") for power in range(-6, 3) for digit in (1, 3)][:-1]
+_SIDE_SCALES = [0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0]
+_LINEAR: Point = {
+    "kernel_x": "linear",
+    "bandwidth_x": None,
+    "relevance": 0.0,
+    "output_transform": None,
+}
+_CURVED: Point = _LINEAR | {"kernel_x": "rbf", "relevance": 0.7}
+
+
+class AutoDSIL(SelfTuning):
+    """DSIL that chooses its C, `side_scale`, kernels, bandwidth, transform and floor by itself.
+
+    On zero-shot folds it scores a linear and an RBF kernel on the features, and then one change at
+    a time to the best so far. C, `side_scale` and `kernel_s` cost no pass over the rows, so they
+    are tuned afresh for every kernel. The loss is squared. `fit` also calibrates the intervals.
+
+    Parameters
+    ----------
+    budget : int
+        The most kernels on the features to try. Each costs a fit to at most 40,000 rows per fold.
+        It is a count rather than a time, so that every machine makes the same choice.
+    n_components : int
+        The most landmarks in the final model. Many targets or rows lower it.
+    """
+
+    def __init__(self, budget: int = 8, n_components: int = 1000) -> None:
+        self.budget = budget
+        self.n_components = n_components
+
+    @property
+    def best_params_(self) -> dict[str, Any]:
+        """The arguments of the `DSIL` that was chosen."""
+        return dict(self._state.choice or {})
+
+    @property
+    def tuning_(self) -> pd.DataFrame:
+        """After `fit`, every candidate with its score."""
+        return self._tuning
+
+    def __repr__(self, N_CHAR_MAX: int = 700) -> str:
+        chose = f", which chose {describe(self.best_params_)}" if hasattr(self, "_trained") else ""
+        return super().__repr__(N_CHAR_MAX) + chose
+
+    def _check_params(self) -> None:
+        check_count("budget", self.budget, least=1)
+        check_count("n_components", self.n_components, least=1)
+
+    def _fit_rows(self, X: Any, y: Any, sample_weight: Any) -> Self:
+        raise TypeError("AutoDSIL tunes on folds of stations and weeks. Give it a Problem.")
+
+    def _fit_problem(self, problem: Problem, client: Client | None) -> Self:
+        found = search(self, problem, client=client)
+        model, self._tuning = calibrate(found.best_model, problem, client=client), found.tuning
+        if problem._several:
+            return self._adopt_all(list(model.outputs_.values()))
+        return self._adopt(model._state)
+
+    def _as_trained(self) -> Estimator:
+        return DSIL(**self.best_params_)
+
+    def _grid(self, train: Subset) -> Grid:
+        return _Climb(self, train)
+
+
+class _Climb(Grid):
+    """A grid that grows by one change to its best point at a time."""
+
+    def __init__(self, model: AutoDSIL, train: Subset) -> None:
+        most = np.sqrt(min(_MOST_SUMS / len(train.side), _MOST_PRODUCTS / train.rows))
+        self._auto, self._landmarks = model, int(min(model.n_components, max(most, 20)))
+        self._has_side = bool(np.ptp(train.side, axis=0).any())
+        # Kernels on thousands of targets are slow, and with so many a linear one is well fed.
+        self._side_kernels = ["linear", "rbf"] if len(train.side) <= 300 else ["linear"]
+        # The median distance between standardised rows is a little under this.
+        self._distance = np.sqrt(2 * max(train.n_features, 1))
+        self._positive = bool((train.moments.mean[:, -1] > 0).all())
+        quick = min(self._landmarks, max(100, self._landmarks // 4))
+        base = DSIL(loss="squared", n_components=quick, max_rows=_TUNING_ROWS)
+        self._tried = [_LINEAR, _CURVED][: model.budget]
+        self._is_open = True
+        # The floor stays unless the held-out stations do better without it.
+        rest = {"C": _C[::2], "floor": [0.0, None] if self._positive else [None]}
+        sides = self._sides([0.01, 0.1, 1.0])
+        super().__init__(base, [_listed(k) | rest | side for k in self._tried for side in sides])
+
+    def _sides(self, scales: list[float]) -> list[Point]:
+        ignored = {"side_scale": [0.0], "kernel_s": ["linear"]}
+        used = {"side_scale": scales, "kernel_s": self._side_kernels}
+        return [ignored, used] if self._has_side else [ignored]
+
+    def grow(self, best: int) -> None:
+        if not self._is_open:
+            return
+        point = self.points[best]
+        kernel = {name: point[name] for name in _LINEAR}
+        untried = [one for one in self._changes(kernel) if one not in self._tried]
+        # With nothing left to try, a last round refines the best kernel's C and side_scale.
+        self._is_open = bool(untried) and len(self._tried) < self._auto.budget
+        if self._is_open:
+            self._tried.append(kernel := untried[0])
+        rest = {"C": [C for C in _C if 0.07 < C / point["C"] < 13], "floor": [point["floor"]]}
+        scales = [s for s in _SIDE_SCALES if 0.2 < s / (point["side_scale"] or 0.01) < 5]
+        parts = [_listed(kernel) | rest | side for side in self._sides(scales)]
+        self.add([new for new in ParameterGrid(parts) if new not in self.points])
+
+    def _changes(self, kernel: Point) -> list[Point]:
+        """The kernels next to this one, the most promising first."""
+        changes: list[Point] = [{"output_transform": "sqrt"}] if self._positive else []
+        if kernel["kernel_x"] == "linear":
+            changes += [_CURVED | {"bandwidth_x": round(2 * self._distance, 2)}]
+        else:
+            width = kernel["bandwidth_x"] or 0.9 * self._distance
+            changes += [{"kernel_x": "matern"}]
+            changes += [{"bandwidth_x": round(width * factor, 2)} for factor in (0.6, 1.7)]
+            changes += [{"relevance": 0.0}, {"kernel_x": "laplacian", "bandwidth_x": None}]
+        changes += [{"output_transform": "log"}] if self._positive else []
+        return [kernel | change for change in changes]
+
+    def edges(self, position: int) -> list[str]:
+        return []
+
+    def _choice(self, position: int) -> Point:
+        return self.points[position] | {"loss": "squared", "n_components": self._landmarks}
+
+    def final(self, position: int) -> Estimator:
+        return DSIL(**self._choice(position))
+
+    def adopt(self, position: int, model: Estimator) -> Estimator:
+        return clone(self._auto)._adopt(replace(model._state, choice=self._choice(position)))
+
+
+def _listed(kernel: Point) -> Point:
+    return {name: [value] for name, value in kernel.items()}

@@ -1,0 +1,70 @@
+"""The results of several outputs that were searched or cross-validated together."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from sklearn.base import clone
+
+from zsr_dask.errors import unknown_name
+from zsr_dask.models.estimator import Estimator, together
+
+
+class ByOutput(Mapping[str, Any]):
+    """Each output's own result by its name, and those results' attributes side by side."""
+
+    def __init__(self, results: Mapping[str, Any]) -> None:
+        self._results = dict(results)
+
+    def __getitem__(self, output: str) -> Any:
+        if output not in self._results:
+            raise KeyError(str(unknown_name("output", output, self._results)))
+        return self._results[output]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._results)
+
+    def __len__(self) -> int:
+        return len(self._results)
+
+    def _each(self, attribute: str) -> dict[str, Any]:
+        return {output: getattr(result, attribute) for output, result in self.items()}
+
+    def _stacked(self, attribute: str) -> pd.DataFrame:
+        return pd.concat(self._each(attribute), names=["output"]).reset_index("output")
+
+    @property
+    def relative_mse(self) -> float:
+        """Of a cross-validation: the mean over the outputs."""
+        return float(np.mean(list(self._each("relative_mse").values())))
+
+    @property
+    def folds(self) -> pd.DataFrame:
+        """Of a cross-validation: a row for each output and outer fold."""
+        return self._stacked("folds")
+
+    @property
+    def tuning(self) -> pd.DataFrame:
+        """Every output's tuning table."""
+        return self._stacked("tuning").reset_index(drop=True)
+
+    @property
+    def predictions(self) -> xr.Dataset:
+        """Of a cross-validation: the lazy out-of-fold predictions, a variable for each output."""
+        return together(self._each("predictions"))
+
+    @property
+    def best_params(self) -> dict[str, dict[str, Any]]:
+        """Of a search: each output's chosen parameters."""
+        return self._each("best_params")
+
+    @property
+    def best_model(self) -> Estimator:
+        """Of a search: one model that predicts every output, each with its own parameters."""
+        models = list(self._each("best_model").values())
+        return clone(models[0])._adopt_all(models)
+
+    def __repr__(self) -> str:
+        return "\n\n".join(f"{output}: {result!r}" for output, result in self.items())

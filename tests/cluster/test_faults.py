@@ -11,7 +11,12 @@ from tests.networks import no2_problem
 
 GRID = {"C": [1e-3, 1e-2, 1e-1, 1]}
 # A cache of 600 kB holds some batches and not others, so each fit is spread over the workers.
-PLACEMENTS = pytest.mark.parametrize("cache", [None, "600kB"], ids=["whole fits", "spread fits"])
+# Spread fits go in step, so there a second C is enough for work to be left after the first fit.
+PLACEMENTS = pytest.mark.parametrize(
+    ("cache", "grid"),
+    [(None, GRID), ("600kB", {"C": [1e-3, 1]})],
+    ids=["whole fits", "spread fits"],
+)
 
 
 def wait_until(condition):
@@ -48,10 +53,10 @@ def fleet():
 
 @pytest.fixture
 def run(small_store):
-    def run(client, cache=None):
+    def run(client, grid, cache=None):
         with dask.config.set({"zsr.cache-limit": cache}):
             found = zsr.search(
-                zsr.DSIL(), no2_problem(zsr.open_store(small_store)), GRID, client=client
+                zsr.DSIL(), no2_problem(zsr.open_store(small_store)), grid, client=client
             )
         return pd.concat([found.tuning.mse, found.best_model.coef_.stack()])
 
@@ -62,22 +67,22 @@ def run(small_store):
 @pytest.mark.parametrize(
     "sizes", [(2, 1, 1), (1, 1, 2), (2, 0, 1)], ids=["killed", "joined", "to zero and back"]
 )
-def test_workers_that_come_and_go_change_nothing(run, fleet, after_fits, cache, sizes):
-    expected = run(None)
+def test_workers_that_come_and_go_change_nothing(run, fleet, after_fits, cache, grid, sizes):
+    expected = run(None, grid)
     fleet.grow_to(max(sizes[0], len(fleet.processes)))
     fleet.shrink_to(sizes[0])
     before = set(fleet.client.nthreads())
     after_fits(1, lambda: (fleet.shrink_to(sizes[1]), fleet.grow_to(sizes[2])))
-    pd.testing.assert_series_equal(run(fleet.client, cache), expected, rtol=1e-12)
+    pd.testing.assert_series_equal(run(fleet.client, grid, cache), expected, rtol=1e-12)
     assert set(fleet.client.nthreads()) != before
 
 
 @PLACEMENTS
-def test_ctrl_c_cancels_the_tasks(run, client, after_fits, cache):
+def test_ctrl_c_cancels_the_tasks(run, client, after_fits, cache, grid):
     after_fits(1, lambda: signal.default_int_handler(signal.SIGINT, None))
     before = set(client.cluster.scheduler.tasks)
     # Holding the traceback keeps every future alive, as an interactive session does.
     with pytest.raises(KeyboardInterrupt) as held:
-        run(client, cache)
+        run(client, grid, cache)
     wait_until(lambda: set(client.cluster.scheduler.tasks) <= before)
     assert held.tb is not None

@@ -1,5 +1,6 @@
 """The `zsr` command."""
 
+import gc
 import logging
 import signal
 import sys
@@ -55,6 +56,8 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
 
 def main() -> None:
     """Run the command. A foreseen error exits with a message and a code, not a traceback."""
+    # What is imported by now is never garbage. Searching it again at exit takes half a second.
+    gc.freeze()
     logging.getLogger("zsr_dask").addHandler(logging.StreamHandler())
     for always in "progress", "checkpoint":
         logging.getLogger(f"zsr_dask.cluster.{always}").setLevel(logging.INFO)

@@ -3,7 +3,6 @@
 import numpy as np
 import pandas as pd
 import xarray as xr
-from scipy.signal import lfilter
 
 from zsr_dask.data.inputs import DIMS
 
@@ -21,6 +20,8 @@ def synthetic_network(n_targets: int = 24, days: int = 365, seed: int = 0) -> xr
     >>> dict(synthetic_network(n_targets=3, days=2).sizes)
     {'target': 3, 'time': 48}
     """
+    from scipy.signal import lfilter  # Slow to import, and needed nowhere else.
+
     if n_targets < 1 or days < 1:
         raise ValueError("A network needs at least one target and one day.")
     rng = np.random.default_rng(seed)

@@ -21,11 +21,14 @@ pytest_plugins = ["tests.s3_server"]
 
 # Imports once and forks for each request, so that a kill lands in the write and not in start-up.
 KILLER = """
-import json, os, signal, sys, time
+import gc, json, os, signal, sys, time
 from zsr_dask.data.ingest import ingest
 
 for request in sys.stdin:
     path, store, delay = json.loads(request)
+    if store.startswith("s3://"):
+        import s3fs
+    gc.freeze()  # or each child would copy every page in its first collection
     start = time.monotonic()
     if (child := os.fork()) == 0:
         ingest(path, store, append=True)

@@ -8,7 +8,6 @@ from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import IO, TYPE_CHECKING, Any
 
-import clevercsv
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -103,6 +102,8 @@ def _separator(lines: list[str]) -> str:
     present = [mark for mark in _SEPARATORS if mark in lines[0]]
     if len(present) < 2:
         return present[0] if present else ","
+    import clevercsv  # Slow to import, and only some files get this far.
+
     dialect = clevercsv.Detector().detect("".join(lines)[: 2**16], delimiters=present)
     return (dialect and dialect.delimiter) or present[0]
 

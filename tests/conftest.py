@@ -17,8 +17,8 @@ os.environ.update(QUIET)
 dask.config.refresh()
 
 # A long file that starts last keeps one core busy while the other has nothing left to do.
-LONGEST = ["test_end_to_end.py", "test_image.py", "test_rivals.py", "test_safety.py"]
-LONGEST += ["test_beijing.py", "test_faults.py", "test_package.py"]
+LONGEST = ["test_end_to_end.py", "test_image.py", "test_safety.py", "test_beijing.py"]
+LONGEST += ["test_faults.py", "test_package.py", "test_rivals.py", "test_docs.py", "test_page.py"]
 
 
 def pytest_configure(config):

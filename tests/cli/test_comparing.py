@@ -93,7 +93,7 @@ def test_a_rival_is_fitted_and_saved(experiment, run, tmp_path):
 @pytest.mark.parametrize(
     ("read", "text", "message"),
     [
-        (read_experiment, "", "zsr compare"),
+        (read_experiment, '[models.a]\ntype = "Ridge"', "zsr compare"),
         (read_contest, '[models.a]\ntype = "os.system"', "no model type"),
         (read_contest, '[models.a]\ntype = "Ridge"\nalfa = 1', "Did you mean 'alpha'"),
         (read_contest, "[models.a]\nuse_side = false", "side_scale = 0"),

@@ -107,3 +107,30 @@ def test_bad_input_exits_with_2_and_no_traceback(tmp_path):
     assert run.returncode == 2
     assert "absent.toml" in run.stderr
     assert "Traceback" not in run.stderr
+
+
+def test_several_outputs_with_network_readings_and_intervals(command, small_network, tmp_path):
+    zsr.write_store(known := small_network.isel(target=slice(8)), tmp_path / "known.zarr")
+    zsr.write_store(site := small_network.isel(target=[8]).drop_vars("NO2"), tmp_path / "new.zarr")
+    (tmp_path / "e.toml").write_text(
+        """store = "known.zarr"
+        y = ["NO2", "rain"]
+        features = [
+            { type = "Lags", variables = [{ speed = "wind_speed", direction = "wind_direction" }] },
+            { type = "NetworkReadings", neighbours = 4 },
+        ]
+        model = { loss = "squared" }
+        """
+    )
+    assert "easier" in command("evaluate", tmp_path / "e.toml")
+    command("fit", tmp_path / "e.toml", tmp_path / "m.zsr", "--intervals")
+    paths = [tmp_path / name for name in ("m.zsr", "new.zarr", "out.csv")]
+    command("predict", *paths, "--level", 0.8, "--readings", tmp_path / "known.zarr")
+
+    features = [
+        zsr.Lags(zsr.Wind("wind_speed", "wind_direction")),
+        zsr.NetworkReadings(neighbours=4),
+    ]
+    model = zsr.DSIL(loss="squared").fit(problem := zsr.Problem(known, "NO2", features))
+    expected = zsr.calibrate(model, problem).predict_interval(site, 0.8, readings=known)
+    np.testing.assert_allclose(pd.read_csv(paths[2]).NO2_upper, expected.upper[0])

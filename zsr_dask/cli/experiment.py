@@ -12,16 +12,20 @@ from sklearn.utils import all_estimators
 
 from zsr_dask.cluster.checkpoint import digest
 from zsr_dask.data.features import Calendar, Wind
+from zsr_dask.data.lags import Lags
+from zsr_dask.data.network import NetworkReadings
 from zsr_dask.data.problem import Problem
 from zsr_dask.data.store import open_store
 from zsr_dask.errors import unknown_name
 from zsr_dask.models.baseline import Baseline
 from zsr_dask.models.dsil import DSIL
 from zsr_dask.models.estimator import Estimator
+from zsr_dask.models.idw import IDW
 from zsr_dask.models.mplc import MPLC
 from zsr_dask.models.paper import paper_models
 from zsr_dask.models.similarity import SimilarityRegressor
 from zsr_dask.models.wrapper import SklearnRegressor, parameter_names
+from zsr_dask.selection.auto import AutoDSIL
 from zsr_dask.selection.folds import LeaveOneTargetOut, PredefinedFolds, Splitter, ZeroShotKFold
 from zsr_dask.selection.grid import Grid
 from zsr_dask.selection.spatial import SpatialKFold
@@ -39,8 +43,8 @@ _KEYS = [
     "checkpoint",
 ]
 # The first of each kind is the one that a table without a `type` stands for.
-_FEATURES = [Wind, Calendar]
-_MODELS = [DSIL, Baseline, SimilarityRegressor, MPLC]
+_FEATURES = [Wind, Calendar, Lags, NetworkReadings]
+_MODELS = [DSIL, Baseline, AutoDSIL, SimilarityRegressor, MPLC, IDW]
 _SPLITTERS = [ZeroShotKFold, LeaveOneTargetOut, SpatialKFold, PredefinedFolds]
 
 
@@ -85,13 +89,14 @@ def read_experiment(path: Path, checkpoints: str | None = None) -> Experiment:
 
 
 def read_contest(path: Path) -> Contest:
-    """Read an experiment whose `y` may be a list, and which may have a table of `models`.
+    """Read an experiment that may have a table of `models`.
 
     Without that table the models are the paper's six. Ours take their defaults from `model`.
     """
     with _reading(path) as document:
         given = _named("setting", document, _KEYS)
-        problems = _problems(given, path.parent)
+        problem = _problem(given, path.parent)
+        problems = {output: problem._for(output) for output in problem._outputs}
         base = _build("model", given.get("model", {}), _MODELS).get_params()
         named = {key.casefold() for key in given.get("model", {})} - {"kernel", "metric"}
         shared = {key: value for key, value in base.items() if key.casefold() in named}
@@ -125,9 +130,7 @@ def _reading(path: Path) -> Iterator[dict[str, Any]]:
 
 def _experiment(document: dict[str, Any], folder: Path) -> Experiment:
     given = _named("setting", document, _KEYS)
-    problem, *others = _problems(given, folder).values()
-    if others:
-        raise ValueError("y lists several outputs. Name one, or use `zsr compare`.")
+    problem = _problem(given, folder)
     if "models" in given and "model" not in given:
         raise ValueError("[models] is for `zsr compare`. This command takes one [model].")
     model = _build("model", given.get("model", {}), _MODELS)
@@ -135,20 +138,24 @@ def _experiment(document: dict[str, Any], folder: Path) -> Experiment:
     return Experiment(problem, model, grid, *_procedure(given, folder))
 
 
-def _problems(given: dict[str, Any], folder: Path) -> dict[str, Problem]:
+def _problem(given: dict[str, Any], folder: Path) -> Problem:
     for key in "store", "y", "features":
         if key not in given:
             raise ValueError(f"{key} is missing. It belongs above the first [table].")
-    features = [
-        _build("feature", item, _FEATURES) if isinstance(item, dict) else item
-        for item in (
-            given["features"] if isinstance(given["features"], list) else [given["features"]]
-        )
-    ]
+    features = _features(given["features"])
     data = open_store(_located("store", given["store"], folder))
-    if not (outputs := given["y"] if isinstance(given["y"], list) else [given["y"]]):
-        raise ValueError("y must name at least one output.")
-    return {str(y): Problem(data, y, features, given.get("side", ())) for y in outputs}
+    return Problem(data, given["y"], features, given.get("side", ()))
+
+
+def _features(given: Any) -> list[Any]:
+    """Names stay as they are, and tables become features. `Lags` holds a list of the same."""
+    features = []
+    for item in given if isinstance(given, list) else [given]:
+        if isinstance(item, dict):
+            inner = {key: _features(item[key]) for key in item if key.casefold() == "variables"}
+            item = _build("feature", item | inner, _FEATURES)
+        features.append(item)
+    return features
 
 
 def _grid(table: dict[str, Any], models: Iterable[Estimator]) -> dict[str, Any] | None:

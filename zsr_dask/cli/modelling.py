@@ -5,6 +5,7 @@ from typing import Annotated
 
 import fsspec
 import typer
+import xarray as xr
 from distributed import Client
 
 from zsr_dask.cli.connect import Scheduler, Workers, connect
@@ -13,7 +14,8 @@ from zsr_dask.cli.tables import print_table, print_validation
 from zsr_dask.data.export import write_predictions
 from zsr_dask.data.store import open_store
 from zsr_dask.models.estimator import load_model
-from zsr_dask.selection.grid import describe
+from zsr_dask.selection.calibration import calibrate
+from zsr_dask.selection.grid import SelfTuning, describe
 from zsr_dask.selection.result import CrossValidationResult
 from zsr_dask.selection.search import search
 from zsr_dask.selection.validation import cross_validate
@@ -81,6 +83,9 @@ def evaluate(
 def fit(
     experiment: ExperimentFile,
     model: Annotated[str, typer.Argument(help="Where to save the model, such as no2.zsr.")],
+    intervals: Annotated[
+        bool, typer.Option("--intervals", help="Calibrate prediction intervals as well.")
+    ] = False,
     overwrite: Overwrite = False,
     checkpoints: Checkpoints = None,
     scheduler: Scheduler = None,
@@ -90,16 +95,19 @@ def fit(
     given = read_experiment(experiment, checkpoints)
     check_output(model, overwrite)
     with connect(scheduler, workers) as client:
-        if given.grid:
+        if given.grid or isinstance(given.model, SelfTuning):
             checkpoint = given.checkpoint_of("fit")
             found = search(
                 given.model, given.problem, given.grid, given.cv, client, checkpoint=checkpoint
             )
-            print_table(found.tuning.loc[:, (found.tuning != "").any()])
+            tuning = found.tuning if given.grid else found.tuning.nsmallest(10, "relative_mse")
+            print_table(tuning.loc[:, (tuning != "").any()])
             typer.echo(f"\nChose {describe(found.best_params)}.")
             fitted = found.best_model
         else:
             fitted = given.model.fit(given.problem, client=client)
+        if intervals or isinstance(fitted, SelfTuning):
+            fitted = calibrate(fitted, given.problem, given.cv, client)
     fitted.save(model)
     typer.echo(f"Trained on {fitted.n_rows_:,} rows and saved {model}.")
 
@@ -108,14 +116,26 @@ def predict(
     model: Annotated[str, typer.Argument(help="A model that `zsr fit` saved.")],
     store: Annotated[str, typer.Argument(help="A store of the sites' weather and descriptions.")],
     output: Annotated[str, typer.Argument(help="A .csv file or a .zarr folder to write.")],
+    level: Annotated[
+        float | None, typer.Option(help="Add intervals of this level, such as 0.9.")
+    ] = None,
+    readings: Annotated[
+        str | None, typer.Option(help="The network's store, for a model with NetworkReadings.")
+    ] = None,
     overwrite: Overwrite = False,
     scheduler: Scheduler = None,
     workers: Workers = None,
 ) -> None:
     """Predict at every site and hour of a store."""
     check_output(output, overwrite, (".csv", ".zarr"))
-    predictions = load_model(model).predict(open_store(store))
+    fitted, sites = load_model(model), open_store(store)
+    network = open_store(readings) if readings else None
     with connect(scheduler, workers) as client:
+        if level is None:
+            predictions = fitted.predict(sites, readings=network)
+        else:
+            predictions = fitted.predict_interval(sites, level, readings=network)
         write_predictions(predictions, output, overwrite=overwrite, client=client)
-    sites, times = predictions.shape
-    typer.echo(f"Wrote {predictions.name} at {sites:,} sites × {times:,} times to {output}.")
+    names = [predictions.name] if isinstance(predictions, xr.DataArray) else list(predictions)
+    size = f"{predictions.sizes['target']:,} sites × {predictions.sizes['time']:,} times"
+    typer.echo(f"Wrote {', '.join(map(str, names))} at {size} to {output}.")

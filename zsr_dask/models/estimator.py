@@ -150,14 +150,18 @@ class Estimator(RegressorMixin, BaseEstimator, Learner):
         return clone(self)
 
     @property
+    def _each_output(self) -> list["Estimator"]:
+        return list(self.outputs_.values()) if hasattr(self, "outputs_") else [self]
+
+    @property
     def n_rows_(self) -> int:
-        """The rows that the model was trained on."""
-        return self._state.rows
+        """The rows that the model was trained on, over all its outputs."""
+        return sum(model._state.rows for model in self._each_output)
 
     @property
     def n_dropped_rows_(self) -> int:
         """The rows left out for a missing output or feature."""
-        return self._state.dropped_rows
+        return sum(model._state.dropped_rows for model in self._each_output)
 
     def predict(self, X: Any, *, readings: xr.Dataset | None = None) -> Any:
         """Predict over (target, time) for a Dataset or a `Problem`, or for plain rows.

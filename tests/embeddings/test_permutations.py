@@ -1,3 +1,4 @@
+from functools import partial
 from itertools import combinations
 
 import dask.array as da
@@ -82,8 +83,20 @@ def test_sorting_independent_rows_costs_no_power():
     assert emb.mmd_test(x, y, n_permutations=200).pvalue < 0.01
 
 
+def test_pairing_shows_a_difference_that_a_shared_season_hides():
+    season = 10 * np.sin(np.linspace(0, 8 * np.pi, 203))
+    x, y = season + X[:, 0], season + NOISE[:, 0]
+    assert emb.mmd_test(x, y + 1, 10).pvalue > 0.5
+    assert emb.mmd_test(x, y + 1, 10, paired=True).pvalue < 0.01
+    assert emb.mmd_test(x, y, 10, paired=True).pvalue > 0.05
+    assert 0.01 <= rejections(partial(emb.mmd_test, paired=True), 0.9, 20) <= 0.1
+    with pytest.raises(ValueError, match="as many rows"):
+        emb.mmd_test(x, y[1:], paired=True)
+
+
 def test_a_sample_does_not_differ_from_itself():
     assert emb.mmd_test(X, X) == pytest.approx((0, 1))
+    assert emb.mmd_test(X, X, 10, paired=True) == pytest.approx((0, 1))
 
 
 @pytest.mark.parametrize("run", TESTS)

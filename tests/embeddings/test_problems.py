@@ -96,6 +96,18 @@ def test_the_tests_of_problems_allow_for_correlation_in_time_and_between_targets
     assert emb.mmd_test(problems[0], warmer, **options).pvalue == 0.01
 
 
+def test_problems_with_the_same_dates_are_paired(small_network):
+    low, high = (
+        zsr.Problem(small_network.isel(target=[int(place)]), features=FEATURES)
+        for place in (
+            small_network.elevation.values.argmin(),
+            small_network.elevation.values.argmax(),
+        )
+    )
+    assert emb.mmd_test(low, high) == emb.mmd_test(low, high, paired=True)
+    assert emb.mmd_test(low, high).pvalue < emb.mmd_test(low, high, paired=False).pvalue
+
+
 def test_labels_are_matched_to_targets_by_name(small_network):
     problem = zsr.Problem(small_network, features=["temperature"])
     heights = small_network.elevation

@@ -89,7 +89,7 @@ def test_muhsic_parts_the_classes_of_many_rows_and_bears_repeats():
 
 
 class TwoDomains(emb.DICA):
-    def fit(self, X, y=None):
+    def fit(self, X, y=None, groups=None):
         rows = X.shape[0] if hasattr(X, "shape") else len(np.asarray(X))
         return super().fit(X, y, np.arange(rows) % 2)
 

@@ -102,6 +102,9 @@ class DICA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         rows = new_rows(self, X)
         return self.projection_(rows)
 
+    def fit_transform(self, X: Any, y: Any = None, groups: Any = None) -> np.ndarray:
+        return self.fit(X, y, groups).transform(X)
+
 
 def _moments(spaces: list[Space], samples: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
     """The mean and covariance of the samples' features, side by side."""

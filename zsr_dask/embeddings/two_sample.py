@@ -17,6 +17,7 @@ from zsr_dask.embeddings.permutations import (
 )
 from zsr_dask.embeddings.spaces import Options, Space
 from zsr_dask.kernels.maps import strips
+from zsr_dask.parameters import check_choice
 
 # Dealing out more blocks of the shorter sample than this adds time and no power.
 _ENOUGH_BLOCKS = 250
@@ -28,6 +29,7 @@ def mmd_test(
     block_size: int | None = None,
     seed: int = 0,
     *,
+    paired: bool | None = None,
     n_permutations: int = 1000,
     kernel: str = "rbf",
     bandwidth: float | None = None,
@@ -41,6 +43,10 @@ def mmd_test(
     give a `block_size` of several times the rows over which they stay correlated. None means
     independent rows for arrays, and a twentieth of the shorter record for Problems.
 
+    `paired` says that row i of X and of Y are of the same time. Blocks then only swap with their
+    partners, so the weather that two sites share hides no difference between them. None pairs
+    Problems that have the same dates, and never arrays.
+
     >>> x, y = np.random.default_rng(0).normal(size=(2, 300))
     >>> mmd_test(x, y).pvalue > 0.05, mmd_test(x, 2 * y).pvalue < 0.01
     (True, True)
@@ -51,6 +57,12 @@ def mmd_test(
     shorter = min(samples.lengths)
     if block_size is None and samples.timed:
         block_size = max(1, shorter // PROBLEM_BLOCKS)
+    together = X.time.equals(Y.time) if samples.timed else shorter == max(samples.lengths)
+    if paired is None:
+        paired = samples.timed and together and X.time.dtype.kind == "M"
+    check_choice("paired", paired, [True, False])
+    if paired and not together:
+        raise ValueError("Paired samples need the same times, or as many rows as each other.")
     size = block_size or 1
     check_blocks(shorter, size, 2)
     size *= max(1, shorter // (size * _ENOUGH_BLOCKS))
@@ -62,18 +74,19 @@ def mmd_test(
     # Independent rows are bundled at random, in case they were sorted.
     shuffle = seed if block_size is None and size > 1 else None
     scans = [partial(_block_sums, space, rows, rows // size, shuffle) for rows in samples.lengths]
-    x, y = (blocks[blocks[:, -1] > 0] for blocks in samples.total(*scans))
-    if min(len(x), len(y)) < 2:
-        raise ValueError(
-            "A sample's complete rows all lie in one block. Give a smaller block_size."
-        )
+    x, y = samples.total(*scans)
+    if min(np.count_nonzero(blocks[:, -1]) for blocks in (x, y)) < 2:
+        raise ValueError("A sample's complete rows lie in one block. Give a smaller block_size.")
     if samples.timed:
         # Targets share their weather, so a block of time counts once however many it covers.
-        x, y = x / x[:, -1].mean(), y / y[:, -1].mean()
+        x, y = (blocks / blocks[:, -1].max() for blocks in (x, y))
+    if not paired:
+        x, y = x[x[:, -1] > 0], y[y[:, -1] > 0]
     gap = _mean(x) - _mean(y)
-    statistics = _dealt(x, y, n_permutations, np.random.default_rng(seed))
+    statistics = _dealt(x, y, paired, n_permutations, np.random.default_rng(seed))
     if block_size is not None and block_size > 1:
-        statistics[1:] *= _inflation(x, y)
+        series = [_centered(x) - _centered(y)] if paired else [_centered(x), _centered(y)]
+        statistics[1:] *= _inflation(series)
     return PermutationResult(float(gap @ gap), pvalue(statistics))
 
 
@@ -97,29 +110,36 @@ def _centered(blocks: np.ndarray) -> np.ndarray:
 
 
 def _dealt(
-    x: np.ndarray, y: np.ndarray, n_permutations: int, rng: np.random.Generator
+    x: np.ndarray, y: np.ndarray, paired: bool, n_permutations: int, rng: np.random.Generator
 ) -> np.ndarray:
     """MMD² over its scale, 1/n + 1/m, for the data and then for random deals of the blocks."""
     blocks = np.vstack([x, y])
     sums, counts = _centered(blocks), blocks[:, -1]
     in_x = (np.arange(len(blocks)) < len(x)).astype(float)
-    statistics = np.empty(n_permutations + 1)
+    statistics, rounding = np.empty(n_permutations + 1), 1e-18 * np.vdot(sums, sums)
     for part in strips(len(statistics), len(blocks)):
-        deals = rng.permuted(np.tile(in_x, (len(statistics[part]), 1)), axis=1)
+        if paired:
+            stays = rng.integers(2, size=(len(statistics[part]), len(x))).astype(float)
+            deals = np.hstack([stays, 1 - stays])
+        else:
+            deals = rng.permuted(np.tile(in_x, (len(statistics[part]), 1)), axis=1)
         if part.start == 0:
             deals[0] = in_x
         rows = deals @ counts
-        statistics[part] = ((deals @ sums) ** 2).sum(axis=1) / (rows * (counts.sum() - rows))
+        # With gaps, swaps can leave one side empty.
+        scale = (rows * (counts.sum() - rows)).clip(1e-9)
+        squares = ((deals @ sums) ** 2).sum(axis=1)
+        statistics[part] = np.where(squares > rounding, squares, 0) / scale
     return statistics
 
 
-def _inflation(x: np.ndarray, y: np.ndarray) -> float:
+def _inflation(series: list[np.ndarray]) -> float:
     """How much the correlation between neighbouring blocks adds to the variance of a mean.
 
     Dealing the blocks out breaks that correlation, which would make the test reject too often.
     """
     squares = neighbours = 0.0
-    for blocks in _centered(x), _centered(y):
+    for blocks in series:
         squares += (own := np.vdot(blocks, blocks))
         # Centring alone makes neighbours correlate by −1 / blocks.
         neighbours += np.vdot(blocks[1:], blocks[:-1]) + own / len(blocks)

@@ -7,7 +7,7 @@ from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
 
-from benchmarks import beijing, gram, scale, solvers
+from benchmarks import beijing, embeddings, gram, scale, solvers
 from benchmarks.plots import draw
 
 BENCHMARKS = {
@@ -18,6 +18,11 @@ BENCHMARKS = {
         solvers.numpy_pass,
         beijing.beijing,
         beijing.grid_search,
+        embeddings.embedding_level,
+        embeddings.embedding_hyppo,
+        embeddings.embedding_rows,
+        embeddings.embedding_matrix,
+        embeddings.embedding_planted,
         gram.gram_rounding,
         gram.gram_build,
         gram.gram_stream,

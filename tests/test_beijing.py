@@ -1,3 +1,4 @@
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -32,3 +33,12 @@ def test_tuning_side_scale_reaches_the_reference(example):
     grid = {"C": np.logspace(-3, 3, 7), "side_scale": [0, 0.01, 0.03, 0.1, 0.3, 1]}
     cv = zsr.PredefinedFolds(np.arange(12) % 3, np.arange(35_064) // 168 % 3)
     assert zsr.cross_validate(zsr.DSIL(loss="squared"), problem, grid, cv).relative_mse <= 64
+
+
+def test_the_embeddings_example_finds_the_stations_that_share_a_weather_record(example, capsys):
+    script = runpy.run_path(Path(__file__).parents[1] / "examples" / "beijing_embeddings.py")
+    data = zsr.open_store(example[0] / "beijing.zarr")
+    stations = ["Changping", "Dingling", "Dongsi", "Wanliu"]
+    script["main"](data.sel(target=stations).isel(time=slice(None, None, 23)).compute())
+    rows = [line.split()[:3] for line in capsys.readouterr().out.splitlines()]
+    assert ["Changping", "Dingling", "0.000"] in rows

@@ -36,6 +36,13 @@ def test_the_inference_page_runs():
     assert names["filled"].notna().all(axis=None)
 
 
+def test_the_embeddings_page_runs():
+    names = {}
+    exec("\n".join(blocks("docs/embeddings.md", "python")), names)
+    assert names["joint"].pvalue < 0.01
+    assert "traffic" in names["kept"]
+
+
 def test_links_between_pages_lead_somewhere():
     for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
         for link in re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text("utf-8")):

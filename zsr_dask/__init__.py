@@ -19,7 +19,7 @@ from zsr_dask.models.mplc import MPLC
 from zsr_dask.models.paper import paper_models
 from zsr_dask.models.similarity import SimilarityRegressor
 from zsr_dask.models.wrapper import SklearnRegressor
-from zsr_dask.report.model_plots import plot_baselines, plot_tuning
+from zsr_dask.report.model_plots import plot_baselines, plot_importance, plot_tuning
 from zsr_dask.report.reading_plots import plot_profile, plot_scatter, plot_series
 from zsr_dask.report.station_plots import plot_coverage, plot_error_map, plot_station_means
 from zsr_dask.selection.agreement import scores
@@ -67,6 +67,7 @@ __all__ = [
     "plot_baselines",
     "plot_coverage",
     "plot_error_map",
+    "plot_importance",
     "plot_profile",
     "plot_scatter",
     "plot_series",

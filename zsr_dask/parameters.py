@@ -29,4 +29,4 @@ def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
 
 def check_level(level: Any) -> None:
     if not isinstance(level, Real) or not 0 < float(level) < 1:
-        raise ValueError(f"level must be a share between 0 and 1, such as 0.9, not {level!r}.")
+        raise ValueError(f"level must be between 0 and 1, such as 0.9 for 90%, not {level!r}.")

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -98,3 +100,26 @@ def test_tuning_curves_ring_each_folds_choice(result, ax):
     np.testing.assert_allclose(lines[0].get_ydata(), best)
     with pytest.raises(ValueError, match="no tuned parameter 'epsilon'"):
         zsr.plot_tuning(result, "epsilon")
+
+
+def test_tuning_curves_keep_none_beside_numbers(result, ax):
+    tuning = pd.DataFrame({"fold": 0, "floor": [10, None, 2], "mse": [3, 1, 2]})
+    zsr.plot_tuning(replace(result, tuning=tuning.assign(relative_mse=tuning.mse)), ax=ax)
+    assert [label.get_text() for label in ax.get_xticklabels()] == ["unset", "2", "10"]
+    assert ax.lines[0].get_ydata().tolist() == [1, 2, 3]
+
+
+def test_coverage_is_each_stations_share_inside_its_intervals(data, result, ax):
+    bounds = result.intervals(0.8).compute()
+    inside = (bounds.lower <= data.NO2) & (bounds.upper >= data.NO2)
+    expected = inside.where((bounds.lower + data.NO2).notnull()).mean("time").to_series()
+    zsr.plot_coverage(result, level=0.8, ax=ax)
+    names = [label.get_text() for label in ax.get_yticklabels()]
+    np.testing.assert_allclose([80 + bar.get_width() for bar in ax.patches], 100 * expected[names])
+
+
+def test_importance_bars(result, ax):
+    zsr.plot_importance(result, ax=ax)
+    bars = sorted(ax.patches, key=lambda bar: bar.get_y())
+    assert [bar.get_width() for bar in bars] == result.importance().importance.tolist()
+    assert [label.get_text() for label in ax.get_yticklabels()] == list(result.importance().index)

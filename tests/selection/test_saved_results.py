@@ -1,5 +1,6 @@
 import shutil
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
@@ -11,6 +12,7 @@ from sklearn.tree import DecisionTreeRegressor
 
 import zsr_dask as zsr
 from tests.networks import no2_problem
+from zsr_dask.selection.baselines import baselines
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 GRID = [{"C": [1e-3, 1.0], "max_iter": [None, 9]}, {"standardize": [False], "C": [-1]}]
@@ -89,12 +91,38 @@ def test_scikit_learn_models_are_left_out_but_their_report_is_not(tmp_path):
     loaded.report(tmp_path / "report.html")
     page = (tmp_path / "report.html").read_text("utf-8")
     assert f"{result.relative_mse:.3g}%" in page
+    assert "intervals hold" in page
     with pytest.raises(ValueError, match="needs the fitted models"):
         loaded.predictions  # noqa: B018
 
     zsr.search(Ridge(), sample_problem(), grid).save(path)
     with pytest.raises(ValueError, match="saved without its model"):
         zsr.load_result(path).best_model  # noqa: B018
+
+
+def test_several_outputs_with_network_readings(small_network, tmp_path):
+    data = small_network.isel(target=slice(6)).rename(temperature="<b>")
+    features = ["wind_speed", zsr.NetworkReadings()]
+    problem = zsr.Problem(data, ["NO2", "<b>"], features, ["traffic"])
+    result = zsr.cross_validate(zsr.DSIL(loss="squared"), problem)
+    result.save(path := tmp_path / "result.zsr")
+    loaded = zsr.load_result(path, data)
+    assert list(loaded) == ["NO2", "<b>"]
+    pd.testing.assert_frame_equal(loaded.scores("day").loc["<b>"], result["<b>"].scores("day"))
+    pd.testing.assert_frame_equal(loaded.importance().loc["NO2"], result["NO2"].importance())
+    with pytest.raises(ValueError, match="values of 'lat' are not"):
+        zsr.load_result(path, data.assign(lat=data.lat + 1)).scores()
+
+    # Drawing is slow, and tested elsewhere.
+    with patch("zsr_dask.report.page._picture", return_value=""):
+        loaded.report(tmp_path / "report.html")
+    page = (tmp_path / "report.html").read_text("utf-8")
+    for text in repr(loaded), loaded._repr_html_(), page:
+        assert "Network readings are on" in text
+    assert "<b>" not in loaded._repr_html_() + page
+    assert page.count("Against interpolating the other stations") == 2
+    idw = zsr.cross_validate(zsr.IDW(), zsr.Problem(data, "NO2", ["wind_speed"])).folds
+    np.testing.assert_allclose(baselines(loaded["NO2"], None)["IDW"], idw.relative_mse)
 
 
 def test_the_first_format_still_opens():

@@ -2,20 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from numbers import Real
 
 import numpy as np
 import xarray as xr
 
 from zsr_dask.archive import archived
+from zsr_dask.parameters import check_level
 
 _PROBABILITIES = np.linspace(0, 1, 1001)
 _MOST_BINS, _LEAST_ROWS = 12, 400
-
-
-def check_level(level: float) -> None:
-    if not isinstance(level, Real) or not 0 < level < 1:
-        raise ValueError(f"level must be between 0 and 1, such as 0.9 for 90%, not {level!r}.")
 
 
 @archived("Calibration")

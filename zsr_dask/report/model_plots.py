@@ -16,6 +16,7 @@ from zsr_dask.selection.result import CrossValidationResult
 from zsr_dask.selection.saving import plain
 from zsr_dask.selection.search_result import SearchResult
 
+_MOST_INPUTS = 15
 _NOT_PARAMETERS = ["fold", "mse", "relative_mse", "error"]
 
 
@@ -37,6 +38,26 @@ def plot_baselines(
     return ax
 
 
+def plot_importance(
+    result: CrossValidationResult, *, ax: Axes | None = None, client: Client | None = None
+) -> Axes:
+    """The largest 15 of `result.importance()`. A line spans one standard deviation either way."""
+    style.check_result(result)
+    table, ax = result.importance(client=client).iloc[:_MOST_INPUTS], style.axes(ax)
+    kinds = [("feature", "Feature", style.PREDICTED), ("side", "Site description", style.ALERT)]
+    for kind, label, colour in kinds:
+        if len(rows := np.flatnonzero(table["kind"] == kind)):
+            rise, spread = table[["importance", "spread"]].iloc[rows].fillna(0).to_numpy().T
+            ax.barh(rows, rise, 0.65, color=colour, label=label)
+            ax.hlines(rows, rise - spread, rise + spread, style.OBSERVED, linewidth=0.8)
+    ax.set_yticks(range(len(table)), [style.text(name, 20) for name in table.index])
+    ax.set(ylim=(len(table) - 0.4, -0.6), xlabel="Rise in MSE when scrambled (%)")
+    ax.grid(False, axis="y")
+    if len(table):
+        style.legend(ax)
+    return ax
+
+
 def tuned_parameters(tuning: pd.DataFrame) -> list[str]:
     """The parameters that were scored at more than one value."""
     scored = tuning[tuning["relative_mse"].notna()]
@@ -45,11 +66,15 @@ def tuned_parameters(tuning: pd.DataFrame) -> list[str]:
 
 
 def _values(column: pd.Series) -> pd.Series:
-    """Numbers if all are, and else text. A point that does not set the parameter has NaN."""
-    given = column[[not (isinstance(value, float) and np.isnan(value)) for value in column]]
+    """Numbers if all are, and else text. The table does not tell None from a missing value."""
+    given = column.dropna()
     numeric = all(isinstance(v, Real) and not isinstance(v, bool) and isfinite(v) for v in given)
-    values = given.astype(float) if numeric else given.map(lambda value: str(plain(value)))
-    return values.reindex(column.index)
+    if numeric and len(given) == len(column):
+        return column.astype(float)
+    ordered = given.sort_values() if numeric else given
+    labels = [f"{value:.3g}" if numeric else str(plain(value)) for value in ordered]
+    names = pd.Series(labels, ordered.index, object).reindex(column.index, fill_value="unset")
+    return names.astype(pd.CategoricalDtype(list(dict.fromkeys(["unset", *labels]))))
 
 
 def plot_tuning(
@@ -70,11 +95,10 @@ def plot_tuning(
         raise unknown_name("tuned parameter", parameter, tuned)
     table = result.tuning.dropna(subset="relative_mse").reset_index(drop=True)
     values = _values(table[parameter])
-    levels = pd.Index(values.dropna().unique())
-    levels = levels.sort_values() if (numeric := levels.dtype.kind == "f") else levels
+    levels, numeric = pd.Index(list(values.sort_values().unique())), values.dtype.kind == "f"
     # Grids are spaced by ratios and often hold 0, so a few values simply take turns.
     spaced = numeric and len(levels) > 9
-    x = values if spaced else values.map(dict(zip(levels, range(len(levels)), strict=True)))
+    x = values if spaced else levels.get_indexer(list(values))
     points = pd.DataFrame({"fold": table.get("fold", 0), "x": x, "y": table["relative_mse"]})
     folds, ax = points.assign(mse=table["mse"]).groupby("fold"), style.axes(ax)
     line: dict[str, Any] = {"color": style.PREDICTED, "alpha": 0.85 if len(folds) < 10 else 0.3}

@@ -6,7 +6,8 @@ from typing import Any
 
 import pandas as pd
 
-from zsr_dask.report.model_plots import plot_tuning, tuned_parameters
+from zsr_dask.errors import listing
+from zsr_dask.report.model_plots import plot_importance, plot_tuning, tuned_parameters
 from zsr_dask.report.parts import Options, Plot, Section, Table, number
 from zsr_dask.report.reading_plots import plot_profile, plot_scatter, plot_series
 from zsr_dask.report.station_plots import plot_coverage, plot_error_map
@@ -41,6 +42,8 @@ def stations(result: CrossValidationResult, options: Options) -> Section:
         f"{rmse.idxmax()}. The largest bias is {number(bias[bias.abs().idxmax()])}, at "
         f"{bias.abs().idxmax()}."
     ]
+    if len(unlike := summaries.unfamiliar(result, options.client)):
+        words[0] += f" Unlike any station that their fold trained on: {listing(unlike, 5)}."
     if not placed.any():
         words.append("No coordinates were found, so the stations are ranked instead of mapped.")
     elif not placed.all():
@@ -119,6 +122,22 @@ def scores(result: CrossValidationResult, options: Options) -> Section:
     return Section("Scores", paragraphs=words, tables=[Table("All stations", overall), *by_station])
 
 
+def importance(result: CrossValidationResult, options: Options) -> Section | None:
+    if (table := result.importance(client=options.client)).empty:
+        return None
+    caption = (
+        "Each input is scrambled in turn at the held-out stations. Inputs that move together can "
+        "stand in for each other, and importance is not cause. Lines show the spread over folds."
+    )
+    draw = partial(plot_importance, result, client=options.client)
+    height = 1.2 + 0.22 * min(len(table), 15)
+    return Section(
+        "Importance",
+        plots=[Plot("What the model relies on", caption, draw, height)],
+        tables=[Table("Every input", table, True)],
+    )
+
+
 def tuning(result: CrossValidationResult | SearchResult, options: Options) -> Section:
     caption = "The other parameters are at their best. A ring marks the lowest error."
     tuned = tuned_parameters(result.tuning)
@@ -173,6 +192,15 @@ def extent(result: CrossValidationResult | SearchResult) -> str:
 # A function may return None for a section that has nothing to show.
 Maker = Callable[[Any, Options], Section | None]
 SECTIONS: dict[type, list[Maker]] = {
-    CrossValidationResult: [verdict, stations, patterns, intervals, scores, tuning, settings],
+    CrossValidationResult: [
+        verdict,
+        stations,
+        patterns,
+        intervals,
+        scores,
+        importance,
+        tuning,
+        settings,
+    ],
     SearchResult: [tuning, settings],
 }

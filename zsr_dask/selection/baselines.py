@@ -9,6 +9,7 @@ from distributed import Client
 from zsr_dask.data.problem import Problem
 from zsr_dask.models.dsil import DSIL
 from zsr_dask.models.estimator import Estimator
+from zsr_dask.models.idw import IDW
 from zsr_dask.selection.folds import Fold, Splitter
 from zsr_dask.selection.result import CrossValidationResult
 from zsr_dask.selection.validation import cross_validate
@@ -30,6 +31,8 @@ def baselines(result: CrossValidationResult, client: Client | None) -> pd.DataFr
     def compute() -> pd.DataFrame:
         problem, cv = result._setup.problem(client), _SameFolds(result._folds)
         rivals: dict[str, Estimator] = {NO_SIDE: DSIL(loss="squared", side_scale=0)}
+        if problem.uses_network_readings:
+            rivals[INTERPOLATION] = IDW()
         # Relative MSE is defined by the constant.
         table = pd.DataFrame({MODEL: result.folds["relative_mse"], CONSTANT: 100.0})
         for name, model in rivals.items():

@@ -1,18 +1,22 @@
 """The results of several outputs that were searched or cross-validated together."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from html import escape
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import xarray as xr
+from distributed import Client
 from sklearn.base import clone
 
 from zsr_dask.errors import unknown_name
 from zsr_dask.models.estimator import Estimator, together
+from zsr_dask.selection.agreement import MIN_COVERAGE
+from zsr_dask.selection.presenting import NO_MATHEMATICS, Result
 
 
-class ByOutput(Mapping[str, Any]):
+class ByOutput(Result, Mapping[str, Any]):
     """Each output's own result by its name, and those results' attributes side by side."""
 
     def __init__(self, results: Mapping[str, Any]) -> None:
@@ -65,6 +69,35 @@ class ByOutput(Mapping[str, Any]):
         """Of a search: one model that predicts every output, each with its own parameters."""
         models = list(self._each("best_model").values())
         return clone(models[0])._adopt_all(models)
+
+    def scores(
+        self,
+        period: str | None = None,
+        *,
+        min_coverage: float = MIN_COVERAGE,
+        client: Client | None = None,
+    ) -> pd.DataFrame:
+        """Of a cross-validation: every output's scores, by (output, target)."""
+        each = self._each("scores").items()
+        tables = {y: scores(period, min_coverage=min_coverage, client=client) for y, scores in each}
+        return pd.concat(tables, names=["output"])
+
+    def importance(self, *, client: Client | None = None) -> pd.DataFrame:
+        """Of a cross-validation: every output's permutation importance, by (output, input)."""
+        tables = {output: result.importance(client=client) for output, result in self.items()}
+        return pd.concat(tables, names=["output"])
+
+    def _chapters(self) -> Sequence[Any]:
+        return list(self.values())
+
+    def _content(self, client: Client | None) -> dict[str, Any]:
+        return {"of": "outputs", "results": {y: own._content(client) for y, own in self.items()}}
+
+    def _repr_html_(self) -> str:
+        return "".join(
+            f'<h4 class="{NO_MATHEMATICS}">{escape(output)}</h4>{result._repr_html_()}'
+            for output, result in self.items()
+        )
 
     def __repr__(self) -> str:
         return "\n\n".join(f"{output}: {result!r}" for output, result in self.items())

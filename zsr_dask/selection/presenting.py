@@ -13,6 +13,8 @@ from zsr_dask.parameters import check_level
 from zsr_dask.selection.saving import KIND
 
 LEVEL = 0.9
+# These classes keep a notebook from reading $…$ in a name as mathematics.
+NO_MATHEMATICS = "tex2jax_ignore mathjax_ignore"
 NETWORK_NOTE = (
     "Network readings are on: predictions use what other stations read in the same hour, which "
     "is an easier setting than weather and site description alone."
@@ -70,5 +72,4 @@ def notebook_html(headline: str, network: bool, tables: Mapping[str, pd.DataFram
         body = table.to_html(max_rows=60, float_format="{:.4g}".format, na_rep="", border=0)
         summary = f"<summary>{escape(title)}</summary>"
         parts.append(f"<details{' open' * (number == 0)}>{summary}{body}</details>")
-    # These classes keep a notebook from reading $…$ in a name as mathematics.
-    return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
+    return f'<div class="{NO_MATHEMATICS}">{"".join(parts)}</div>'

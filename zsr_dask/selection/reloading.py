@@ -5,6 +5,7 @@ from typing import Any
 import xarray as xr
 
 from zsr_dask.archive import PathLike, read_archive
+from zsr_dask.selection.outputs import ByOutput
 from zsr_dask.selection.result import CrossValidationResult
 from zsr_dask.selection.saving import KIND
 from zsr_dask.selection.search_result import SearchResult
@@ -24,6 +25,8 @@ def load_result(path: PathLike, data: xr.Dataset | None = None) -> Any:
 
 
 def _restore(content: dict[str, Any], data: xr.Dataset | None) -> Any:
+    if content["of"] == "outputs":
+        return ByOutput({output: _restore(own, data) for output, own in content["results"].items()})
     if content["of"] not in _KINDS:
         raise ValueError(f"The file holds a result of {content['of']}. Upgrade zsr-dask.")
     return _KINDS[content["of"]]._restore(content, LoadedSetup(content["record"], data))

@@ -15,6 +15,7 @@ from zsr_dask.selection import saving
 from zsr_dask.selection.agreement import MIN_COVERAGE, agreement, public_scores
 from zsr_dask.selection.calibration import out_of_fold_intervals
 from zsr_dask.selection.folds import Fold
+from zsr_dask.selection.importance import permutation_importance
 from zsr_dask.selection.out_of_fold import fold_predictions, out_of_fold
 from zsr_dask.selection.periods import check_period, periods
 from zsr_dask.selection.presenting import LEVEL, NETWORK_NOTE, Result, notebook_html
@@ -70,6 +71,16 @@ class CrossValidationResult(Result):
     def intervals(self, level: float = LEVEL, *, client: Client | None = None) -> xr.Dataset:
         """Lazy out-of-fold `prediction`, `lower` and `upper`, calibrated inside each fold."""
         return out_of_fold_intervals(self._problem(client), self._folds, self.models, level, client)
+
+    def importance(self, *, client: Client | None = None) -> pd.DataFrame:
+        """By how many per cent the held-out MSE rises when each input is scrambled, most first.
+
+        The columns are `kind` ("feature" or "side"), `importance`, and its `spread` over the folds.
+        """
+        return self._summary(
+            "importance",
+            lambda: permutation_importance(self._problem(client), self._folds, self.models, client),
+        )
 
     def _agreement(
         self, wanted: list[str | None], min_coverage: float, client: Client | None

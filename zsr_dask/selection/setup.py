@@ -19,6 +19,7 @@ from zsr_dask.cluster.runner import open_runner
 from zsr_dask.data.features import Variable
 from zsr_dask.data.inputs import Inputs, as_grid, over_grid
 from zsr_dask.data.problem import Problem
+from zsr_dask.data.side import read_side
 from zsr_dask.data.store import open_store
 from zsr_dask.data.store.batches import submit_batches
 from zsr_dask.errors import listing
@@ -183,7 +184,8 @@ def _digests(problem: Problem, client: Client | None) -> dict[str, str]:
             for batch in holder.gather(tasks):
                 for name, own in batch.items():
                     rows[name] += own
-    return {name: digest(own) for name, own in (rows | problem._side).items()}
+    places = read_side(data, [name for one in problem._learned for name in one.site_sources])
+    return {name: digest(own) for name, own in (rows | places | problem._side).items()}
 
 
 def _row_digests(start: int, columns: dict[str, np.ndarray]) -> dict[str, list[str]]:

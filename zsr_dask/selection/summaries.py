@@ -31,6 +31,15 @@ def stations(result: CrossValidationResult, client: Client | None) -> pd.DataFra
     return hourly(result, client).iloc[:-1].query("n > 0")
 
 
+def unfamiliar(result: CrossValidationResult, client: Client | None) -> pd.Index:
+    """The targets that lay outside the area of applicability of a fold that tested them."""
+
+    def compute() -> pd.DataFrame:
+        return result._pairs(client)["applicable"].to_series().to_frame()
+
+    return result._summary("applicable", compute).query("not applicable").index
+
+
 def density(result: CrossValidationResult, client: Client | None) -> pd.DataFrame:
     """Counts of pairs, by the centres of their observed (rows) and predicted (columns) bins."""
 
@@ -89,7 +98,8 @@ def _with_intervals(
     if level is None:
         return pairs
     bounds = result.intervals(level, client=client)
-    return pairs.assign({name: bounds[name].variable for name in ("lower", "upper")})
+    # Its own predictions, which the bounds are made from, so that none is computed twice.
+    return bounds.rename(prediction="predicted").assign(observed=pairs["observed"].variable)
 
 
 def coverage(result: CrossValidationResult, level: float, client: Client | None) -> pd.DataFrame:

@@ -7,7 +7,7 @@ from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
 
-from benchmarks import beijing, embeddings, gram, scale, solvers
+from benchmarks import beijing, embeddings, gram, reporting, scale, solvers
 from benchmarks.plots import draw
 
 BENCHMARKS = {
@@ -30,6 +30,7 @@ BENCHMARKS = {
         scale.workers,
         scale.rich,
         scale.national,
+        reporting.reporting,
     ]
 }
 

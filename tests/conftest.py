@@ -58,3 +58,10 @@ def small_store(small_network, tmp_path_factory):
     path = tmp_path_factory.mktemp("small") / "network.zarr"
     zsr.write_store(small_network, path)
     return path
+
+
+@pytest.fixture
+def unrendered(monkeypatch):
+    """Reports make their plots but leave the pictures blank, which saves most of their time."""
+    for method in "savefig", "draw_without_rendering":
+        monkeypatch.setattr(f"matplotlib.figure.Figure.{method}", lambda *args, **kwargs: None)

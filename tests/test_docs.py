@@ -22,7 +22,7 @@ def test_the_modelling_page_runs(tmp_path, monkeypatch):
     assert read_experiment(Path("no2.toml")).model.loss == "squared"
 
 
-def test_the_report_page_runs(tmp_path, monkeypatch):
+def test_the_report_page_runs(tmp_path, monkeypatch, unrendered):
     monkeypatch.chdir(tmp_path)
     exec("\n".join(blocks("docs/report.md", "python")), {})
     assert "the model beats a constant" in Path("report.html").read_text("utf-8")

@@ -14,7 +14,7 @@ model = { loss = "squared" }
 
 
 def test_an_experiment_and_its_saved_result_give_one_report(
-    client, small_network, tmp_path, monkeypatch
+    client, small_network, tmp_path, monkeypatch, unrendered
 ):
     def command(*words):
         words = [*words, "--scheduler", client.scheduler.address]

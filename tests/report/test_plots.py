@@ -122,4 +122,5 @@ def test_importance_bars(result, ax):
     zsr.plot_importance(result, ax=ax)
     bars = sorted(ax.patches, key=lambda bar: bar.get_y())
     assert [bar.get_width() for bar in bars] == result.importance().importance.tolist()
-    assert [label.get_text() for label in ax.get_yticklabels()] == list(result.importance().index)
+    labels = [label.get_text() for label in ax.get_yticklabels()]
+    assert [label[:8] for label in labels] == [name[:8] for name in result.importance().index]

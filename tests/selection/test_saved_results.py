@@ -1,6 +1,5 @@
 import shutil
 from pathlib import Path
-from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
@@ -81,7 +80,7 @@ def test_a_search_keeps_its_model(small_network, tmp_path):
         zsr.load_model(tmp_path / "search.zsr")
 
 
-def test_scikit_learn_models_are_left_out_but_their_report_is_not(tmp_path):
+def test_scikit_learn_models_are_left_out_but_their_report_is_not(tmp_path, unrendered):
     grid = {"estimator": [Ridge(), DecisionTreeRegressor()]}
     result = zsr.cross_validate(Ridge(), sample_problem(), grid)
     result.save(path := tmp_path / "result.zsr")
@@ -100,7 +99,7 @@ def test_scikit_learn_models_are_left_out_but_their_report_is_not(tmp_path):
         zsr.load_result(path).best_model  # noqa: B018
 
 
-def test_several_outputs_with_network_readings(small_network, tmp_path):
+def test_several_outputs_with_network_readings(small_network, tmp_path, unrendered):
     data = small_network.isel(target=slice(6)).rename(temperature="<b>")
     features = ["wind_speed", zsr.NetworkReadings()]
     problem = zsr.Problem(data, ["NO2", "<b>"], features, ["traffic"])
@@ -113,9 +112,7 @@ def test_several_outputs_with_network_readings(small_network, tmp_path):
     with pytest.raises(ValueError, match="values of 'lat' are not"):
         zsr.load_result(path, data.assign(lat=data.lat + 1)).scores()
 
-    # Drawing is slow, and tested elsewhere.
-    with patch("zsr_dask.report.page._picture", return_value=""):
-        loaded.report(tmp_path / "report.html")
+    loaded.report(tmp_path / "report.html")
     page = (tmp_path / "report.html").read_text("utf-8")
     for text in repr(loaded), loaded._repr_html_(), page:
         assert "Network readings are on" in text

@@ -125,23 +125,23 @@ def scores(result: CrossValidationResult, options: Options) -> Section:
 def importance(result: CrossValidationResult, options: Options) -> Section | None:
     if (table := result.importance(client=options.client)).empty:
         return None
-    caption = (
+    words = (
         "Each input is scrambled in turn at the held-out stations. Inputs that move together can "
-        "stand in for each other, and importance is not cause. Lines show the spread over folds."
+        "stand in for each other, and importance is not cause."
     )
     draw = partial(plot_importance, result, client=options.client)
     height = 1.2 + 0.22 * min(len(table), 15)
     return Section(
         "Importance",
-        plots=[Plot("What the model relies on", caption, draw, height)],
+        paragraphs=[words],
+        plots=[Plot("What the model relies on", "Lines show the spread over folds.", draw, height)],
         tables=[Table("Every input", table, True)],
     )
 
 
 def tuning(result: CrossValidationResult | SearchResult, options: Options) -> Section:
-    caption = "The other parameters are at their best. A ring marks the lowest error."
     tuned = tuned_parameters(result.tuning)
-    plots = [Plot(name, caption, partial(plot_tuning, result, name), 2.9) for name in tuned]
+    plots = [Plot(name, "", partial(plot_tuning, result, name), 2.9) for name in tuned]
     points = _shown(result.tuning).rename_axis("point")
     tables = [Table("Every grid point", points, True)] if tuned else []
     if isinstance(result, SearchResult):
@@ -151,6 +151,7 @@ def tuning(result: CrossValidationResult | SearchResult, options: Options) -> Se
         lead, edges = "", sorted({*", ".join(result.folds["on_edge"]).split(", ")} - {""})
         words = "Each line is an outer fold, tuned inside its own training set."
         tables.insert(0, Table("Outer folds", _shown(result.folds)))
+    words += " A ring marks the least error, and the other parameters are at their best."
     if edges:
         words += (
             f" The best {' and '.join(edges)} lay on the grid's edge: a wider one may do better."

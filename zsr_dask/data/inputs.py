@@ -90,6 +90,12 @@ class Inputs:
         """The variables that the features read."""
         return list(dict.fromkeys(name for feature in self.features for name in feature.sources))
 
+    @property
+    def local_zone(self) -> str | None:
+        """The data's zone, or else the one that a feature was given."""
+        zones = [getattr(own, "timezone", None) for own in (self, *self.features)]
+        return next(filter(None, zones), None)
+
     def attach(self, data: xr.Dataset, readings: xr.Dataset | None = None) -> xr.Dataset:
         """The Dataset with every source that the features make from other targets' readings."""
         made = {k: v for one in self.features for k, v in one.attach(data, readings).items()}

@@ -4,18 +4,17 @@ import warnings
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
-import dask.array as da
 import numpy as np
 import pandas as pd
 import xarray as xr
 
 from zsr_dask.archive import archived
 from zsr_dask.cluster.runner import LocalRunner, open_runner
-from zsr_dask.cluster.threads import one_blas_thread
 from zsr_dask.data.features import Calendar
-from zsr_dask.data.inputs import DIMS, Inputs, as_grid, over_grid, refuse_infinities, with_targets
+from zsr_dask.data.inputs import Inputs, as_grid, with_targets
 from zsr_dask.data.network import Network
 from zsr_dask.data.side import SideEncoder, SideTable, side_table
 from zsr_dask.data.units import check_units
@@ -23,10 +22,8 @@ from zsr_dask.errors import listing
 from zsr_dask.models.applicability import applicability
 from zsr_dask.models.fits import Fit
 from zsr_dask.models.intervals import Calibration
+from zsr_dask.models.sites import Sites
 from zsr_dask.solvers.blocks import BLOCK_ROWS
-
-# Predictions in one chunk of a lazy result.
-_CHUNK_ROWS = 2**18
 
 
 @archived("Trained")
@@ -96,6 +93,17 @@ class Trained:
         readings: xr.Dataset | None = None,
     ) -> xr.DataArray:
         """Predictions over (target, time): lazy for lazy features, NaN where one is missing."""
+        sites = self.sites(data, warn, readings)
+        values = sites.map(partial(_predict, self.fit), sites.data.sizes["time"], lazy)
+        name = self.inputs.y
+        return sites.labelled(
+            values, sites.data["time"].variable, name, self.inputs.units.get(str(name))
+        )
+
+    def sites(
+        self, data: xr.Dataset, warn: bool = True, readings: xr.Dataset | None = None
+    ) -> Sites:
+        """A Dataset checked against training's, and ready to be predicted on."""
         if readings is not None and not any(isinstance(f, Network) for f in self.inputs.features):
             raise ValueError("The model was not trained with NetworkReadings: leave readings out.")
         data = self.inputs.attach(as_grid(data), readings)
@@ -123,22 +131,7 @@ class Trained:
                 "model.applicability(sites).",
                 stacklevel=3,
             )
-        predict = _Predictor(self.fit, inputs, data["time"].values)
-        columns = [over_grid(data.variables[name]) for name in inputs.sources]
-        values: Any
-        if lazy or any(variable.chunks for variable in data.variables.values()):
-            values = _lazily(predict, side, labels, columns)
-        else:
-            values = predict(side, labels, *(column.values for column in columns))
-        name = self.inputs.y
-        attrs = {"units": self.inputs.units.get(str(name)), "timezone": timezone}
-        return xr.DataArray(
-            values,
-            {dim: data[dim].variable for dim in DIMS} | {"applicable": ("target", applicable)},
-            DIMS,
-            name,
-            {key: value for key, value in attrs.items() if value},
-        )
+        return Sites(data, inputs, side, applicable)
 
     def _check_units(self, data: xr.Dataset, names: Sequence[str]) -> None:
         for name in names:
@@ -146,53 +139,20 @@ class Trained:
             check_units(name, self.inputs.units.get(name), found and str(found), "the model")
 
 
-@dataclass(frozen=True)
-class _Predictor:
-    fit: Fit
-    inputs: Inputs
-    time: np.ndarray
-
-    def __call__(self, side: np.ndarray, labels: np.ndarray, *raw: np.ndarray) -> np.ndarray:
-        columns = dict(zip(self.inputs.sources, raw, strict=True))
-        refuse_infinities(columns, labels.tolist(), self.time)
-        m, n = len(side), len(self.time)
-        features = [np.broadcast_to(f, (m, n)) for f in self.inputs.derive(columns, self.time)]
-        predictions = np.full((m, n), np.nan)
-        together = max(1, BLOCK_ROWS // n)
-        for start in range(0, m, together):
-            for begin in range(0, n, BLOCK_ROWS):
-                tile = np.s_[start : start + together, begin : begin + BLOCK_ROWS]
-                x = np.empty((len(features), *predictions[tile].shape))
-                for row, feature in zip(x, features, strict=True):
-                    row[...] = feature[tile]
-                if (complete := ~np.isnan(x.sum(axis=0))).any():
-                    with one_blas_thread():
-                        predictions[tile][complete] = self.fit.predict(
-                            x[:, complete].T, side[tile[0]], complete.nonzero()[0]
-                        )
-        return predictions
-
-
-def _lazily(
-    predict: _Predictor, side: np.ndarray, labels: np.ndarray, columns: list[xr.Variable]
-) -> da.Array:
-    n = len(predict.time)
-    # Whole series, because a derived feature may look back in time.
-    size = max(1, _CHUNK_ROWS // n)
-    arrays = [column.chunk({"target": size, "time": -1}).data for column in columns]
-    sides, names = da.from_array(side, (size, -1)), da.from_array(labels.astype(str), size)
-    # One task holds the predictor, so that its time axis is not repeated in every other.
-    return da.map_blocks(
-        _predict,
-        da.from_array(np.array([[predict]], object), 1, name=False),
-        sides,
-        names[:, None],
-        *arrays,
-        chunks=(sides.chunks[0], (n,)),
-        meta=np.empty((0, 0)),
-        dtype=float,
-    )
-
-
-def _predict(predict: np.ndarray, side: np.ndarray, labels: np.ndarray, *raw: Any) -> np.ndarray:
-    return predict.item()(side, labels[:, 0], *raw)
+def _predict(
+    fit: Fit, side: np.ndarray, features: list[np.ndarray], time: np.ndarray
+) -> np.ndarray:
+    m, n = len(side), len(time)
+    predictions = np.full((m, n), np.nan)
+    together = max(1, BLOCK_ROWS // n)
+    for start in range(0, m, together):
+        for begin in range(0, n, BLOCK_ROWS):
+            tile = np.s_[start : start + together, begin : begin + BLOCK_ROWS]
+            x = np.empty((len(features), *predictions[tile].shape))
+            for row, feature in zip(x, features, strict=True):
+                row[...] = feature[tile]
+            if (complete := ~np.isnan(x.sum(axis=0))).any():
+                predictions[tile][complete] = fit.predict(
+                    x[:, complete].T, side[tile[0]], complete.nonzero()[0]
+                )
+    return predictions

@@ -6,11 +6,11 @@ import numpy as np
 import pandas as pd
 from distributed import Client
 
+from zsr_dask.data.periods import local_time
 from zsr_dask.parameters import check_choice, check_level
 from zsr_dask.report import style
 from zsr_dask.report.style import Axes
 from zsr_dask.selection import summaries
-from zsr_dask.selection.periods import local_time
 from zsr_dask.selection.presenting import LEVEL
 from zsr_dask.selection.result import CrossValidationResult
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import pandas as pd
 
+from zsr_dask.data.periods import local_time
 from zsr_dask.errors import listing
 from zsr_dask.report.model_plots import plot_importance, plot_tuning, tuned_parameters
 from zsr_dask.report.parts import Options, Plot, Section, Table, number
@@ -15,7 +16,6 @@ from zsr_dask.report.verdict import verdict
 from zsr_dask.selection import summaries
 from zsr_dask.selection.agreement import MIN_COVERAGE, SCORES
 from zsr_dask.selection.grid import describe
-from zsr_dask.selection.periods import local_time
 from zsr_dask.selection.result import CrossValidationResult
 from zsr_dask.selection.search_result import SearchResult
 

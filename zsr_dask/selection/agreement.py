@@ -9,11 +9,10 @@ import pandas as pd
 import xarray as xr
 from distributed import Client
 
+from zsr_dask.data.periods import MIN_COVERAGE, Periods, check_period, periods
 from zsr_dask.selection.pairs import pair, scan
-from zsr_dask.selection.periods import Periods, check_period, periods
 
 SCORES = ["n", "FAC2", "MB", "MGE", "NMB", "NMGE", "RMSE", "r", "COE", "IOA", "R2"]
-MIN_COVERAGE = 0.75
 
 Columns = dict[str, np.ndarray]
 

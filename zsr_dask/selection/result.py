@@ -9,6 +9,7 @@ import pandas as pd
 import xarray as xr
 from distributed import Client
 
+from zsr_dask.data.periods import check_period, periods
 from zsr_dask.data.problem import Problem
 from zsr_dask.models.estimator import Estimator
 from zsr_dask.selection import saving
@@ -17,7 +18,6 @@ from zsr_dask.selection.calibration import out_of_fold_intervals
 from zsr_dask.selection.folds import Fold
 from zsr_dask.selection.importance import permutation_importance
 from zsr_dask.selection.out_of_fold import fold_predictions, out_of_fold
-from zsr_dask.selection.periods import check_period, periods
 from zsr_dask.selection.presenting import LEVEL, NETWORK_NOTE, Result, notebook_html
 from zsr_dask.selection.setup import Setup
 

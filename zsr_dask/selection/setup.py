@@ -46,9 +46,7 @@ class Record:
 
     @property
     def timezone(self) -> str | None:
-        """The data's zone, or else the one that a feature was given."""
-        zones = [getattr(own, "timezone", None) for own in (self.inputs, *self.inputs.features)]
-        return next(filter(None, zones), None)
+        return self.inputs.local_zone
 
 
 class Setup:

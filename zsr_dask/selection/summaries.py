@@ -10,10 +10,10 @@ import xarray as xr
 from distributed import Client
 
 from zsr_dask.data.inputs import find_variable
+from zsr_dask.data.periods import group_sums, local_time
 from zsr_dask.errors import unknown_name
 from zsr_dask.selection.agreement import MIN_COVERAGE, Columns
 from zsr_dask.selection.pairs import scan
-from zsr_dask.selection.periods import group_sums, local_time
 from zsr_dask.selection.result import CrossValidationResult
 
 CYCLES = {"hour": 24, "weekday": 7, "month": 12}

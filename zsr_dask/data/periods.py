@@ -10,10 +10,12 @@ import pandas as pd
 from scipy.sparse import csr_array
 
 from zsr_dask.data.features import check_timezone
+from zsr_dask.data.fold import Fold
 from zsr_dask.data.time_groups import Runs
 from zsr_dask.parameters import check_choice
-from zsr_dask.selection.folds import Fold
 
+# The share of its times that a mean needs, as in the EU and US rules.
+MIN_COVERAGE = 0.75
 _UNITS = {"day": "D", "year": "Y"}
 # However little of a year the folds test, its mean rests on no less than this.
 _LEAST_OF_A_YEAR = pd.Timedelta("14D")
@@ -27,6 +29,12 @@ def local_time(time: pd.Index, timezone: str | None) -> pd.DatetimeIndex:
     return time.tz_localize("UTC").tz_convert(timezone or "UTC").tz_localize(None)
 
 
+def time_step(time: pd.Index) -> pd.Timedelta:
+    """The commonest gap between dates."""
+    gaps = time.sort_values().to_series().diff().mode()
+    return gaps.iloc[0] if len(gaps) else pd.Timedelta("1h")
+
+
 def group_sums(values: np.ndarray, groups: np.ndarray, count: int) -> np.ndarray:
     """For each row, the sum over each group of columns, with NaN as 0."""
     members = csr_array(
@@ -37,10 +45,14 @@ def group_sums(values: np.ndarray, groups: np.ndarray, count: int) -> np.ndarray
 
 @dataclass(frozen=True)
 class Periods:
-    """Each time's period, and the pairs that a mean needs: in one row, or a row per target."""
+    """Each time's period, and the pairs that a mean needs: in one row, or a row per target.
+
+    `begin` has the UTC time at which each period begins.
+    """
 
     codes: Runs
     needed: np.ndarray
+    begin: np.ndarray
 
     def means(self, start: int, values: np.ndarray) -> np.ndarray:
         """Over (target, period), for the targets from `start` on."""
@@ -65,6 +77,7 @@ def periods(
     min_coverage: float,
     folds: Sequence[Fold] = (),
     n_targets: int = 1,
+    step: pd.Timedelta | None = None,
 ) -> Periods:
     """With `folds`, a year needs its coverage only of the share of it that they test."""
     local = local_time(time, timezone).to_numpy()
@@ -75,13 +88,12 @@ def periods(
         )
         for edge in (starts, starts + 1)
     )
-    gaps = time.sort_values().to_series().diff().mode()
-    step = gaps.iloc[0] if len(gaps) else pd.Timedelta("1h")
+    step = step or time_step(time)
     needed = min_coverage * np.round(((end - begin) / step).to_numpy())[None]
     if folds and period == "year":
         least = np.minimum(_LEAST_OF_A_YEAR / step, needed)
         needed = np.maximum(needed * _tested_shares(folds, n_targets, codes), least)
-    return Periods(Runs.of(codes), needed)
+    return Periods(Runs.of(codes), needed, begin.tz_convert(None).to_numpy())
 
 
 def _tested_shares(folds: Sequence[Fold], n_targets: int, codes: np.ndarray) -> np.ndarray:

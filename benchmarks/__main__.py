@@ -7,7 +7,7 @@ from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
 
-from benchmarks import beijing, embeddings, gram, reporting, scale, solvers
+from benchmarks import accuracy, beijing, embeddings, gram, reporting, scale, solvers
 from benchmarks.plots import draw
 
 BENCHMARKS = {
@@ -18,6 +18,8 @@ BENCHMARKS = {
         solvers.numpy_pass,
         beijing.beijing,
         beijing.grid_search,
+        accuracy.boosting,
+        accuracy.network_readings,
         embeddings.embedding_level,
         embeddings.embedding_hyppo,
         embeddings.embedding_rows,

@@ -4,8 +4,10 @@ import warnings
 from collections.abc import Iterable
 from typing import Any, Literal
 
+import dask.array as da
 import numpy as np
 import xarray as xr
+from scipy.sparse import csr_array
 
 from zsr_dask.data.ingest.names import Spellings
 from zsr_dask.data.ingest.options import as_list
@@ -21,6 +23,8 @@ _ALIASES = {
 
 # The grid points on either side of each site, and the weight of the second.
 Neighbours = tuple[np.ndarray, np.ndarray, np.ndarray]
+
+_CHUNK_VALUES = 2**19
 
 
 def sample_grid(
@@ -141,26 +145,44 @@ def _sample(
     (x, (west, east, u)), (y, (south, north, v)) = around.items()
     columns, rows = np.stack([west, east, west, east]), np.stack([south, south, north, north])
     weights = np.stack([(1 - u) * (1 - v), u * (1 - v), (1 - u) * v, u * v])
+    dtype = field.dtype
     if method == "nearest":
-        nearest = weights.argmax(0), np.arange(len(u))
-        picked = {
-            x: xr.Variable("target", columns[nearest]),
-            y: xr.Variable("target", rows[nearest]),
-        }
-        values = field.isel(picked)
-    elif field.dtype.kind in "fiub":
-        dims = ("corner", "target")
-        corners = field.isel({x: xr.Variable(dims, columns), y: xr.Variable(dims, rows)})
-        shares = corners.notnull() * xr.Variable(dims, weights)
-        total = shares.sum("corner")
-        values = (corners.fillna(0) * shares).sum("corner") / total.where(total > 0)
-        values = values.astype(field.dtype if field.dtype.kind == "f" else float)
-    else:
+        nearest = weights.argmax(0)[None], np.arange(len(u))
+        columns, rows, weights = columns[nearest], rows[nearest], weights[nearest]
+    elif dtype.kind not in "fiub":
         raise ValueError(f"{name!r} is not numeric, so it needs method='nearest'.")
+    elif dtype.kind != "f":
+        dtype = np.dtype(float)
+    # Sites on a map share grid points. Picking each only once keeps the tasks few.
+    points, corners = np.unique(rows * field.sizes[x] + columns, return_inverse=True)
+    rows, columns = (xr.Variable("point", part) for part in np.divmod(points, field.sizes[x]))
+    picked = field.isel({x: columns, y: rows}).transpose("point", ...)
+    times = "t" * (picked.ndim - 1)
+    series = picked.data.rechunk({0: -1, 1: "auto"} if times else -1)
+    chunks = (-1, max(1, _CHUNK_VALUES // (series.chunksize[1] if times else 1)))
+    values = da.blockwise(
+        _between_corners,
+        "s" + times,
+        *(series, "p" + times),
+        *(da.from_array(corners.reshape(weights.shape), chunks), "cs"),
+        *(da.from_array(weights, chunks), "cs"),
+        concatenate=True,
+        meta=np.empty((0,) * picked.ndim, dtype),
+    )
     kept = {
         key: field.attrs[key]
         for key in ("units", "long_name", "standard_name")
         if key in field.attrs
     }
-    values = values.transpose("target", ...)
-    return xr.Variable(values.dims, values.data, kept)
+    return xr.Variable(("target", *picked.dims[1:]), values, kept)
+
+
+def _between_corners(points: np.ndarray, corners: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    if len(corners) == 1:
+        return points[corners[0]]
+    used, columns = np.unique(corners, return_inverse=True)
+    shares = csr_array((weights.ravel(), (np.indices(weights.shape)[1].ravel(), columns.ravel())))
+    present = ~np.isnan(values := points[used])
+    total = shares @ present
+    mean = shares @ np.where(present, values, 0) / np.where(total, total, np.nan)
+    return mean.astype(points.dtype if points.dtype.kind == "f" else float)

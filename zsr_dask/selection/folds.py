@@ -33,9 +33,20 @@ class Splitter(ABC):
         """Whether one short-lived station is enough to leave a test block without rows."""
         return False
 
-    def _inner(self, targets: int) -> "Splitter":
+    def _inner(self, targets: int, most: int = 3) -> "Splitter":
         """The folds to tune on inside a training set of that many targets, if none are given."""
-        return ZeroShotKFold(int(np.clip(targets, 2, 3)))
+        return ZeroShotKFold(int(np.clip(targets, 2, most)))
+
+    def _inner_split(
+        self, problem: Problem, targets: np.ndarray, times: np.ndarray, most: int
+    ) -> list[Fold]:
+        """The `_inner` folds: as many as `most` if the data allows, but no fewer than usual."""
+        try:
+            return self._inner(len(targets), most)._split(problem, targets, times)
+        except ValueError:
+            if most <= 3:
+                raise
+            return self._inner_split(problem, targets, times, most - 1)
 
 
 @dataclass(frozen=True)
@@ -122,8 +133,8 @@ class ZeroShotKFold(Splitter):
     def _has_narrow_tests(self) -> bool:
         return self.all_pairs or isinstance(self, LeaveOneTargetOut)
 
-    def _inner(self, targets: int) -> Splitter:
-        return replace(self, n_splits=int(np.clip(targets, 2, 3)), all_pairs=False, n_repeats=1)
+    def _inner(self, targets: int, most: int = 3) -> Splitter:
+        return replace(self, n_splits=int(np.clip(targets, 2, most)), all_pairs=False, n_repeats=1)
 
 
 @dataclass(frozen=True)
@@ -140,8 +151,8 @@ class LeaveOneTargetOut(ZeroShotKFold):
             raise ValueError("Leaving one target out needs at least 2 targets with readings.")
         return _held_out(targets, _label_ranks(problem)[targets].argsort().argsort(), len(targets))
 
-    def _inner(self, targets: int) -> Splitter:
-        return ZeroShotKFold(**vars(self))._inner(targets)
+    def _inner(self, targets: int, most: int = 3) -> Splitter:
+        return ZeroShotKFold(**vars(self))._inner(targets, most)
 
 
 def _label_ranks(problem: Problem) -> np.ndarray:

@@ -71,6 +71,11 @@ class Grid:
     def needs_tuning(self) -> bool:
         return len(self.points) > 1 or isinstance(self._model, SelfTuning)
 
+    @property
+    def default_folds(self) -> int:
+        """A wide search is easily misled by a few stations, so it keeps more in each fit."""
+        return 4 if isinstance(self._model, SelfTuning) else 3
+
     def inside(self, train: Subset) -> "Grid":
         """The grid to tune on inside a training set."""
         return self._model._grid(train) if isinstance(self._model, SelfTuning) else self
@@ -100,6 +105,10 @@ class Grid:
         """The point with the lowest error, and among ties the simplest. NaN marks a failure."""
         tied = np.flatnonzero(mse <= np.nanmin(mse) * (1 + _TIE) + 1e-14 * baseline)
         return int(min(tied, key=lambda position: self.models[position]._complexity()))
+
+    def settle(self, best: int, mse: Mapping[int, np.ndarray]) -> int:
+        """The point to refit, given the best and each scored point's error in each fold."""
+        return best
 
     def edges(self, position: int) -> list[str]:
         """The parameters for which a better value may lie beyond the grid."""

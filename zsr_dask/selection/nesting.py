@@ -92,7 +92,7 @@ def run_plans(
 
     tunings = [Tuning(grid.inside(sides[1]), own) for sides, own in zip(outer, inner, strict=True)]
     tune(trainer, tunings)
-    chosen = [tuning.best() for tuning in tunings]
+    chosen = [tuning.chosen() for tuning in tunings]
     warn_failures(tunings)
     finals = [tuning.grid.final(point) for tuning, point in zip(tunings, chosen, strict=True)]
     fits = trainer.fit_each([(outer[n][1], model) for n, model in enumerate(finals)])

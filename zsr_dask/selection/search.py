@@ -38,7 +38,7 @@ def search(
     Parameters
     ----------
     grid : dict of lists, or a list of those
-    cv : folds; by default `ZeroShotKFold(3)`, or 2 folds for two targets
+    cv : folds; by default `ZeroShotKFold(3)`, 2 folds for two targets, or 4 for `AutoDSIL`
     client : the cluster; by default the current client, or else this process
     checkpoint : a folder or s3:// URL that keeps finished work, so that the call can resume
     progress : whether to show progress bars
@@ -49,7 +49,10 @@ def search(
 
     def planner(targets: np.ndarray) -> list[Plan]:
         times = np.arange(len(problem.time))
-        folds = (cv or ZeroShotKFold()._inner(len(targets)))._split(problem, targets, times)
+        if cv is None:
+            folds = ZeroShotKFold()._inner_split(problem, targets, times, points.default_folds)
+        else:
+            folds = cv._split(problem, targets, times)
         everything = Fold.training(np.arange(len(problem.targets)), times)
         return [Plan("the search", everything, folds, optional=cv is None)]
 

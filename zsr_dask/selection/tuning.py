@@ -44,6 +44,11 @@ class Tuning:
         means = self._means()
         return self.grid.best(np.asarray(means.mse), np.nanmax(means.baseline_mse))
 
+    def chosen(self) -> int:
+        scored = sorted(self.scores.keys() - self.errors.keys())
+        mse = {point: np.array([one.mse for one in self.scores[point]]) for point in scored}
+        return self.grid.settle(self.best(), mse)
+
     def table(self) -> pd.DataFrame:
         means, points = self._means(), self.grid.points
         causes = [_cause(self.errors.get(position)) for position in range(len(points))]

@@ -41,7 +41,7 @@ def cross_validate(
     grid : dict of lists, a list of those, or None for no tuning
     cv : the outer folds; by default `ZeroShotKFold(3)`
     inner_cv : the folds to tune on inside each training set; by default 3 folds like the outer
-        ones, or 2 where a training set has two targets
+        ones, 2 where a training set has two targets, or 4 for `AutoDSIL`
     client, checkpoint, progress : as for `search`
     """
     points = Grid(model, grid)
@@ -51,9 +51,11 @@ def cross_validate(
     outer = cv or ZeroShotKFold()
 
     def tune_on(fold: Fold, name: str) -> list[Fold]:
-        splitter = inner_cv or outer._inner(len(fold.train_targets))
+        training = problem, fold.train_targets, fold.train_times
         try:
-            return splitter._split(problem, fold.train_targets, fold.train_times)
+            if inner_cv is None:
+                return outer._inner_split(*training, points.default_folds)
+            return inner_cv._split(*training)
         except ValueError as error:
             raise ValueError(
                 f"Cannot tune inside the training set of {name}. {error} "

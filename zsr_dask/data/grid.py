@@ -155,8 +155,8 @@ def _sample(
         dtype = np.dtype(float)
     # Sites on a map share grid points. Picking each only once keeps the tasks few.
     points, corners = np.unique(rows * field.sizes[x] + columns, return_inverse=True)
-    rows, columns = (xr.Variable("point", part) for part in np.divmod(points, field.sizes[x]))
-    picked = field.isel({x: columns, y: rows}).transpose("point", ...)
+    row, column = (xr.Variable("point", part) for part in np.divmod(points, field.sizes[x]))
+    picked = field.isel({x: column, y: row}).transpose("point", ...)
     times = "t" * (picked.ndim - 1)
     series = picked.data.rechunk({0: -1, 1: "auto"} if times else -1)
     chunks = (-1, max(1, _CHUNK_VALUES // (series.chunksize[1] if times else 1)))

@@ -115,7 +115,7 @@ class Trained:
             warnings.warn(
                 f"The data has no time zone, so its times count as UTC at sites in {timezone}. If "
                 "they are local times, ingest them with timezone=. If not, set attrs['timezone'].",
-                stacklevel=3,
+                stacklevel=4,
             )
         self._check_units(data, inputs.sources)
         table, labels = self._table(data), data["target"].values
@@ -129,7 +129,7 @@ class Trained:
                 f"Outside the area of applicability: {listing(labels[far])}. No training station "
                 "has a description like theirs, so the estimated error does not hold there. See "
                 "model.applicability(sites).",
-                stacklevel=3,
+                stacklevel=4,
             )
         return Sites(data, inputs, side, applicable)
 

@@ -16,8 +16,10 @@ from zsr_dask.models.estimator import Estimator
 from zsr_dask.models.subset import Subset
 from zsr_dask.parameters import check_count
 from zsr_dask.selection.calibration import calibrate
+from zsr_dask.selection.folds import ZeroShotKFold
 from zsr_dask.selection.grid import Grid, SelfTuning, describe
 from zsr_dask.selection.search import search
+from zsr_dask.selection.time_blocks import time_blocks
 
 Point = dict[str, Any]
 
@@ -84,7 +86,10 @@ class AutoDSIL(SelfTuning):
         raise TypeError("AutoDSIL tunes on folds of stations and weeks. Give it a Problem.")
 
     def _fit_problem(self, problem: Problem, client: Client | None) -> Self:
-        found = search(self, problem, client=client)
+        # `fit` takes no folds, so it cannot ask the user for shorter ones.
+        short = problem.time.dtype.kind == "M" and len(set(time_blocks(problem.time, None))) < 3
+        cv = ZeroShotKFold(2 if len(problem.targets) < 3 else 3, "1D") if short else None
+        found = search(self, problem, cv=cv, client=client)
         model, self._tuning = calibrate(found.best_model, problem, client=client), found.tuning
         if problem._several:
             return self._adopt_all(list(model.outputs_.values()))

@@ -1,8 +1,10 @@
 """Generated networks with a planted answer, and how much of it each embedding tool finds."""
 
 import numpy as np
+import xarray as xr
 from sklearn.linear_model import LinearRegression
 
+import zsr_dask as zsr
 from zsr_dask import embeddings as emb
 
 Found = dict[str, float]
@@ -95,3 +97,39 @@ def invariant_features(seed: int, supervised: bool = True) -> Found:
         found[f"distributional variance {name}"] = emb.distributional_variance(v[12:])
         found[f"R² {name}"] = line.score(np.vstack(v[12:]), y[12:].ravel())
     return found
+
+
+def described_network(seed: int, targets: int = 100) -> tuple[xr.Dataset, list[str]]:
+    """Of 20 side features, one sets a site's level, one bends it, and one steps a slope."""
+    rng = np.random.default_rng(seed)
+    side, chosen = rng.normal(size=(targets, 20)), rng.choice(20, 3, replace=False)
+    a, b, c = side[:, chosen].T[..., None]
+    x = rng.normal(size=(targets, 200, 2))
+    y = a + 1.7 * np.abs(b) + np.sign(c) * x[..., 0] + x[..., 1] + rng.normal(size=(targets, 200))
+    y += 0.3 * rng.normal(size=(targets, 1))
+    return zsr.Problem.from_arrays(x, side, y).data, [f"s{number}" for number in sorted(chosen)]
+
+
+def selected_side(seed: int, targets: int = 100) -> Found:
+    """BAHSIC in a Problem's side information, where it sees hourly rows and not their means."""
+    data, matter = described_network(seed, targets)
+    side = [*(f"s{number}" for number in range(20)), emb.BAHSIC(3)]
+    model = zsr.DSIL(loss="squared").fit(zsr.Problem(data, "y", ["x0", "x1"], side))
+    return {"BAHSIC finds all 3": model.side_names_ == matter}
+
+
+def undescribed_sites(seed: int) -> Found:
+    """Two hidden traits of 30 sites set their level and a slope, and show in their weather.
+
+    One shifts the first feature and the other widens the second. This is relative MSE.
+    """
+    rng = np.random.default_rng(seed)
+    height, exposure = rng.uniform(-1, 1, (2, 30, 1))
+    warmth, wind, noise = rng.normal(size=(3, 30, 600))
+    x = np.dstack([warmth - 0.7 * height, wind * np.exp(0.4 * exposure)])
+    y = 2 * height + x[..., 0] + (1 + exposure) * x[..., 1] + 0.5 * noise
+    data, model = zsr.Problem.from_arrays(x, np.empty((30, 0)), y).data, zsr.DSIL(loss="squared")
+    return {
+        name: zsr.cross_validate(model, zsr.Problem(data, "y", ["x0", "x1"], side)).relative_mse
+        for name, side in [("ignoring the site", []), ("with embeddings", [emb.MeanEmbedder()])]
+    }

@@ -4,7 +4,7 @@ import io
 import json
 import os
 from collections.abc import Callable
-from dataclasses import fields
+from dataclasses import fields, is_dataclass
 from typing import Any, TypeVar
 from uuid import uuid4
 from zipfile import BadZipFile, ZipFile
@@ -23,7 +23,7 @@ _CLASSES: dict[str, Any] = {}
 
 
 def archived(name: str) -> Callable[[Class], Class]:
-    """Let a dataclass be stored. The name and the fields' names are part of the format."""
+    """Let a dataclass or an unfitted estimator be stored. Its name and fields are in the format."""
 
     def register(cls: Class) -> Class:
         _CLASSES[name] = cls
@@ -95,7 +95,8 @@ def _encode(value: Any, arrays: list[np.ndarray]) -> Any:
         return {"array": f"{len(arrays) - 1}.npy"}
     for name, cls in _CLASSES.items():
         if type(value) is cls:
-            state = {field.name: getattr(value, field.name) for field in fields(cls)}
+            names = [own.name for own in fields(cls)] if is_dataclass(cls) else value.get_params()
+            state = {own: getattr(value, own) for own in names}
             return {"class": name, **_encode(state, arrays)}
     raise ValueError(f"A {type(value).__name__} cannot be saved: files hold data, never code.")
 

@@ -9,6 +9,7 @@ from typer.testing import CliRunner
 
 import zsr_dask as zsr
 from tests.networks import no2_problem
+from zsr_dask import embeddings as emb
 from zsr_dask.cli import app
 from zsr_dask.cli.experiment import read_experiment
 
@@ -134,3 +135,30 @@ def test_several_outputs_with_network_readings_and_intervals(command, small_netw
     model = zsr.DSIL(loss="squared").fit(problem := zsr.Problem(known, "NO2", features))
     expected = zsr.calibrate(model, problem).predict_interval(site, 0.8, readings=known)
     np.testing.assert_allclose(pd.read_csv(paths[2]).NO2_upper, expected.upper[0])
+
+
+@pytest.mark.filterwarnings("ignore:Outside the area")
+def test_an_experiment_names_the_embeddings_joins(command, small_network, tmp_path):
+    data = small_network.isel(time=slice(200))
+    zsr.write_store(known := data.isel(target=slice(8)), tmp_path / "known.zarr")
+    zsr.write_store(site := data.isel(target=[8]).drop_vars("NO2"), tmp_path / "new.zarr")
+    text = """store = "known.zarr"
+        new_sites = "new.zarr"
+        y = "NO2"
+        features = ["temperature", "wind_speed", { type = "DICA", n_components = 20 }]
+        side = ["lon", "traffic", { type = "bahsic" }, { type = "MeanEmbedder", n_components = 9 }]
+        model = { loss = "squared", weights = { type = "KMM", n_components = 20 } }
+        """
+    (tmp_path / "e.toml").write_text(text)
+    command("fit", tmp_path / "e.toml", tmp_path / "m.zsr")
+
+    features = ["temperature", "wind_speed", emb.DICA(n_components=20)]
+    side = ["lon", "traffic", emb.BAHSIC(), emb.MeanEmbedder(n_components=9)]
+    model = zsr.DSIL(loss="squared", weights=emb.KMM(n_components=20))
+    model.fit(zsr.Problem(known, "NO2", features, side, new_sites=site))
+    np.testing.assert_allclose(
+        zsr.load_model(tmp_path / "m.zsr").predict(site), model.predict(site)
+    )
+
+    (tmp_path / "e.toml").write_text(text + 'grid.weights = ["targets", { max_weight = 3 }]')
+    assert repr(read_experiment(tmp_path / "e.toml").grid["weights"][1]) == "KMM(max_weight=3)"

@@ -85,10 +85,15 @@ def memory(client: Client, experiment: Experiment) -> str:
                 f"A worker needs about {format_bytes(needs)} to read these rows, and the smallest "
                 f"has {format_bytes(has)}. Give each worker more memory or fewer threads."
             )
-        reading = Reading(posed(problem, grid.models), groups, runner, [])
+        reading = Reading(
+            posed(problem, grid.models),
+            groups,
+            runner,
+            [grid.models[p] for p in grid.usable if grid.models[p]._matching()],
+        )
         whole = np.arange(len(problem.targets)), np.arange(len(problem.time))
         trainer, (view,) = reading.for_folds([(problem._outputs[0], Fold.training(*whole))])
-        everything = trainer.subset(view, *whole)
+        everything = reading.aimed(trainer.subset(view, *whole), Fold(*whole, *whole))
         for position in grid.usable:
             if isinstance(route := trainer.route(everything, grid.models[position]), Exception):
                 point = grid.points[position]

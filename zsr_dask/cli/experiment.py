@@ -16,6 +16,7 @@ from zsr_dask.data.lags import Lags
 from zsr_dask.data.network import NetworkReadings
 from zsr_dask.data.problem import Problem
 from zsr_dask.data.store import open_store
+from zsr_dask.embeddings import BAHSIC, DICA, KMM, MeanEmbedder
 from zsr_dask.errors import unknown_name
 from zsr_dask.models.baseline import Baseline
 from zsr_dask.models.dsil import DSIL
@@ -35,6 +36,7 @@ _KEYS = [
     "y",
     "features",
     "side",
+    "new_sites",
     "model",
     "models",
     "grid",
@@ -43,7 +45,8 @@ _KEYS = [
     "checkpoint",
 ]
 # The first of each kind is the one that a table without a `type` stands for.
-_FEATURES = [Wind, Calendar, Lags, NetworkReadings]
+_FEATURES = [Wind, Calendar, Lags, NetworkReadings, DICA]
+_SIDE = [MeanEmbedder, BAHSIC]
 _MODELS = [DSIL, Baseline, AutoDSIL, SimilarityRegressor, MPLC, IDW]
 _SPLITTERS = [ZeroShotKFold, LeaveOneTargetOut, SpatialKFold, PredefinedFolds]
 
@@ -144,7 +147,24 @@ def _problem(given: dict[str, Any], folder: Path) -> Problem:
             raise ValueError(f"{key} is missing. It belongs above the first [table].")
     features = _features(given["features"])
     data = open_store(_located("store", given["store"], folder))
-    return Problem(data, given["y"], features, given.get("side", ()))
+    side = _with_tables("side", given.get("side", []), _SIDE)
+    sites = given.get("new_sites")
+    sites = None if sites is None else open_store(_located("new_sites", sites, folder))
+    return Problem(data, given["y"], features, side, new_sites=sites)
+
+
+def _with_tables(kind: str, given: Any, classes: list[Any]) -> Any:
+    """One value or a list of them, with each table made into an object."""
+    if isinstance(given, list):
+        return [_with_tables(kind, item, classes) for item in given]
+    return _build(kind, given, classes) if isinstance(given, dict) else given
+
+
+def _with_weights(arguments: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name: _with_tables(name, value, [KMM]) if name == "weights" else value
+        for name, value in arguments.items()
+    }
 
 
 def _features(given: Any) -> list[Any]:
@@ -160,7 +180,7 @@ def _features(given: Any) -> list[Any]:
 
 def _grid(table: dict[str, Any], models: Iterable[Estimator]) -> dict[str, Any] | None:
     known = [name for model in models for name in parameter_names(model)]
-    return _named("parameter", table["grid"], known) if "grid" in table else None
+    return _with_weights(_named("parameter", table["grid"], known)) if "grid" in table else None
 
 
 def _sharing(model: Estimator, shared: dict[str, Any]) -> Estimator:
@@ -243,4 +263,4 @@ def _build(kind: str, table: Any, classes: Iterable[Callable[..., Any]]) -> Any:
         required = parameter.default is Parameter.empty and parameter.kind != Parameter.VAR_KEYWORD
         if required and key not in arguments:
             raise ValueError(f"{name} needs a value for {key}.")
-    return by_name[name](**arguments)
+    return by_name[name](**_with_weights(arguments))

@@ -44,6 +44,11 @@ class Feature(ABC):
         """The sources that may hold compass points rather than numbers."""
         return ()
 
+    @property
+    def replaces(self) -> tuple["Feature", ...]:
+        """The problem's features that a model with this one does without."""
+        return ()
+
     def attach(self, data: xr.Dataset, readings: xr.Dataset | None) -> dict[str, xr.Variable]:
         """Sources that a Dataset lacks, because they draw on other targets' `readings`."""
         return {}

@@ -5,7 +5,8 @@ it returns is kept in the model: an `@archived` dataclass of plain values and ar
 """
 
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING
+from functools import singledispatch
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -18,13 +19,24 @@ if TYPE_CHECKING:
     from zsr_dask.data.problem import Problem
 
 
-class LearnedFeature(Feature):
-    """A feature that stands for another, which each training block makes for itself."""
+@singledispatch
+def in_fold(given: Any) -> Any:
+    """What an item of `features` or `side` stands for. Later folders register their estimators."""
+    return given
 
+
+class _Learned:
     @property
     def site_sources(self) -> tuple[str, ...]:
         """The variables over `target` that it reads."""
         return ()
+
+    def check(self, problem: "Problem") -> None:
+        """Refuse a problem that no fold of it could be fitted on."""
+
+
+class LearnedFeature(_Learned, Feature):
+    """A feature that stands for another, which each training block makes for itself."""
 
     @abstractmethod
     def learn(self, training: "Problem", runner: Runner) -> Feature:
@@ -37,18 +49,18 @@ class LearnedFeature(Feature):
 class SideMap(ABC):
     """Fitted side information, for any target."""
 
+    @property
+    def dropped(self) -> tuple[str, ...]:
+        """The problem's side information that the model does without."""
+        return ()
+
     @abstractmethod
     def describe(self, data: xr.Dataset, runner: Runner) -> dict[str, np.ndarray]:
         """Columns of side information, as `read_side` gives them. No output may be read."""
 
 
-class LearnedSide(ABC):
+class LearnedSide(_Learned, ABC):
     """Side information that each training block makes for itself."""
-
-    @property
-    def site_sources(self) -> tuple[str, ...]:
-        """The variables over `target` that it reads."""
-        return ()
 
     @abstractmethod
     def learn(self, training: "Problem", runner: Runner) -> SideMap:

@@ -10,14 +10,16 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 from numpy.typing import ArrayLike
+from sklearn.base import BaseEstimator
 
 from zsr_dask.cluster.runner import Runner
 from zsr_dask.data.features import Feature, Variable, check_timezone
 from zsr_dask.data.globe import positions
 from zsr_dask.data.inputs import DIMS, Inputs, as_grid
-from zsr_dask.data.learned import LearnedFeature, LearnedSide
+from zsr_dask.data.learned import LearnedFeature, LearnedSide, in_fold
 from zsr_dask.data.network import NetworkReadings
 from zsr_dask.data.side import read_side, side_table
+from zsr_dask.data.units import check_units
 
 
 class Problem:
@@ -30,18 +32,22 @@ class Problem:
     y : str, list of names, or None
         The output. Several each keep their own gaps, and get their own model and scores. None
         gives a problem to predict on.
-    features : list of names, `Wind`, `Calendar`, `Lags` and `NetworkReadings`
+    features : list of names, `Wind`, `Calendar`, `Lags`, `NetworkReadings` and `DICA`
         What varies by hour. A row with a missing output or feature is left out and counted.
-    side : list of names
+    side : list of names, `MeanEmbedder` and `BAHSIC`
         What describes a target. Text is one-hot encoded, ignoring letter case.
+    new_sites : xarray.Dataset or None
+        The features of the sites to be predicted, at which a final model's `KMM` weights aim.
     """
 
     def __init__(
         self,
         data: xr.Dataset,
         y: str | Sequence[str] | None = None,
-        features: Sequence[str | Feature] = (),
-        side: Sequence[str | LearnedSide] = (),
+        features: Sequence[str | Feature | BaseEstimator] = (),
+        side: Sequence[str | LearnedSide | BaseEstimator] = (),
+        *,
+        new_sites: xr.Dataset | None = None,
     ) -> None:
         self.data = as_grid(data)
         self._several = isinstance(y, list | tuple)
@@ -59,6 +65,8 @@ class Problem:
                 f"The output {output!r} cannot be a feature too: a site without a monitor lacks it."
             )
         _check_distinct(derived)
+        if len(set(map(type, learned))) < len(learned):
+            raise ValueError(f"side takes one of each kind, not {list(learned)}. Leave one out.")
         if timezone := self.data.attrs.get("timezone"):
             check_timezone(timezone)
         units = {
@@ -74,11 +82,13 @@ class Problem:
             replace(self._inputs, y=output).check(self.data)
         self._side = read_side(self.data, names)
         for one in self._learned:
+            one.check(self)
             read_side(self.data, one.site_sources)
             if isinstance(one, NetworkReadings):
                 positions(self.data, one.coordinates, one.geographic)
         # The times that count, if not all. The others stay in the data, for features to look back.
         self._times: np.ndarray | None = None
+        self._new_sites = None if new_sites is None else self._at(new_sites)
 
     @classmethod
     def from_arrays(cls, X: ArrayLike, S: ArrayLike, Y: ArrayLike | None = None) -> "Problem":
@@ -152,7 +162,20 @@ class Problem:
         y = self._outputs if self._several else self._inputs.y
         inputs = self._inputs
         side: list[Any] = [*inputs.side, *inputs.learned_side]
-        return Problem(self.data, y, [*inputs.features, *new], side)
+        sites = None if self._new_sites is None else self._new_sites.data
+        return Problem(self.data, y, [*inputs.features, *new], side, new_sites=sites)
+
+    def _at(self, sites: xr.Dataset) -> "Problem":
+        """The plain features at other sites, with no output."""
+        inputs, sites = self._plain()._inputs, as_grid(sites)
+        sites = sites.assign_attrs(timezone=sites.attrs.get("timezone") or inputs.timezone)
+        try:
+            other = Problem(sites, None, inputs.features)
+        except ValueError as error:
+            raise ValueError(f"At the new sites: {error}") from None
+        for name, units in other._inputs.units.items():
+            check_units(name, inputs.units.get(name), units, "the problem")
+        return other
 
     def _plain(self) -> "Problem":
         """The problem without what is fitted inside folds."""
@@ -175,6 +198,8 @@ class Problem:
             return tuple(p.learn(training, runner) if isinstance(p, learned) else p for p in parts)
 
         features, side = fitted(self._inputs.features), fitted(self._inputs.learned_side)
+        replaced = [one for feature in features for one in feature.replaces]
+        features = tuple(feature for feature in features if feature not in replaced)
         return self._as(replace(self._inputs, features=features, learned_side=side), runner)
 
     def _as(self, inputs: Inputs, runner: Runner) -> "Problem":
@@ -196,9 +221,11 @@ class Problem:
 def _listed(argument: str, given: Any, *kinds: type) -> tuple[Any, ...]:
     """One item or several, without repeats."""
     items = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    items = list(map(in_fold, items))
     for item in items:
         if not isinstance(item, kinds):
             also = ", Wind(...), Calendar() and the like" if Feature in kinds else ""
+            also += ", MeanEmbedder() and BAHSIC()" if LearnedSide in kinds else ""
             raise TypeError(f"{argument} takes names of variables{also}, not {item!r}.")
     return tuple(item for place, item in enumerate(items) if item not in items[:place])
 

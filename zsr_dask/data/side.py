@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 import pandas as pd
@@ -41,9 +42,10 @@ def read_side(data: xr.Dataset, names: Sequence[str]) -> SideTable:
 
 def side_table(data: xr.Dataset, inputs: Inputs, runner: Runner) -> SideTable:
     """The side information that a model has: what it reads, and what it has learned to derive."""
-    table = read_side(data, inputs.side)
-    for fitted in inputs.learned_side:
-        assert isinstance(fitted, SideMap)
+    maps = cast(Sequence[SideMap], inputs.learned_side)
+    dropped = {name for fitted in maps for name in fitted.dropped}
+    table = read_side(data, [name for name in inputs.side if name not in dropped])
+    for fitted in maps:
         table |= fitted.describe(data, runner)
     return table
 

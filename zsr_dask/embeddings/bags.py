@@ -93,7 +93,7 @@ class TargetBags:
     standardize: bool | None = True  # Features come in all sorts of units.
 
     def __init__(self, problem: Problem, client: Client | None = None, output: bool = False):
-        if not problem.feature_names:
+        if not (problem := problem._plain()).feature_names:
             raise ValueError("This problem has no features to embed. Give it some.")
         if output and problem._inputs.y is None:
             raise ValueError("This problem has no output. Give y, or Y for from_arrays.")

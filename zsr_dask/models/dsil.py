@@ -8,8 +8,11 @@ from typing import Self, cast
 import numpy as np
 import pandas as pd
 import xarray as xr
+from sklearn.base import clone
 
 from zsr_dask.data.problem import Problem
+from zsr_dask.embeddings.aiming import Matching
+from zsr_dask.embeddings.matching import KMM
 from zsr_dask.kernels.functions import KERNELS
 from zsr_dask.models.bandwidths import FeatureKernel, SideKernel
 from zsr_dask.models.bilinear import Bilinear, BilinearFit
@@ -73,8 +76,9 @@ class DSIL(SupportVectorEstimator):
         non-linear `kernel_x` looks closely at what matters. 0 treats all alike; try 0.5 to 1.
     n_components : int
         The landmarks through which the structured solver takes a non-linear `kernel_x`.
-    weights : None or "targets"
-        "targets" counts each target equally, however many rows it has.
+    weights : None, "targets" or `KMM`
+        "targets" counts each target equally, however many rows it has. `KMM` favours the rows whose
+        features are like those of a fold's test block, or else of the problem's `new_sites`.
     output_transform : {None, "log", "sqrt"}
         Fit this function of the output. Predictions are in the output's units, without its bias.
     floor : float or None
@@ -112,7 +116,7 @@ class DSIL(SupportVectorEstimator):
         bandwidth_s: float | None = None,
         relevance: float = 0.0,
         n_components: int = 200,
-        weights: str | None = None,
+        weights: str | KMM | None = None,
         output_transform: str | None = None,
         floor: float | None = None,
         max_rows: int | None = None,
@@ -194,7 +198,10 @@ class DSIL(SupportVectorEstimator):
             check_choice(f"kernel_{name}", getattr(self, f"kernel_{name}"), KERNELS)
             if (bandwidth := getattr(self, f"bandwidth_{name}")) is not None:
                 check_number(f"bandwidth_{name}", bandwidth)
-        if self.weights is not None:
+        if isinstance(self.weights, KMM):
+            self.weights._check()
+            Matching.of(self.weights)
+        elif self.weights is not None:
             check_choice("value of weights", self.weights, ["targets"])
         if self.output_transform is not None:
             check_choice("output_transform", self.output_transform, TRANSFORMS)
@@ -220,9 +227,24 @@ class DSIL(SupportVectorEstimator):
     def _side_kernel(self) -> SideKernel:
         return SideKernel(self.kernel_s, self.bandwidth_s, self.side_scale, self.standardize)
 
+    def _matching(self) -> Matching | None:
+        return Matching.of(self.weights) if isinstance(self.weights, KMM) else None
+
+    def _identity(self) -> str:
+        if matching := self._matching():
+            return clone(self).set_params(weights=repr(matching))._identity()
+        return super()._identity()
+
     def _rows(self, train: Subset) -> Rows:
+        if (matching := self._matching()) and matching not in train.aims:
+            raise ValueError(
+                "KMM weights need sites to aim at. Give their weather as Problem(..., "
+                "new_sites=data), or as new_sites in the experiment. For plain rows, pass "
+                "sample_weight=KMM().fit(X, X_test).weights_ instead."
+            )
         response = Response.of(train, self.output_transform)
-        return Rows.of(train, response, self.weights == "targets", self.max_rows)
+        rows = Rows.of(train, response, self.weights == "targets", self.max_rows)
+        return replace(rows, aim=train.aims[matching]) if matching else rows
 
     def _expects_passes(self) -> bool:
         options = self.weights, self.output_transform, self.floor, self.max_rows
@@ -253,7 +275,7 @@ class DSIL(SupportVectorEstimator):
         shares_sides = squared and not self._is_linear
         family = (
             (self.loss, self._is_linear, self._feature_kernel, None if together else self.epsilon),
-            (self.weights, self.output_transform, self.max_rows),
+            (self._matching() or self.weights, self.output_transform, self.max_rows),
             None if shares_sides else self._side_kernel,
         )
         from_moments = squared and solver != "gram" and self._is_linear and change.are_unchanged

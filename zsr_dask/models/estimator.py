@@ -1,7 +1,7 @@
 """What every model shares: fit, predict, save and load."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Self
 
@@ -73,7 +73,7 @@ class Estimator(RegressorMixin, BaseEstimator, Learner):
         with open_runner(client) as runner:
             reading = Reading(problem, TimeGroups(len(problem.time)), runner, [self])
             trainer, views = reading.for_folds([(name, everything) for name in problem._outputs])
-            found = self._fit_all(trainer, views)
+            found = self._fit_all(trainer, views, partial(reading.aimed, fold=everything))
         models = [clone(self)._adopt_from(problem, everything, *own) for own in found]
         return self._adopt_all(models) if problem._several else self._adopt(models[0]._state)
 
@@ -104,9 +104,14 @@ class Estimator(RegressorMixin, BaseEstimator, Learner):
         )
         return self
 
-    def _fit_all(self, trainer: Trainer, views: Sequence[View]) -> list[tuple[Subset, Fit]]:
+    def _fit_all(
+        self,
+        trainer: Trainer,
+        views: Sequence[View],
+        aimed: Callable[[Subset], Subset] = lambda train: train,
+    ) -> list[tuple[Subset, Fit]]:
         times = np.arange(len(trainer.groups.labels))
-        sets = [trainer.subset(view, trainer.monitored(view), times) for view in views]
+        sets = [aimed(trainer.subset(view, trainer.monitored(view), times)) for view in views]
         fits = trainer.fit_each([(train, self) for train in sets])
         warn_unconverged([fit.converged for fit in fits])
         return list(zip(sets, fits, strict=True))
@@ -162,6 +167,11 @@ class Estimator(RegressorMixin, BaseEstimator, Learner):
     def n_dropped_rows_(self) -> int:
         """The rows left out for a missing output or feature."""
         return sum(model._state.dropped_rows for model in self._each_output)
+
+    @property
+    def side_names_(self) -> list[str]:
+        """The side information in use: less what `BAHSIC` dropped, plus any `MeanEmbedder` made."""
+        return list(self._state.encoder.categories)
 
     def predict(self, X: Any, *, readings: xr.Dataset | None = None) -> Any:
         """Predict over (target, time) for a Dataset or a `Problem`, or for plain rows.

@@ -10,6 +10,7 @@ import numpy as np
 
 from zsr_dask.data.features import Feature
 from zsr_dask.data.problem import Problem
+from zsr_dask.embeddings.aiming import Matching
 from zsr_dask.models.fits import Fit, Outcome
 from zsr_dask.models.subset import Subset
 from zsr_dask.solvers.blocks import Program
@@ -50,6 +51,10 @@ class Learner(ABC):
     def _needs(self, problem: Problem) -> list[Feature]:
         """Features that the estimator wants, whether or not the problem lists them."""
         return []
+
+    def _matching(self) -> Matching | None:
+        """The weights that the estimator wants among its training set's `aims`."""
+        return None
 
     @abstractmethod
     def _check_params(self) -> None:

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -11,9 +11,12 @@ from zsr_dask.cluster.checkpoint import Checkpoint
 from zsr_dask.cluster.runner import Runner
 from zsr_dask.data.fold import Fold
 from zsr_dask.data.loading import problem_batches
+from zsr_dask.data.network import Network
 from zsr_dask.data.problem import Problem
 from zsr_dask.data.time_groups import TimeGroups
+from zsr_dask.embeddings.aiming import aims
 from zsr_dask.models.learner import Learner
+from zsr_dask.models.subset import Subset
 from zsr_dask.models.trainer import Trainer, View
 
 logger = logging.getLogger(__name__)
@@ -67,6 +70,21 @@ class Reading:
             batches += problem_batches(own, self.groups, self.runner, number * m, fold)
             views.append(View(own._inputs, own._side, number * m + np.arange(m)))
         return self._train_on(batches, keep=True), views
+
+    def aimed(self, train: Subset, fold: Fold) -> Subset:
+        """The fold's training set, with weights towards its test block or else the new sites."""
+        wanted = dict.fromkeys(filter(None, (one._matching() for one in self.learners)))
+        plain = self.problem._plain()._for(str(train.inputs.y))
+        tested = wanted and fold.test_targets.size
+        sites = plain._within(fold.test_targets, fold.test_times) if tested else plain._new_sites
+        if not wanted or sites is None:
+            return train
+        # The model's own features, but for the readings, which a new site may not have yet.
+        features = tuple(one for one in train.inputs.features if not isinstance(one, Network))
+        training = plain._within(train.targets, fold.train_times)._changed(features=features)
+        sites, names = sites._changed(features=features), train.inputs.feature_names
+        found = aims(wanted, training, train.moments.rows, sites, names, self.runner)
+        return replace(train, aims=found)
 
     def _train_on(self, batches: list[Batch], keep: bool) -> Trainer:
         cache = BatchCache(self.runner, batches)

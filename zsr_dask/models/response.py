@@ -9,6 +9,7 @@ import numpy as np
 
 from zsr_dask.archive import archived
 from zsr_dask.data.network import KRIGED_COLUMN
+from zsr_dask.embeddings.aiming import Aim
 from zsr_dask.models.fits import Fit
 from zsr_dask.models.subset import Subset
 from zsr_dask.solvers.blocks import Answer, Block, Program, Query
@@ -123,11 +124,12 @@ def unwrapped(fit: Fit) -> Fit:
 
 @dataclass(frozen=True)
 class Rows:
-    """A change of the training rows: a `share` of them, weighted by target, with their response."""
+    """A change of the training rows: a `share` of them, with other weights and their response."""
 
     response: Response
     target_weights: np.ndarray | None
     share: float
+    aim: Aim | None = None
 
     @classmethod
     def of(cls, train: Subset, response: Response, equal: bool, most: int | None) -> "Rows":
@@ -137,7 +139,8 @@ class Rows:
 
     @property
     def are_unchanged(self) -> bool:
-        return self.response.is_output and self.target_weights is None and self.share == 1
+        weighted = self.target_weights is not None or self.aim is not None
+        return self.response.is_output and not weighted and self.share == 1
 
     def __call__(self, block: Block) -> Block:
         if self.share < 1:
@@ -146,6 +149,8 @@ class Rows:
             block = replace(
                 block, weight=block.weights() * self.target_weights[block.row_targets()]
             )
+        if self.aim is not None:
+            block = replace(block, weight=block.weights() * self.aim(block.features()))
         if not self.response.is_output:
             values = np.vstack([block.values[:-1], self.response(block.features(), block.y)])
             block = replace(block, values=values)

@@ -1,12 +1,13 @@
 """One side of a fold, as an estimator sees it: everything about its rows but the rows."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
 
 from zsr_dask.data.inputs import Inputs
 from zsr_dask.data.side import SideEncoder
+from zsr_dask.embeddings.aiming import Aim, Matching
 from zsr_dask.solvers.blocks import Selection
 from zsr_dask.solvers.design import Scaling
 from zsr_dask.solvers.moments import Moments
@@ -16,7 +17,8 @@ from zsr_dask.solvers.moments import Moments
 class Subset:
     """`moments` and `side` have an entry for each of `targets`, which all have rows.
 
-    `targets` are positions in the problem, and `selection` has the numbers of their series.
+    `targets` are positions in the problem, and `selection` has the numbers of their series. A
+    training set's `aims` weight its rows towards the sites to be predicted, if any are known.
     """
 
     selection: Selection
@@ -25,6 +27,7 @@ class Subset:
     encoder: SideEncoder
     targets: np.ndarray
     inputs: Inputs
+    aims: dict[Matching, Aim] = field(default_factory=dict)
 
     @property
     def rows(self) -> int:

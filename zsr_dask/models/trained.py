@@ -47,7 +47,7 @@ class Trained:
             open_runner(None) if self.inputs.learned_side else nullcontext(LocalRunner()) as runner
         ):
             table = side_table(data, self.inputs, runner)
-        self._check_units(data, self.inputs.side)
+        self._check_units(data, [name for name in self.inputs.side if name in table])
         return table
 
     def applicability(self, data: xr.Dataset) -> pd.DataFrame:

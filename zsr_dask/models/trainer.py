@@ -180,4 +180,7 @@ def survey(blocks: Sequence[Block]) -> Answer:
 def _key(job: Job) -> str:
     selection = job.train.selection
     settings = [learner._identity() for learner in job.path]
-    return f"fit-{digest(selection.targets, selection.groups, settings)}"
+    # Folds may share a training block and aim at different sites.
+    aims = [aim for key, aim in job.train.aims.items() if key == job.path[0]._matching()]
+    aimed = [aim.weighting.coefficients for aim in aims]
+    return f"fit-{digest(selection.targets, selection.groups, settings, *aimed)}"

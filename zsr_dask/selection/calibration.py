@@ -49,9 +49,11 @@ def calibrate(
     trained = model._state
     problem = posed(problem, [model._as_trained()])
     labels = problem.targets.astype(str)
-    same = {*problem._plain().feature_names} <= {*trained.inputs.feature_names}
+    features = [own for one in trained.inputs.features for own in (one, *one.replaces)]
+    same = {*problem._plain().feature_names} <= {name for one in features for name in one.names}
     same &= problem._inputs.side == trained.inputs.side and trained.inputs.y in problem._outputs
-    same &= len(problem._inputs.features) <= len(trained.inputs.features)
+    same &= len(problem._inputs.features) <= len(features)
+    same &= len(problem._inputs.learned_side) == len(trained.inputs.learned_side)
     if not same or not labels.isin(trained.targets).any():
         raise ValueError(
             f"Calibrate on the problem that the model was trained on: {trained.inputs.y!r} at "

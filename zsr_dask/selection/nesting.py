@@ -81,9 +81,9 @@ def run_plans(
     outer, inner = [], []
     for _, plan in plans:
         view = next(each_view)
-        outer.append((view, *_sides(trainer, view, plan.outer, plan.name)))
+        outer.append((view, *_sides(reading, trainer, view, plan.outer, plan.name)))
         name = f"an inner fold of {plan.name}"
-        inner.append([_sides(trainer, next(each_view), fold, name) for fold in plan.inner])
+        inner.append([_sides(reading, trainer, next(each_view), fold, name) for fold in plan.inner])
     # A point that could be tuned but not refitted is ruled out before any fit.
     for _, train, _ in outer:
         for position in grid.usable:
@@ -184,11 +184,13 @@ def _with_usable_inner(reading: Reading, output: str, plan: Plan) -> Plan:
     return replace(plan, inner=usable)
 
 
-def _sides(trainer: Trainer, view: View, fold: Fold, name: str) -> tuple[Subset, Subset]:
+def _sides(
+    reading: Reading, trainer: Trainer, view: View, fold: Fold, name: str
+) -> tuple[Subset, Subset]:
     # Features fitted in the fold can have gaps of their own.
     if error := _fault(trainer, view, fold, name):
         raise error
-    train = trainer.subset(view, fold.train_targets, fold.train_times)
+    train = reading.aimed(trainer.subset(view, fold.train_targets, fold.train_times), fold)
     return train, trainer.subset(view, fold.test_targets, fold.test_times, train.encoder)
 
 

@@ -1,0 +1,105 @@
+"""The distribution of a target's own features, as its side information."""
+
+import warnings
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from zsr_dask.archive import archived
+from zsr_dask.cluster.runner import Runner
+from zsr_dask.data.features import Feature
+from zsr_dask.data.learned import LearnedSide, SideMap, in_fold
+from zsr_dask.data.problem import Problem
+from zsr_dask.data.scanning import sample_features, scan_features
+from zsr_dask.embeddings.bags import sample_size
+from zsr_dask.embeddings.embedders import MeanEmbedder
+from zsr_dask.embeddings.recipes import Recipe, own_features
+from zsr_dask.embeddings.spaces import Options, Space
+from zsr_dask.errors import listing
+
+# Models standardise each column, which would raise a faint component to the rank of the first.
+_EXPLAINED, _MOST_COLUMNS = 0.95, 8
+
+
+def climate_space(problem: Problem, options: Options, runner: Runner) -> Space:
+    """The space of the targets' pooled feature rows."""
+    rows = np.vstack(sample_features(problem, sample_size(options), runner, seed=options.seed))
+    if not len(rows):
+        raise ValueError(f"No row has all of {listing(problem.feature_names)}.")
+    return runner.gather([runner.submit(options.space, rows, True)])[0]
+
+
+def climates(problem: Problem, space: Space, runner: Runner) -> np.ndarray:
+    """Each target's embedding, from one pass. It is NaN for a target with no complete row."""
+    return np.array(scan_features(problem, partial(_mean, space), runner))
+
+
+def _mean(space: Space, rows: np.ndarray) -> np.ndarray:
+    return space.sums(rows, np.zeros(len(rows), int), 1)[0] / (len(rows) or np.nan)
+
+
+@archived("EmbeddedSide")
+@dataclass(frozen=True, repr=False)
+class EmbeddedSide(Recipe, LearnedSide):
+    """What a `MeanEmbedder` stands for in `side`."""
+
+    kind = MeanEmbedder
+
+    def check(self, problem: Problem) -> None:
+        if not own_features(problem):
+            raise ValueError(
+                "MeanEmbedder describes a target by its own features, and these are the same at "
+                "every target. List one that is over (target, time), or leave MeanEmbedder out."
+            )
+        if Options.of(self.estimator()).exact:
+            raise ValueError("MeanEmbedder has no exact form. Give n_components, such as 200.")
+        if taken := [name for name in problem._side if name.startswith("embedding_")]:
+            raise ValueError(f"MeanEmbedder makes columns such as {taken[0]!r}. Rename yours.")
+
+    def learn(self, training: Problem, runner: Runner) -> SideMap:
+        # Over all times, as any other target will be described. This problem has no output.
+        own = Problem(training.data, None, own_features(training))
+        space = climate_space(own, Options.of(self.estimator()), runner)
+        vectors = climates(own, space, runner)
+        center = vectors.mean(axis=0)
+        _, sizes, axes = np.linalg.svd(vectors - center, full_matrices=False)
+        variances = sizes[sizes > 1e-9 * np.linalg.norm(vectors)] ** 2
+        enough = np.searchsorted(variances.cumsum(), _EXPLAINED * variances.sum()) + 1
+        axes = axes[: min(len(variances), enough, _MOST_COLUMNS)]
+        axes *= np.sign([axis[np.abs(axis).argmax()] for axis in axes])[:, None]
+        return Climate(own._inputs.features, space, center, axes.T, _days(own.time))
+
+
+@archived("Climate")
+@dataclass(frozen=True)
+class Climate(SideMap):
+    """The leading components of the training targets' embeddings, which spanned `days`."""
+
+    features: tuple[Feature, ...]
+    space: Space
+    center: np.ndarray
+    axes: np.ndarray
+    days: float
+
+    def describe(self, data: xr.Dataset, runner: Runner) -> dict[str, np.ndarray]:
+        own = Problem(data, None, self.features)
+        if (days := _days(own.time)) < 0.75 * min(self.days, 365):
+            warnings.warn(
+                f"The model describes each site by its weather, of which it has {days:.3g} days "
+                f"here and had {self.days:,.0f} in training. It will take the season for the "
+                "site's climate. Predict over a period like training's, and select times after.",
+                stacklevel=6,
+            )
+        # A target with no complete row gets no prediction, so the average will do for it.
+        columns = np.nan_to_num(climates(own, self.space, runner) - self.center) @ self.axes
+        return {f"embedding_{number}": column for number, column in enumerate(columns.T)}
+
+
+def _days(time: pd.Index) -> float:
+    return (time.max() - time.min()) / pd.Timedelta("1D") if time.dtype.kind == "M" else np.nan
+
+
+in_fold.register(MeanEmbedder, EmbeddedSide.of)

@@ -18,6 +18,8 @@ nav:
       - ingest.md
       - store.md
       - modelling.md
+      - accuracy.md
+      - trust.md
       - report.md
       - comparison.md
       - embeddings.md

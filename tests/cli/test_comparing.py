@@ -106,7 +106,7 @@ def test_bad_files(experiment, read, text, message):
 
 
 def test_reproduce_on_one_small_size(run, tmp_path):
-    printed = run("reproduce", tmp_path, "--targets=5", "--side=1", "--repeats=1")
+    printed = run("reproduce", tmp_path, "--n-targets=5", "--n-side=1", "--n-repeats=1")
     assert "predictions differ by at most" in printed
     errors = pd.read_csv(tmp_path / "accuracy-squared-R.csv", index_col="model")["relative_mse"]
     assert list(errors.index) == list(zsr.paper_models())

@@ -118,7 +118,7 @@ def test_several_outputs_with_network_readings_and_intervals(command, small_netw
         y = ["NO2", "rain"]
         features = [
             { type = "Lags", variables = [{ speed = "wind_speed", direction = "wind_direction" }] },
-            { type = "NetworkReadings", neighbours = 4 },
+            { type = "NetworkReadings", n_neighbors = 4 },
         ]
         model = { loss = "squared" }
         """
@@ -130,7 +130,7 @@ def test_several_outputs_with_network_readings_and_intervals(command, small_netw
 
     features = [
         zsr.Lags(zsr.Wind("wind_speed", "wind_direction")),
-        zsr.NetworkReadings(neighbours=4),
+        zsr.NetworkReadings(n_neighbors=4),
     ]
     model = zsr.DSIL(loss="squared").fit(problem := zsr.Problem(known, "NO2", features))
     expected = zsr.calibrate(model, problem).predict_interval(site, 0.8, readings=known)

@@ -78,7 +78,7 @@ def test_the_result_can_be_appended_to_a_store(network, store, load):
     ("sites", "levels", "message"),
     [
         (SITES.assign(lat=[1, 2, None, 4]), 1, "no 'lat' for 'Suva'"),
-        (SITES.drop(columns="lon"), 1, "with lon="),
+        (SITES.drop(columns="lon"), 1, "with coordinates="),
         (SITES, 2, "dimension 'level'"),
     ],
 )
@@ -86,3 +86,10 @@ def test_bad_input_is_named(sites, levels, message):
     grid = grid_of(np.arange(0.0, 360, 30), np.arange(-90.0, 91, 30)).expand_dims(level=levels)
     with pytest.raises(ValueError, match=message):
         sample_grid(grid, sites)
+
+
+def test_the_sites_columns_can_be_named():
+    grid = grid_of(np.arange(0.0, 360, 30), np.arange(-90.0, 91, 30))
+    sites = SITES.set_axis([f"my {name}" for name in SITES], axis=1)
+    found = sample_grid(grid, sites, site_column=sites.columns[0], coordinates=("my lon", "my lat"))
+    assert found.equals(sample_grid(grid, SITES))

@@ -8,7 +8,7 @@ import typer
 
 from zsr_dask.cli.connect import Scheduler, Workers, connect
 from zsr_dask.cli.experiment import read_contest
-from zsr_dask.cli.modelling import Checkpoints, ExperimentFile, Overwrite, check_output
+from zsr_dask.cli.modelling import CheckpointFolder, ExperimentFile, Overwrite, check_output
 from zsr_dask.cli.tables import print_table
 from zsr_dask.models.svr import LOSSES
 from zsr_dask.parameters import check_choice
@@ -31,7 +31,7 @@ def compare(
         ),
     ] = None,
     overwrite: Overwrite = False,
-    checkpoints: Checkpoints = None,
+    checkpoint: CheckpointFolder = None,
     scheduler: Scheduler = None,
     workers: Workers = None,
 ) -> None:
@@ -44,7 +44,7 @@ def compare(
         if path.suffix.lower() in _PLOTS and min(len(given.problems), len(given.models)) < 2:
             raise ValueError(f"The diagram {path} needs at least two models and two outputs in y.")
         path.parent.mkdir(parents=True, exist_ok=True)
-    kept = checkpoints or given.checkpoint
+    kept = checkpoint or given.checkpoint
     with connect(scheduler, workers) as client:
         result = selection.compare(
             given.models,
@@ -74,15 +74,15 @@ def reproduce(
             "--standardize", help="Standardise in the accuracy study. The data has one scale as is."
         ),
     ] = False,
-    targets: Annotated[
+    n_targets: Annotated[
         list[int] | None,
         typer.Option(min=3, help="A number of targets, in place of the paper's. May be repeated."),
     ] = None,
-    side: Annotated[
+    n_side: Annotated[
         list[int] | None,
         typer.Option(min=1, help="Likewise for side features, and for timing the features too."),
     ] = None,
-    repeats: Annotated[int, typer.Option(min=1, help="Of each timed fit.")] = 3,
+    n_repeats: Annotated[int, typer.Option(min=1, help="Of each timed fit.")] = 3,
     seed: Annotated[int, typer.Option(min=0, help="Of the artificial data.")] = 0,
     scheduler: Scheduler = None,
     workers: Workers = None,
@@ -90,7 +90,7 @@ def reproduce(
     """Run the paper's accuracy and timing studies on fresh artificial data."""
     check_choice("study", study, ["accuracy", "timing", "both"])
     check_choice("loss", loss, LOSSES)
-    targets, side = sorted(set(targets or ())), sorted(set(side or ()))
+    targets, side = sorted(set(n_targets or ())), sorted(set(n_side or ()))
     folder.mkdir(parents=True, exist_ok=True)
     with connect(scheduler, workers) as client:
         if study != "timing":
@@ -105,7 +105,7 @@ def reproduce(
         if study != "accuracy":
             sizes = side or timing.FEATURES, targets or timing.TARGETS
             kept = str(folder / "checkpoints" / "timing")
-            timings = timing.timing_study(loss, seed, *sizes, repeats, client, kept)
+            timings = timing.timing_study(loss, seed, *sizes, n_repeats, client, kept)
             _report_timings(timings, folder, f"timing-{loss}")
     typer.echo(f"Wrote the tables and plots to {folder}.")
 

@@ -10,7 +10,7 @@ from zsr_dask.cli import checks
 from zsr_dask.cli.connect import Scheduler, Workers, connect
 from zsr_dask.cli.exits import CHECK_FAILED, UNREACHABLE, explain
 from zsr_dask.cli.experiment import read_experiment
-from zsr_dask.cli.modelling import Checkpoints
+from zsr_dask.cli.modelling import CheckpointFolder
 
 
 def doctor(
@@ -20,12 +20,12 @@ def doctor(
     output: Annotated[
         str | None, typer.Option(help="Also check that this folder or s3:// URL is writable.")
     ] = None,
-    checkpoints: Checkpoints = None,
+    checkpoint: CheckpointFolder = None,
     scheduler: Scheduler = None,
     workers: Workers = None,
 ) -> None:
     """Check a cluster before a long run. Exits with 1 if a check fails."""
-    given = read_experiment(experiment, checkpoints) if experiment else None
+    given = read_experiment(experiment, checkpoint) if experiment else None
     with connect(scheduler, workers) as client:
 
         def passes(name: str, check: Callable[..., str], *args: Any) -> bool:

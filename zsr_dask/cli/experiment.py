@@ -77,18 +77,18 @@ class Contest:
     checkpoint: str | None
 
 
-def read_experiment(path: Path, checkpoints: str | None = None) -> Experiment:
+def read_experiment(path: Path, checkpoint: str | None = None) -> Experiment:
     """Read and check an experiment. Its paths are relative to the file.
 
-    With `checkpoints`, its checkpoint is a subfolder that no other settings or data would name.
+    With `checkpoint`, its own is a subfolder that no other settings or data would name.
     """
     with _reading(path) as document:
         given = _experiment(document, path.parent)
-    if not checkpoints:
+    if not checkpoint:
         return given
     # The name of a stored array covers the store's version.
     arrays = sorted(array.data.name for array in given.problem.data.values() if array.chunks)
-    return replace(given, checkpoint=f"{checkpoints.rstrip('/')}/{digest(document, arrays)}")
+    return replace(given, checkpoint=f"{checkpoint.rstrip('/')}/{digest(document, arrays)}")
 
 
 def read_contest(path: Path) -> Contest:

@@ -22,9 +22,9 @@ from zsr_dask.selection.validation import cross_validate
 
 ExperimentFile = Annotated[Path, typer.Argument(help="The experiment's TOML file.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the output if it exists.")]
-Checkpoints = Annotated[
+CheckpointFolder = Annotated[
     str | None,
-    typer.Option(help="Keep checkpoints under this folder: one for each experiment and its data."),
+    typer.Option(help="Keep finished work here, to resume. Experiments may share one folder."),
 ]
 
 
@@ -39,7 +39,6 @@ def check_output(path: str, overwrite: bool, endings: tuple[str, ...] = ("",)) -
 
 def run_experiment(given: Experiment, client: Client) -> CrossValidationResult:
     """Cross-validate, and print what was found."""
-    checkpoint = given.checkpoint_of("evaluate")
     result = cross_validate(
         given.model,
         given.problem,
@@ -47,7 +46,7 @@ def run_experiment(given: Experiment, client: Client) -> CrossValidationResult:
         given.cv,
         given.inner_cv,
         client,
-        checkpoint=checkpoint,
+        checkpoint=given.checkpoint_of("evaluate"),
     )
     print_validation(result)
     return result
@@ -62,12 +61,12 @@ def evaluate(
         str | None, typer.Option(help="Save the result here, for `zsr report` or load_result.")
     ] = None,
     overwrite: Overwrite = False,
-    checkpoints: Checkpoints = None,
+    checkpoint: CheckpointFolder = None,
     scheduler: Scheduler = None,
     workers: Workers = None,
 ) -> None:
     """Estimate the error at unmonitored sites, by nested cross-validation."""
-    given = read_experiment(experiment, checkpoints)
+    given = read_experiment(experiment, checkpoint)
     if predictions:
         check_output(predictions, overwrite, (".csv", ".zarr"))
     if save:
@@ -87,18 +86,18 @@ def fit(
         bool, typer.Option("--intervals", help="Calibrate prediction intervals as well.")
     ] = False,
     overwrite: Overwrite = False,
-    checkpoints: Checkpoints = None,
+    checkpoint: CheckpointFolder = None,
     scheduler: Scheduler = None,
     workers: Workers = None,
 ) -> None:
     """Choose the grid's best parameters, train on every station, and save the model."""
-    given = read_experiment(experiment, checkpoints)
+    given = read_experiment(experiment, checkpoint)
     check_output(model, overwrite)
     with connect(scheduler, workers) as client:
         if given.grid or isinstance(given.model, SelfTuning):
-            checkpoint = given.checkpoint_of("fit")
+            kept = given.checkpoint_of("fit")
             found = search(
-                given.model, given.problem, given.grid, given.cv, client, checkpoint=checkpoint
+                given.model, given.problem, given.grid, given.cv, client, checkpoint=kept
             )
             tuning = found.tuning if given.grid else found.tuning.nsmallest(10, "relative_mse")
             print_table(tuning.loc[:, (tuning != "").any()])

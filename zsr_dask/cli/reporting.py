@@ -7,7 +7,7 @@ import typer
 
 from zsr_dask.cli.connect import Scheduler, Workers, connect
 from zsr_dask.cli.experiment import read_experiment
-from zsr_dask.cli.modelling import Checkpoints, Overwrite, check_output, run_experiment
+from zsr_dask.cli.modelling import CheckpointFolder, Overwrite, check_output, run_experiment
 from zsr_dask.data.store import open_store
 from zsr_dask.parameters import check_level
 from zsr_dask.selection.presenting import LEVEL
@@ -27,7 +27,7 @@ def report(
         tuple[str, str] | None, typer.Option(help="The map's two variables, if not lon and lat.")
     ] = None,
     overwrite: Overwrite = False,
-    checkpoints: Checkpoints = None,
+    checkpoint: CheckpointFolder = None,
     scheduler: Scheduler = None,
     workers: Workers = None,
 ) -> None:
@@ -40,7 +40,7 @@ def report(
     elif store:
         raise ValueError(f"--store is for a saved result. {source} names its own store.")
     else:
-        given = read_experiment(Path(source), checkpoints)
+        given = read_experiment(Path(source), checkpoint)
     with connect(scheduler, workers) as client:
         if given:
             result = run_experiment(given, client)

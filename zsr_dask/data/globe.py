@@ -11,7 +11,7 @@ from zsr_dask.data.side import read_side
 _EARTH_RADIUS_KM = 6371.0
 
 
-def check_coordinates(names: Sequence[str], geographic: bool) -> None:
+def check_coordinates(names: Sequence[str], geographic: bool = True) -> None:
     if isinstance(names, str) or not names or (geographic and len(names) != 2):
         raise ValueError(f"coordinates must be names such as ('lon', 'lat'), not {names!r}.")
 

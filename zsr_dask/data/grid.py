@@ -1,7 +1,7 @@
 """Values of a gridded Dataset, such as a reanalysis or an elevation raster, at sites."""
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
 import dask.array as da
@@ -9,12 +9,14 @@ import numpy as np
 import xarray as xr
 from scipy.sparse import csr_array
 
+from zsr_dask.data.globe import check_coordinates
 from zsr_dask.data.ingest.names import Spellings
 from zsr_dask.data.ingest.options import as_list
 from zsr_dask.data.ingest.sheet import fold
 from zsr_dask.data.ingest.sites import read_site_table, side_information
 from zsr_dask.data.ingest.summary import IngestWarning, Tally
 from zsr_dask.errors import listing, unknown_name
+from zsr_dask.parameters import check_choice
 
 _ALIASES = {
     "lon": ["lon", "longitude", "long", "lng", "site_longitude", "x"],
@@ -31,30 +33,31 @@ def sample_grid(
     grid: xr.Dataset,
     sites: Any,
     *,
-    target: str = "station",
-    lon: str | None = None,
-    lat: str | None = None,
+    site_column: str = "station",
+    coordinates: Sequence[str] | None = None,
     method: Literal["linear", "nearest"] = "linear",
 ) -> xr.Dataset:
     """The variables of a longitude-latitude grid at some sites, as a lazy Dataset.
 
     A variable with a time dimension gives (target, time) features, and one without gives
-    (target,) side information. `sites` is a site table (a file or a DataFrame whose `target`
-    column names the sites) or a Dataset such as a store. `lon` and `lat` name its columns of
-    degrees, if they are not called lon and lat or longitude and latitude.
+    (target,) side information. `sites` is a site table (a file or a DataFrame whose
+    `site_column` names the sites) or a Dataset such as a store. `coordinates` names its columns of
+    longitude and latitude, if they are not called that, or lon and lat.
 
     "linear" interpolates between the four points around a site, leaving out any that is NaN.
     Use "nearest" for categories and for directions in degrees.
     """
-    if method not in ("linear", "nearest"):
-        raise unknown_name("method", method, ["linear", "nearest"])
-    table = sites if isinstance(sites, xr.Dataset) else _site_table(sites, target, lon, lat)
+    check_choice("method", method, ["linear", "nearest"])
+    if coordinates is not None:
+        check_coordinates(coordinates)
+    lon, lat = coordinates or (None, None)
+    table = sites if isinstance(sites, xr.Dataset) else _site_table(sites, site_column, lon, lat)
     grid = grid.to_dataset(name=grid.name or "value") if isinstance(grid, xr.DataArray) else grid
     targets = np.array([str(label) for label in table["target"].values], object)
     around = {}
     for axis, column in [("lon", lon), ("lat", lat)]:
         dim = _named(axis, None, grid.indexes, "The grid needs a coordinate of degrees.")
-        advice = f"Name the sites' column of degrees with {axis}=."
+        advice = "Name the sites' two columns of degrees with coordinates=."
         degrees = table[_named(axis, column, table.variables, advice)]
         around[dim] = _neighbours(axis, grid[dim].values, degrees, targets)
     grid = _with_time(grid, set(around))
@@ -67,10 +70,10 @@ def sample_grid(
     return xr.Dataset(sampled, coords)
 
 
-def _site_table(sites: Any, target: str, lon: str | None, lat: str | None) -> xr.Dataset:
+def _site_table(sites: Any, column: str, lon: str | None, lat: str | None) -> xr.Dataset:
     wanted = [*(as_list(lon) or _ALIASES["lon"]), *(as_list(lat) or _ALIASES["lat"])]
     tally = Tally()
-    listed, facts = read_site_table(sites, [target], side=wanted, tally=tally)
+    listed, facts = read_site_table(sites, [column], side=wanted, tally=tally)
     names = Spellings()
     targets = list(dict.fromkeys(map(names.of, listed)))
     facts = [fact._replace(target=names.of(fact.target)) for fact in facts]

@@ -46,17 +46,17 @@ class NetworkReadings(LearnedFeature):
     ----------
     coordinates : names of variables over `target`
     geographic : whether those are longitude and latitude in degrees, or plane coordinates
-    neighbours : how many of the nearest training targets to draw on
+    n_neighbors : how many of the nearest training targets to draw on
     """
 
     coordinates: Sequence[str] = ("lon", "lat")
     geographic: bool = True
-    neighbours: int = 64
+    n_neighbors: int = 64
 
     def __post_init__(self) -> None:
         check_choice("value of geographic", self.geographic, [True, False])
         check_coordinates(self.coordinates, self.geographic)
-        check_count("neighbours", self.neighbours, least=1)
+        check_count("n_neighbors", self.n_neighbors, least=1)
         object.__setattr__(self, "coordinates", tuple(self.coordinates))
 
     @property
@@ -186,7 +186,7 @@ class Network(Feature):
         geographic = self.given.geographic
         (away,) = distances(place[None], self.places, geographic)
         order = np.argsort(away, kind="stable")
-        order = order[order != itself][: self.given.neighbours]
+        order = order[order != itself][: self.given.n_neighbors]
         nearest = self.places[order[:KRIGED]]
         return _Near(rows[order], away[order], distances(nearest, nearest, geographic), self.nugget)
 

@@ -47,7 +47,7 @@ class IDW(Estimator):
     def _needs(self, problem: Problem) -> list[Feature]:
         listed = (f for f in problem._inputs.features if isinstance(f, NetworkReadings))
         like = next(listed, NetworkReadings())
-        return [InverseDistance(like.coordinates, like.geographic, like.neighbours, self.power)]
+        return [InverseDistance(like.coordinates, like.geographic, like.n_neighbors, self.power)]
 
     def _check_params(self) -> None:
         check_number("power", self.power, zero=True)

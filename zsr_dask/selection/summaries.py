@@ -9,6 +9,7 @@ import pandas as pd
 import xarray as xr
 from distributed import Client
 
+from zsr_dask.data.globe import check_coordinates
 from zsr_dask.data.inputs import find_variable
 from zsr_dask.data.periods import group_sums, local_time
 from zsr_dask.errors import unknown_name
@@ -163,8 +164,8 @@ def places(
     result: CrossValidationResult, coordinates: Sequence[str] | None, client: Client | None
 ) -> pd.DataFrame:
     """Two columns of coordinates for the targets that have them. Empty if none are known."""
-    if coordinates is not None and (isinstance(coordinates, str) or len(coordinates) != 2):
-        raise ValueError(f"coordinates must be two names, as ('lon', 'lat'), not {coordinates!r}.")
+    if coordinates is not None:
+        check_coordinates(coordinates)
 
     def compute() -> pd.DataFrame:
         data = result._setup.problem(client).data

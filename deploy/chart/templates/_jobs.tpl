@@ -26,7 +26,7 @@
 {{- $job := $.Values.job -}}
 {{- $file := "/etc/zsr/experiment/experiment.toml" -}}
 {{- $output := trimSuffix "/" $job.output -}}
-{{- $checkpoints := print "--checkpoints=" $output "/checkpoints" -}}
+{{- $checkpoints := print "--checkpoint=" $output "/checkpoints" -}}
 {{- $resumable := list $file "--overwrite" $checkpoints -}}
 backoffLimit: 6
 # A run that hangs, as when no node has room for a worker, would block every later refit.

@@ -1,6 +1,7 @@
 """Small problems, and independent answers to them in plain NumPy and scikit-learn."""
 
 import numpy as np
+import pandas as pd
 from sklearn.linear_model import Ridge
 from sklearn.svm import SVR
 
@@ -67,3 +68,14 @@ def kernel_ridge(K, y, C, weight=1.0):
     system = np.block([[K + np.eye(n) / (2 * C * weight), np.ones((n, 1))], [np.ones(n), 0]])
     *alpha, constant = np.linalg.solve(system, np.append(y, 0))
     return constant, np.array(alpha)
+
+
+def daily_values(series, zone, period):
+    """Means or greatest 8-hour means of hours in UTC, by local date, under the 75% rule."""
+    margin = pd.Timedelta("2D")
+    hours = pd.date_range(series.index.min() - margin, series.index.max() + margin, freq="h")
+    values = series.reindex(hours)
+    if period == "max8h":
+        values = values.rolling(8, min_periods=6).mean()
+    days = values.groupby(hours.tz_localize("UTC").tz_convert(zone).date)
+    return days.agg("mean" if period == "day" else "max").where(days.count() >= 0.75 * days.size())

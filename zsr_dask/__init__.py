@@ -12,6 +12,7 @@ from zsr_dask.data.store import describe_store, open_store, verify_store, write_
 from zsr_dask.data.synthetic import synthetic_network
 from zsr_dask.kernels.gram import gram
 from zsr_dask.models.baseline import Baseline
+from zsr_dask.models.conditional import ConditionalDSIL
 from zsr_dask.models.dsil import DSIL
 from zsr_dask.models.estimator import load_model
 from zsr_dask.models.idw import IDW
@@ -43,6 +44,7 @@ __all__ = [
     "Baseline",
     "Calendar",
     "Comparison",
+    "ConditionalDSIL",
     "Lags",
     "LeaveOneTargetOut",
     "NetworkReadings",

@@ -19,6 +19,9 @@ Columns = Mapping[str, np.ndarray]
 class Feature(ABC):
     """Makes feature columns from raw ones. A model keeps these, so it predicts from raw data."""
 
+    # False for a column that a model keeps for its own bookkeeping, and nothing should learn from.
+    predictive = True
+
     @property
     @abstractmethod
     def sources(self) -> tuple[str, ...]:

@@ -182,6 +182,10 @@ class Problem:
         kept = tuple(f for f in self._inputs.features if not isinstance(f, LearnedFeature))
         return self._changed(features=kept, learned_side=()) if self._learned else self
 
+    def _predictive(self) -> "Problem":
+        """The problem without the columns that a model added for its own bookkeeping."""
+        return self._changed(features=tuple(f for f in self._inputs.features if f.predictive))
+
     def _within(self, targets: np.ndarray, times: np.ndarray) -> "Problem":
         """One block of the problem."""
         problem = copy(self)
@@ -191,7 +195,7 @@ class Problem:
 
     def _learn(self, targets: np.ndarray, times: np.ndarray, runner: Runner) -> "Problem":
         """The whole problem, with what is learned fitted to this training block."""
-        training = self._plain()._within(targets, times)
+        training = self._plain()._predictive()._within(targets, times)
 
         def fitted(parts: Sequence[Any]) -> tuple[Any, ...]:
             learned = LearnedFeature | LearnedSide

@@ -6,11 +6,13 @@ from typing import Any, Self
 
 import dask.array as da
 import numpy as np
+import xarray as xr
 from distributed import Client
 from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from zsr_dask.data.problem import Problem
 from zsr_dask.embeddings.atoms import function_values
 from zsr_dask.embeddings.conditional_basis import choose_basis, searches_bandwidth
 from zsr_dask.embeddings.conditional_blocks import Blocks, Folding
@@ -90,9 +92,18 @@ class ConditionalEmbedding(RegressorMixin, BaseEstimator):
         self.block_size = block_size
         self.seed = seed
 
-    def fit(self, X: Any, y: Any, groups: Any = None, client: Client | None = None) -> Self:
+    def fit(self, X: Any, y: Any = None, groups: Any = None, client: Client | None = None) -> Self:
         """Train on paired rows. Rows with the same label in `groups` stay together in a fold."""
         self._check_params()
+        if isinstance(X, Problem | xr.Dataset):
+            raise TypeError(
+                "ConditionalEmbedding takes arrays. For the distribution at an unmonitored site, "
+                "use zsr_dask.ConditionalDSIL().fit(problem)."
+            )
+        if y is None:
+            raise ValueError(
+                "ConditionalEmbedding requires y to be passed, but the target y is None."
+            )
         if isinstance(X, da.Array) or isinstance(y, da.Array):
             X, y = _as_array(X, "X", 2), _as_array(y, "y", 1)
             check_shape(X.shape, "X")
@@ -116,12 +127,12 @@ class ConditionalEmbedding(RegressorMixin, BaseEstimator):
 
     def exceedance(self, X: Any, threshold: ArrayLike) -> Any:
         """P(y > threshold | x) for each row, with a last axis if there are several thresholds."""
-        thresholds = _numbers(threshold, "threshold", -np.inf, np.inf)
+        thresholds = check_numbers(threshold, "threshold", -np.inf, np.inf)
         return self._answer(partial(_exceed, self._state, thresholds.ravel()), X, thresholds.shape)
 
     def quantile(self, X: Any, q: ArrayLike) -> Any:
         """The q-quantile of y for each row, with a last axis if there are several q."""
-        wanted = _numbers(q, "q", 0, 1)
+        wanted = check_numbers(q, "q", 0, 1)
         return self._answer(partial(_quantile, self._state, wanted.ravel()), X, wanted.shape)
 
     def sample(self, X: Any, n_samples: int = 1, seed: int = 0) -> Any:
@@ -187,7 +198,8 @@ def _as_array(values: Any, name: str, ndim: int) -> Any:
     return array
 
 
-def _numbers(values: ArrayLike, name: str, least: float, most: float) -> np.ndarray:
+def check_numbers(values: ArrayLike, name: str, least: float, most: float) -> np.ndarray:
+    """One number in a range, or a list of them, as floats."""
     numbers = np.asarray(values)
     numeric = numbers.dtype.kind in "iuf" and numbers.ndim < 2 and numbers.size
     if not numeric or not ((least <= numbers) & (numbers <= most)).all():

@@ -6,6 +6,7 @@ from functools import cache
 import numpy as np
 from sklearn.preprocessing import StandardScaler
 
+from zsr_dask.archive import archived
 from zsr_dask.embeddings.atoms import choose_atoms
 from zsr_dask.embeddings.conditional_sums import Basis, Sums
 from zsr_dask.embeddings.spaces import choose_kernel, choose_map
@@ -22,19 +23,24 @@ _POWERS = range(-5, 4)
 _GOLDEN = (5**0.5 - 1) / 2
 
 
+@archived("ProductKernel")
 @dataclass(frozen=True)
 class ProductKernel(Kernel):
-    """DSIL's kernel (1 + k(x, x′))(1 + s·s′), on rows whose last `n_side` columns are s."""
+    """DSIL's (1 + k(x, x′))(1 + weight · side(s, s′)), where the last `n_side` columns are s."""
 
     n_side: int = 1
+    side: Kernel = Kernel("linear")  # noqa: RUF009
+    weight: float = 1.0
 
     def __call__(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
         cut = -self.n_side
-        return (1 + super().__call__(a[:, :cut], b[:, :cut])) * (1 + a[:, cut:] @ b[:, cut:].T)
+        on_side = 1 + self.weight * self.side(a[:, cut:], b[:, cut:])
+        return (1 + super().__call__(a[:, :cut], b[:, :cut])) * on_side
 
     def diagonal(self, a: np.ndarray) -> np.ndarray:
         cut = -self.n_side
-        return (1 + super().diagonal(a[:, :cut])) * (1 + np.sum(a[:, cut:] ** 2, axis=1))
+        on_side = 1 + self.weight * self.side.diagonal(a[:, cut:])
+        return (1 + super().diagonal(a[:, :cut])) * on_side
 
 
 @dataclass(frozen=True)
@@ -51,8 +57,7 @@ class Pilot:
         cls, rows: np.ndarray, y: np.ndarray, folds: np.ndarray, start: int, total: int
     ) -> "Pilot":
         """The share of a block that begins at row `start` of `total`, however those are cut."""
-        # Steps of the golden ratio spread evenly, and fall in with no daily or weekly cycle.
-        chosen = np.arange(start, start + len(y)) * _GOLDEN % 1 < PILOT_ROWS / total
+        chosen = thinning(np.arange(start, start + len(y)), PILOT_ROWS / total)
         return cls(rows[chosen], y[chosen], folds[chosen], _few_values(y))
 
     def __add__(self, other: "Pilot") -> "Pilot":
@@ -62,6 +67,17 @@ class Pilot:
             np.append(self.folds, other.folds),
             _few_values(np.append(self.values, other.values)),
         )
+
+
+def thinning(numbers: np.ndarray, share: float) -> np.ndarray:
+    """Marks about this share of some consecutive whole numbers."""
+    # Steps of the golden ratio spread evenly, and fall in with no daily or weekly cycle.
+    return numbers * _GOLDEN % 1 < share
+
+
+def cuts_of(y: np.ndarray) -> np.ndarray:
+    """The values at which cross-validation scores the CDF."""
+    return np.unique(np.quantile(y, (np.arange(_CUTS) + 0.5) / _CUTS, method="inverted_cdf"))
 
 
 def _few_values(y: np.ndarray) -> np.ndarray:
@@ -85,7 +101,7 @@ def choose_basis(
     n_features = pilot.rows.shape[1] - n_side
     center, scale = _scaling(pilot.rows, n_features, standardize, side_scale)
     rows = (pilot.rows - center) / scale
-    cuts = np.unique(np.quantile(pilot.y, (np.arange(_CUTS) + 0.5) / _CUTS, method="inverted_cdf"))
+    cuts = cuts_of(pilot.y)
     if n_components is None:
         atoms = np.unique(pilot.y)
     elif len(pilot.values) <= ATOMS:

@@ -77,20 +77,24 @@ class Sums:
     def __add__(self, other: "Sums") -> "Sums":
         return Sums(self.gram + other.gram, self.steps + other.steps, self.shares + other.shares)
 
-    def cross_validate(self, regularization: float | None = None) -> tuple[float, float]:
+    def cross_validate(
+        self, regularization: float | None = None, trains: np.ndarray | None = None
+    ) -> tuple[float, float]:
         """The best λ, or the given one, and its held-out loss less that of y's marginal.
 
         The loss is the squared distance in the feature space of y whose coordinates are
-        1[y ≤ cut]. That is the Brier score, averaged over the cuts.
+        1[y ≤ cut]. That is the Brier score, averaged over the cuts. `trains` has a row for each
+        fold, which marks the folds to train on when it is held out: by default, all the others.
         """
         gram, steps = self.gram.sum(axis=0), self.steps.sum(axis=0)
+        trains = ~np.eye(len(self.gram), dtype=bool) if trains is None else trains
         trace = np.trace(gram[1:, 1:]) or 1.0
         grid = trace * _GRID if regularization is None else np.array([regularization])
         losses = np.zeros(len(grid))
-        for held_gram, held_steps in zip(self.gram, self.steps, strict=True):
-            if not 0 < held_gram[0, 0] < gram[0, 0]:
+        for held_gram, held_steps, train in zip(self.gram, self.steps, trains, strict=True):
+            train_gram, train_steps = self.gram[train].sum(axis=0), self.steps[train].sum(axis=0)
+            if not (held_gram[0, 0] and train_gram[0, 0]):
                 continue
-            train_gram, train_steps = gram - held_gram, steps - held_steps
             spectrum, axes = _principal_axes(train_gram)
             fitted = axes.T @ train_steps
             marginal = train_steps[0] / train_gram[0, 0]

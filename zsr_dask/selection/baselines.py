@@ -29,7 +29,7 @@ def baselines(result: CrossValidationResult, client: Client | None) -> pd.DataFr
     """Relative MSE, with a row per outer fold and a column for the model and each baseline."""
 
     def compute() -> pd.DataFrame:
-        problem, cv = result._setup.problem(client), _SameFolds(result._folds)
+        problem, cv = result._setup.problem(client)._predictive(), _SameFolds(result._folds)
         rivals: dict[str, Estimator] = {NO_SIDE: DSIL(loss="squared", side_scale=0)}
         if problem.uses_network_readings:
             rivals[INTERPOLATION] = IDW()

@@ -52,7 +52,7 @@ def _rises(
         return float(np.mean(np.bincount(targets, squares) / lengths))
 
     errors, names = {}, trained.inputs.feature_names
-    for feature in trained.inputs.features:
+    for feature in (own for own in trained.inputs.features if own.predictive):
         columns, shuffled = [names.index(name) for name in feature.names], x.copy()
         shuffled[:, columns] = x[np.lexsort([rng.random(len(x)), targets])][:, columns]
         errors["feature", feature.label] = error(shuffled, side, targets)

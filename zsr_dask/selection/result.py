@@ -9,12 +9,15 @@ import pandas as pd
 import xarray as xr
 from distributed import Client
 
+from zsr_dask.data.limits import Limit
 from zsr_dask.data.periods import check_period, periods
 from zsr_dask.data.problem import Problem
+from zsr_dask.models.conditional import ConditionalDSIL
 from zsr_dask.models.estimator import Estimator
 from zsr_dask.selection import saving
 from zsr_dask.selection.agreement import MIN_COVERAGE, agreement, public_scores
 from zsr_dask.selection.calibration import out_of_fold_intervals
+from zsr_dask.selection.exceedance import fold_embeddings, scores_of, tallies
 from zsr_dask.selection.folds import Fold
 from zsr_dask.selection.importance import permutation_importance
 from zsr_dask.selection.out_of_fold import fold_predictions, out_of_fold
@@ -40,6 +43,8 @@ class CrossValidationResult(Result):
     _folds: list[Fold]
     # The small tables that passes over the rows have given. They are saved with the result.
     _summaries: dict[str, pd.DataFrame] = field(default_factory=dict)
+    # Each fold's distribution, kept for the next threshold but never saved.
+    _embeddings: list[ConditionalDSIL] = field(default_factory=list)
 
     @property
     def relative_mse(self) -> float:
@@ -81,6 +86,28 @@ class CrossValidationResult(Result):
             "importance",
             lambda: permutation_importance(self._problem(client), self._folds, self.models, client),
         )
+
+    def exceedance_scores(
+        self, threshold: float, period: str = "hour", *, client: Client | None = None
+    ) -> pd.DataFrame:
+        """How well exceedances are foreseen: a row per tested target, and a last one overall.
+
+        Of `n` hours or days, `observed` were above the threshold and `expected` were foreseen.
+        `skill` is the share by which `brier` is below `base_brier`, that of training's base rate.
+        If the result is of another model, a default `ConditionalDSIL` is fitted on its folds.
+        """
+        return scores_of(self._tallies(Limit(threshold, period), client))
+
+    def _tallies(self, limit: Limit, client: Client | None) -> pd.DataFrame:
+        def compute() -> pd.DataFrame:
+            limit.check(pd.Index(self._setup.record.time))
+            problem = self._setup.problem(client)
+            if not self._embeddings:
+                own = [model for model in self.models if isinstance(model, ConditionalDSIL)]
+                self._embeddings.extend(own or fold_embeddings(problem, self._folds, client))
+            return tallies(problem, self._folds, self._embeddings, limit, client)
+
+        return self._summary(f"above {limit.threshold!r} by {limit.period}", compute)
 
     def _agreement(
         self, wanted: list[str | None], min_coverage: float, client: Client | None

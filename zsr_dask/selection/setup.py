@@ -61,9 +61,10 @@ class Setup:
         inner_cv: Splitter | None = None,
     ) -> None:
         inputs, store = problem._inputs, problem.data.encoding.get("source")
+        features = problem._predictive()._inputs.features
         settings = {
             "y": inputs.y,
-            "features": [own.name if isinstance(own, Variable) else own for own in inputs.features],
+            "features": [own.name if isinstance(own, Variable) else own for own in features],
             "side": [*inputs.side, *inputs.learned_side],
             "model": model,
             "grid": grid,

@@ -1,7 +1,13 @@
 """Wording shared by the messages about bad input."""
 
+import re
 from collections.abc import Iterable
 from difflib import get_close_matches
+
+SHARE_THE_DATA = (
+    "Workers read the data themselves: put it on S3, or on a file system that they all mount at "
+    "that path."
+)
 
 
 def listing(items: Iterable[object], most: int = 8) -> str:
@@ -27,3 +33,13 @@ def unknown_name(kind: str, name: object, known: Iterable[object]) -> ValueError
     hint = f" Did you mean {' or '.join(map(repr, near))}?" if near else ""
     choices = f" The choices are {listing(names, most=30)}." if names else ""
     return ValueError(f"There is no {kind} {str(name)!r}.{hint}{choices}")
+
+
+def without_secrets(text: str) -> str:
+    """Take the user, password and query out of any URL.
+
+    >>> without_secrets("s3://key:se/cret@bucket/air.zarr?token=1")
+    's3://bucket/air.zarr'
+    """
+    text = re.sub(r"(?<=://)([^\s'\"/@]*:[^\s'\"]*|[^\s'\"/]*)@", "", text)
+    return re.sub(r"(://[^\s'\"?]*)\?[^\s'\"]*", r"\1", text)

@@ -1,8 +1,10 @@
 """Checks of parameters."""
 
+import re
 from collections.abc import Collection
 from numbers import Integral, Real
 from typing import Any
+from zoneinfo import ZoneInfo, available_timezones
 
 import numpy as np
 
@@ -30,3 +32,22 @@ def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
 def check_level(level: Any) -> None:
     if not isinstance(level, Real) or not 0 < float(level) < 1:
         raise ValueError(f"level must be between 0 and 1, such as 0.9 for 90%, not {level!r}.")
+
+
+def check_share(name: str, value: Any) -> None:
+    if not isinstance(value, Real) or not 0 <= float(value) <= 1:
+        raise ValueError(f"{name} must be a share from 0 to 1, not {value!r}.")
+
+
+def check_timezone(zone: Any) -> str:
+    """Require a zone's name, or an offset as pandas writes one. It misreads others, as +0530."""
+    if re.fullmatch(r"utc|(UTC)?[+-][01]\d:[0-5]\d", name := str(zone)):
+        return name
+    try:
+        return ZoneInfo(name).key
+    except (KeyError, ValueError, OSError):
+        hint = str(unknown_name("time zone", name, sorted(available_timezones())))
+        raise ValueError(
+            f"{hint.partition(' The choices')[0]} Use a name such as 'Europe/Madrid', 'UTC', or "
+            "'Etc/GMT-1' for one hour ahead of UTC all year."
+        ) from None

@@ -93,7 +93,7 @@ def changed(data, name, index, value):
         (lambda d: d.isel(time=[]), "empty"),
         (lambda d: d.rename(target="station"), "needs dimensions"),
         (lambda d: d.drop_vars("time"), "Calendar needs dates"),
-        (lambda d: d.assign_attrs(timezone="Madrid"), "not a time zone"),
+        (lambda d: d.assign_attrs(timezone="Madrid"), "no time zone 'Madrid'"),
     ],
 )
 def test_bad_data_is_named(small_network, spoil, message):

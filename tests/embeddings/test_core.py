@@ -29,12 +29,10 @@ def test_a_joint_embedding_under_delta_kernels_is_a_table():
 @pytest.mark.parametrize("approximation", APPROXIMATIONS)
 def test_feature_maps_converge_to_the_exact_inner_products(approximation):
     p, q = Embedding(X, bandwidth=1), Embedding(Y, bandwidth=1)
-    joint = JointEmbedding(q, Embedding(X[:200], bandwidth=1))
     errors = []
     for rank in (4, 400):
         z = choose_map(np.vstack([X, Y]), p.kernel, rank, approximation)
-        mean, matrix = p.vector(z) @ q.vector(z), joint.matrix(z, z)
-        errors.append(abs(mean - p.inner(q)) + abs((matrix**2).sum() - joint.inner(joint)))
+        errors.append(abs(p._vector(z) @ q._vector(z) - p.inner(q)))
     assert errors[1] < (0.05 if approximation == "fourier" else 1e-8) < errors[0]
 
 

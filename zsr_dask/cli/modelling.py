@@ -100,7 +100,7 @@ def fit(
                 given.model, given.problem, given.grid, given.cv, client, checkpoint=kept
             )
             tuning = found.tuning if given.grid else found.tuning.nsmallest(10, "relative_mse")
-            print_table(tuning.loc[:, (tuning != "").any()])
+            print_table(tuning)
             typer.echo(f"\nChose {describe(found.best_params)}.")
             fitted = found.best_model
         else:

@@ -11,6 +11,7 @@ from zsr_dask.cli.connect import Scheduler, Workers, connect
 from zsr_dask.data.ingest import ingest as ingest_files
 from zsr_dask.data.ingest.sources import expand
 from zsr_dask.data.ingest.summary import IngestWarning
+from zsr_dask.data.periods import MIN_COVERAGE
 from zsr_dask.data.store import describe_store, open_store, verify_store
 from zsr_dask.errors import listing
 
@@ -60,7 +61,7 @@ def ingest(
     ] = None,
     hour_ending: Annotated[bool, _time("Stamps end their period.", "--hour-ending")] = False,
     step: Annotated[Text, _time("Average onto this step, such as 1h.")] = None,
-    min_coverage: Annotated[float, _time("Share of a step with readings (default: 0.75).")] = 0.75,
+    min_coverage: Annotated[float, _time("Share of a step with readings.")] = MIN_COVERAGE,
     wind: Annotated[Several, _time("SPEED,DIRECTION to average as a vector.")] = None,
     variables: Annotated[Several, _layout("Variables to keep: NAME or OLD=NEW.")] = None,
     variable: Annotated[Text, _layout("Long: the column naming the variable.")] = None,

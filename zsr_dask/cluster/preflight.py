@@ -7,7 +7,7 @@ from importlib import import_module
 
 from distributed import Client
 
-from zsr_dask.errors import listing
+from zsr_dask.errors import SHARE_THE_DATA, listing
 
 # Tasks carry objects of these packages, which another release may misread.
 _PACKAGES = ["zsr_dask", "dask", "distributed", "numpy", "pandas", "scipy", "sklearn", "xarray"]
@@ -52,7 +52,4 @@ def check_visible(client: Client, path: str) -> None:
         return
     found = client.run(os.path.exists, path, on_error="ignore")
     if blind := [address for address, seen in found.items() if not seen]:
-        raise ValueError(
-            f"Workers {listing(blind, most=3)} cannot see {path}. Workers read the data "
-            "themselves: put it on S3, or on a file system that they all mount at that path."
-        )
+        raise ValueError(f"Workers {listing(blind, most=3)} cannot see {path}. {SHARE_THE_DATA}")

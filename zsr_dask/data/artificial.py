@@ -1,12 +1,10 @@
 """The paper's artificial data: noise-free lines whose coefficients depend on side information."""
 
-from numbers import Integral
-
 import numpy as np
 from scipy.spatial.distance import cdist
 
 from zsr_dask.data.problem import Problem
-from zsr_dask.errors import unknown_name
+from zsr_dask.parameters import check_choice, check_count
 
 
 def artificial_problem(
@@ -35,8 +33,7 @@ def artificial_problem(
     >>> artificial_problem("S", n_targets=5, n_side=1, n_features=2)
     <Problem: 'y' at 5 targets × 500 times, from ['x0', 'x1'] and side information ['s0']>
     """
-    if family not in ("R", "S"):
-        raise unknown_name("family", family, "RS")
+    check_choice("family", family, ["R", "S"])
     sizes = {
         "n_targets": n_targets,
         "n_side": n_side,
@@ -45,8 +42,7 @@ def artificial_problem(
         "n_prototypes": n_prototypes,
     }
     for name, size in sizes.items():
-        if not isinstance(size, Integral) or size < 1:
-            raise ValueError(f"{name} must be a whole number of at least 1, not {size!r}.")
+        check_count(name, size, least=1)
     rng = np.random.default_rng(seed)
 
     def draw(*shape: int) -> np.ndarray:

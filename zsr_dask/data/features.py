@@ -12,6 +12,7 @@ import xarray as xr
 
 from zsr_dask.archive import archived
 from zsr_dask.data.compass import to_degrees
+from zsr_dask.parameters import check_timezone
 
 Columns = Mapping[str, np.ndarray]
 
@@ -150,10 +151,3 @@ def _calendar(utc_seconds: bytes, zone: str | tzinfo) -> np.ndarray:
     day = 2 * np.pi * local.day_of_year / 365.25
     columns = [np.sin(hour), np.cos(hour), np.sin(day), np.cos(day), local.day_of_week >= 5]
     return np.round(columns, 13)
-
-
-def check_timezone(name: str) -> None:
-    try:
-        pd.Timestamp(0, tz=name)
-    except (KeyError, ValueError, OSError):
-        raise ValueError(f"{name!r} is not a time zone. Give one like 'Europe/Madrid'.") from None

@@ -3,16 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import compress
-from numbers import Real
 
 import numpy as np
 import pandas as pd
 from scipy.sparse import csr_array
 
-from zsr_dask.data.features import check_timezone
 from zsr_dask.data.fold import Fold
 from zsr_dask.data.time_groups import Runs
-from zsr_dask.parameters import check_choice
+from zsr_dask.parameters import check_choice, check_share, check_timezone
 
 # The share of its times that a mean needs, as in the EU and US rules.
 MIN_COVERAGE = 0.75
@@ -66,8 +64,7 @@ class Periods:
 def check_period(period: str | None, min_coverage: float) -> None:
     if period is not None:
         check_choice("period", period, _UNITS)
-    if not isinstance(min_coverage, Real) or not 0 <= min_coverage <= 1:
-        raise ValueError(f"min_coverage must be a share from 0 to 1, not {min_coverage!r}.")
+    check_share("min_coverage", min_coverage)
 
 
 def periods(

@@ -5,6 +5,7 @@ import pandas as pd
 import xarray as xr
 
 from zsr_dask.data.inputs import DIMS
+from zsr_dask.parameters import check_count
 
 _ZONE = "Europe/Madrid"
 _SETTINGS = {"urban": 14.0, "suburban": 6.0, "rural": 0.0}
@@ -22,8 +23,8 @@ def synthetic_network(n_targets: int = 24, days: int = 365, seed: int = 0) -> xr
     """
     from scipy.signal import lfilter  # Slow to import, and needed nowhere else.
 
-    if n_targets < 1 or days < 1:
-        raise ValueError("A network needs at least one target and one day.")
+    check_count("n_targets", n_targets, least=1)
+    check_count("days", days, least=1)
     rng = np.random.default_rng(seed)
     time = pd.date_range("2021-01-01", periods=24 * days, freq="h")
     local = time.tz_localize("UTC").tz_convert(_ZONE)

@@ -60,7 +60,7 @@ class Embedding:
         """‖μ − ν‖, the biased MMD. Not its square."""
         return _distance(self.inner(other), self.inner(self), other.inner(other))
 
-    def vector(self, features: FeatureMap) -> np.ndarray:
+    def _vector(self, features: FeatureMap) -> np.ndarray:
         """Σᵢ aᵢ z(xᵢ), for a finite feature map z."""
         parts = strips(len(self.points), features.width)
         return np.sum([self.weights[part] @ features(self.points[part]) for part in parts], axis=0)
@@ -101,14 +101,6 @@ class JointEmbedding:
     def distance(self, other: "JointEmbedding") -> float:
         """‖C − D‖."""
         return _distance(self.inner(other), self.inner(self), other.inner(other))
-
-    def matrix(self, x_features: FeatureMap, y_features: FeatureMap) -> np.ndarray:
-        """Σᵢ aᵢ z(xᵢ) z′(yᵢ)ᵀ, for finite feature maps z and z′."""
-        total = np.zeros((x_features.width, y_features.width))
-        for part in strips(len(self.weights), max(total.shape)):
-            weighted = x_features(self.x.points[part]) * self.weights[part, None]
-            total += weighted.T @ y_features(self.y.points[part])
-        return total
 
     def __repr__(self) -> str:
         return f"<JointEmbedding: {len(self.weights):,} pairs, {self.x.kernel} ⊗ {self.y.kernel}>"

@@ -35,7 +35,7 @@ def sum_rule(
     array([0.4, 0.6])
     """
     features, operator = _given_y(joint, prior, regularization, n_components, seed)
-    return Embedding(joint.x.points, operator @ prior.vector(features), joint.x.kernel)
+    return Embedding(joint.x.points, operator @ prior._vector(features), joint.x.kernel)
 
 
 def chain_rule(

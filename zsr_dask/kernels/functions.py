@@ -6,7 +6,7 @@ import numpy as np
 from scipy.spatial.distance import cdist, pdist
 
 from zsr_dask.archive import archived
-from zsr_dask.errors import unknown_name
+from zsr_dask.parameters import check_choice
 
 KERNELS = ["linear", "rbf", "laplacian", "matern", "poly", "delta"]
 
@@ -34,8 +34,7 @@ class Kernel:
     bandwidth: float = 1.0
 
     def __post_init__(self) -> None:
-        if self.name not in KERNELS:
-            raise unknown_name("kernel", self.name, KERNELS)
+        check_choice("kernel", self.name, KERNELS)
         if not 0 < self.bandwidth < np.inf:
             raise ValueError(f"A bandwidth must be a finite number above 0, not {self.bandwidth}.")
 

@@ -12,8 +12,8 @@ from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import Alias, Task, TaskRef
 from numpy.typing import ArrayLike
 
-from zsr_dask.errors import unknown_name
 from zsr_dask.kernels.formulas import FORMULAS
+from zsr_dask.parameters import check_choice
 
 # 32 MiB a block: large enough to hide the scheduler's overhead, small enough for a 1 GB worker.
 _AUTO_ROWS = 2048
@@ -47,8 +47,7 @@ def gram(
     array([[ 2.,  3.],
            [ 3., 25.]])
     """
-    if formula not in FORMULAS:
-        raise unknown_name("formula", formula, FORMULAS)
+    check_choice("formula", formula, FORMULAS)
     if (X2 is None) != (S2 is None):
         raise ValueError("Give both X2 and S2, or neither.")
     left = _rows(X, S, "X", "S")

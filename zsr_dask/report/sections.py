@@ -16,6 +16,7 @@ from zsr_dask.report.verdict import verdict
 from zsr_dask.selection import summaries
 from zsr_dask.selection.agreement import MIN_COVERAGE, SCORES
 from zsr_dask.selection.grid import describe
+from zsr_dask.selection.presenting import informative
 from zsr_dask.selection.result import CrossValidationResult
 from zsr_dask.selection.search_result import SearchResult
 
@@ -162,8 +163,7 @@ def tuning(result: CrossValidationResult | SearchResult, options: Options) -> Se
 
 def _shown(table: pd.DataFrame) -> pd.DataFrame:
     """Without columns that say nothing, and with parameters as they were given."""
-    quiet = [name for name in ("error", "on_edge", "unseen_categories") if name in table]
-    table = table.drop(columns=[name for name in quiet if not table[name].any()])
+    table = informative(table)
     return table.astype({name: object for name in table if name not in ("mse", "relative_mse")})
 
 

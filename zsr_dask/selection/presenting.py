@@ -65,6 +65,19 @@ class Result(ABC):
         """What its file holds."""
 
 
+def informative(table: pd.DataFrame) -> pd.DataFrame:
+    """Without the columns of remarks that hold none."""
+    remarks = [name for name in ("error", "on_edge", "unseen_categories") if name in table]
+    return table.drop(columns=[name for name in remarks if not table[name].any()])
+
+
+def terminal_text(table: pd.DataFrame, max_rows: int | None = None) -> str:
+    """Pandas would fit a table to the terminal by hiding its middle columns: the scores."""
+    sizes = ["train_targets", "train_rows", "dropped_rows"]
+    shown = informative(table).drop(columns=sizes, errors="ignore")
+    return shown.to_string(index=False, max_rows=max_rows, float_format="{:.4g}".format)
+
+
 def notebook_html(headline: str, network: bool, tables: Mapping[str, pd.DataFrame]) -> str:
     """The first table is shown, and the others unfold."""
     parts = [f"<p><strong>{escape(headline)}</strong></p>", f"<p>{NETWORK_NOTE}</p>" * network]

@@ -21,7 +21,7 @@ from zsr_dask.selection.exceedance import fold_embeddings, scores_of, tallies
 from zsr_dask.selection.folds import Fold
 from zsr_dask.selection.importance import permutation_importance
 from zsr_dask.selection.out_of_fold import fold_predictions, out_of_fold
-from zsr_dask.selection.presenting import LEVEL, NETWORK_NOTE, Result, notebook_html
+from zsr_dask.selection.presenting import LEVEL, NETWORK_NOTE, Result, notebook_html, terminal_text
 from zsr_dask.selection.setup import Setup
 
 
@@ -174,7 +174,7 @@ class CrossValidationResult(Result):
 
     def __repr__(self) -> str:
         note = [NETWORK_NOTE] * self._setup.record.uses_network_readings
-        return "\n".join([self._headline(), *note, str(self.folds)])
+        return "\n".join([self._headline(), *note, terminal_text(self.folds.reset_index(), 60)])
 
     def _repr_html_(self) -> str:
         tables = {"Outer folds": self.folds, "Tuning": self.tuning}

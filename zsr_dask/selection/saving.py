@@ -11,9 +11,10 @@ import numpy as np
 import pandas as pd
 
 from zsr_dask.archive import archived
+from zsr_dask.errors import without_secrets
 from zsr_dask.models.estimator import Estimator, load_model
 from zsr_dask.selection.folds import Fold
-from zsr_dask.selection.setup import Record, without_secrets
+from zsr_dask.selection.setup import Record
 
 KIND = "result"
 

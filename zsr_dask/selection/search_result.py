@@ -8,7 +8,7 @@ from distributed import Client
 
 from zsr_dask.models.estimator import Estimator
 from zsr_dask.selection.grid import describe
-from zsr_dask.selection.presenting import NETWORK_NOTE, Result, notebook_html
+from zsr_dask.selection.presenting import NETWORK_NOTE, Result, notebook_html, terminal_text
 from zsr_dask.selection.saving import Table, pack_models, plain, unpack_models
 from zsr_dask.selection.setup import Setup
 
@@ -61,7 +61,7 @@ class SearchResult(Result):
 
     def __repr__(self) -> str:
         note = [NETWORK_NOTE] * self._setup.record.uses_network_readings
-        return "\n".join([self._headline(), *note, str(self.tuning)])
+        return "\n".join([self._headline(), *note, terminal_text(self.tuning, 60)])
 
     def _repr_html_(self) -> str:
         network = self._setup.record.uses_network_readings

@@ -22,7 +22,7 @@ from zsr_dask.data.problem import Problem
 from zsr_dask.data.side import read_side
 from zsr_dask.data.store import open_store
 from zsr_dask.data.store.batches import submit_batches
-from zsr_dask.errors import listing
+from zsr_dask.errors import listing, without_secrets
 from zsr_dask.selection.folds import Splitter, ZeroShotKFold
 from zsr_dask.selection.grid import GridSpec
 
@@ -136,16 +136,6 @@ class LoadedSetup(Setup):
 
 def _is_run(positions: np.ndarray) -> bool:
     return bool((np.diff(positions) == 1).all())
-
-
-def without_secrets(text: str) -> str:
-    """Take the user, password and query out of any URL.
-
-    >>> without_secrets("s3://key:se/cret@bucket/air.zarr?token=1")
-    's3://bucket/air.zarr'
-    """
-    text = re.sub(r"(?<=://)([^\s'\"/@]*:[^\s'\"]*|[^\s'\"/]*)@", "", text)
-    return re.sub(r"(://[^\s'\"?]*)\?[^\s'\"]*", r"\1", text)
 
 
 def _written(value: Any) -> str:

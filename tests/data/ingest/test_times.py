@@ -133,6 +133,13 @@ def test_a_repeated_hour_cut_by_a_block_or_given_once(read, monkeypatch):
     np.testing.assert_array_equal(data.NO2[0], [0, 1, np.nan, 2])
 
 
+def test_a_clock_may_be_an_offset_in_the_one_safe_spelling(read):
+    text = table(["2021-07-01 12:00"])
+    assert times(read(text, clock="+05:30")) == ["2021-07-01 06:30"]
+    with pytest.raises(ValueError, match="no time zone"):
+        read(text, clock="+0530")
+
+
 def test_standard_time_all_year_needs_its_clock(read):
     text = table(["2021-03-28 02:00"])
     with pytest.raises(ValueError, match=r"line 2: there was no 2021-03-28T02:00.*clock="):

@@ -1,8 +1,5 @@
 """The regular time axis that holds every stamp, and the stamps that would spoil it."""
 
-import datetime as dt
-from zoneinfo import ZoneInfo
-
 import numpy as np
 
 from zsr_dask.data.ingest.options import DAY, HOUR
@@ -26,8 +23,8 @@ def period_starts(stamps: np.ndarray, step: int, zone: str) -> np.ndarray:
     """The start of each stamp's period. Days are local, and shorter periods keep standard time."""
     if step == DAY:
         return to_utc(to_wall(stamps, zone) // DAY * DAY, zone, skipped="shift_forward")
-    offsets = [ZoneInfo(zone).utcoffset(dt.datetime(2020, month, 1)) for month in (1, 7)]
-    offset = min(int(found.total_seconds()) for found in offsets if found is not None)
+    seasons = np.array(["2020-01-01", "2020-07-01"], "M8[s]").astype(np.int64)
+    offset = (to_wall(seasons, zone) - seasons).min()
     return (stamps + offset) // step * step - offset
 
 

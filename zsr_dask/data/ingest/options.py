@@ -5,9 +5,8 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
-from zoneinfo import ZoneInfo, available_timezones
 
-from zsr_dask.errors import unknown_name
+from zsr_dask.parameters import check_choice, check_share
 
 Duplicates = Literal["error", "first", "last", "mean"]
 
@@ -72,13 +71,12 @@ class Options:
             (not 1 <= len(self.time) <= 6, "time= takes one to six columns."),
             (not self.target, "target= takes the name of at least one column."),
             (self.decimal not in (None, ".", ","), "decimal= is '.' or ','."),
-            (not 0 <= self.min_coverage <= 1, "min_coverage= is a fraction from 0 to 1."),
             (len(self.wind) not in (0, 2), "wind= takes two variables: speed, then direction."),
         ]:
             if wrong:
                 raise ValueError(message)
-        if self.duplicates not in get_args(Duplicates):
-            raise unknown_name("duplicates rule", self.duplicates, get_args(Duplicates))
+        check_share("min_coverage", self.min_coverage)
+        check_choice("duplicates rule", self.duplicates, get_args(Duplicates))
         try:
             codecs.lookup(self.encoding)
             re.compile(self.target_pattern or "")
@@ -111,19 +109,6 @@ def as_renaming(names: Any) -> dict[str, str]:
     if isinstance(names, Mapping):
         return {str(old): str(new) for old, new in names.items()}
     return {name: name for name in as_list(names)}
-
-
-def checked_zone(name: str | None) -> str | None:
-    if name is None:
-        return None
-    try:
-        return ZoneInfo(str(name)).key
-    except (KeyError, ValueError, OSError):
-        hint = str(unknown_name("time zone", name, sorted(available_timezones())))
-        raise ValueError(
-            f"{hint.partition(' The choices')[0]} Use a name such as 'Europe/Madrid', 'UTC', or "
-            "'Etc/GMT-1' for one hour ahead of UTC all year."
-        ) from None
 
 
 def step_seconds(step: str | None) -> int | None:

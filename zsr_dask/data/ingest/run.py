@@ -14,15 +14,16 @@ from zsr_dask.data.ingest.options import (
     Options,
     as_list,
     as_renaming,
-    checked_zone,
     step_seconds,
 )
 from zsr_dask.data.ingest.sites import read_site_table
 from zsr_dask.data.ingest.sources import expand
 from zsr_dask.data.ingest.summary import IngestSummary, IngestWarning, Tally
+from zsr_dask.data.periods import MIN_COVERAGE
 from zsr_dask.data.store.merging import OnConflict
 from zsr_dask.data.store.repository import StorePath, locate
 from zsr_dask.data.store.transaction import transaction
+from zsr_dask.parameters import check_timezone
 
 Names = str | Sequence[str]
 
@@ -55,7 +56,7 @@ def ingest(
     encoding: str = "utf-8",
     decimal: str | None = None,
     step: str | None = None,
-    min_coverage: float = 0.75,
+    min_coverage: float = MIN_COVERAGE,
     wind: Sequence[str] | None = None,
     duplicates: Duplicates = "error",
     append: bool = False,
@@ -119,7 +120,8 @@ def ingest(
         "error", "keep" or "replace".
     """
     sources, tally, table = expand(files), Tally(), None
-    timezone, clock = checked_zone(timezone) or _zone_of_frames(sources), checked_zone(clock)
+    timezone = _zone_of_frames(sources) if timezone is None else check_timezone(timezone)
+    clock = None if clock is None else check_timezone(clock)
     options = Options(
         target=as_list(target),
         target_name=None if target_name is None else str(target_name),

@@ -29,6 +29,7 @@ from zsr_dask.data.ingest.sheet import (
 )
 from zsr_dask.data.ingest.summary import Tally
 from zsr_dask.data.ingest.typed import read_frame, read_parquet, read_workbook
+from zsr_dask.errors import without_secrets
 
 _WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 _COMPRESSED = re.compile(r"\.(gz|bz2|xz)$")
@@ -71,20 +72,11 @@ def expand(files: Any) -> list[Source]:
                 name for name, f in listed.items() if f["type"] != "directory" and _shown(name)
             ]
         if not paths:
-            raise FileNotFoundError(f"No file matches {_without_secrets(text)}.")
+            raise FileNotFoundError(f"No file matches {without_secrets(text)}.")
         for path in sorted(paths):
-            label = _without_secrets(system.unstrip_protocol(path).removeprefix("file://"))
+            label = without_secrets(system.unstrip_protocol(path).removeprefix("file://"))
             found[system, path] = File(system, path, label)
     return list(found.values())
-
-
-def _without_secrets(path: str) -> str:
-    """A URL may hold a password, or a signature in its query.
-
-    >>> _without_secrets("https://me:pw@example.org/a.csv?key=1")
-    'https://example.org/a.csv'
-    """
-    return re.sub(r"(?<=://)[^/]*@|\?.*=.*", "", path) if "://" in path else path
 
 
 def _shown(path: str) -> bool:

@@ -12,6 +12,7 @@ import zarr
 
 from zsr_dask.data.store import chunks
 from zsr_dask.data.store.repository import BRANCH, find_repository, first_line, reaching
+from zsr_dask.errors import SHARE_THE_DATA
 
 FORMAT = 1
 TIME_UNITS = "seconds since 1970-01-01 00:00:00"
@@ -172,7 +173,4 @@ def open_snapshot(location: str, snapshot: str) -> Snapshot:
 
 
 def unseen(location: str) -> FileNotFoundError:
-    return FileNotFoundError(
-        f"This process cannot see the store {location}. Workers read the data themselves: put it "
-        "on S3, or on a file system that they all mount at that path."
-    )
+    return FileNotFoundError(f"This process cannot see the store {location}. {SHARE_THE_DATA}")

@@ -30,7 +30,7 @@ from zsr_dask.data.store.repository import (
 from zsr_dask.data.store.schema import Schema
 from zsr_dask.data.store.snapshot import COUNTS, FORMAT, TIME_UNITS, latest
 from zsr_dask.data.store.stamps import Stamps
-from zsr_dask.errors import unknown_name
+from zsr_dask.parameters import check_choice
 
 _LOCK = "writer.lock"
 # All that is left if a writer is killed before its repository exists.
@@ -77,8 +77,7 @@ def _check_vacant(location: str) -> None:
 @contextmanager
 def transaction(location: str, append: bool, on_conflict: OnConflict) -> Iterator["Transaction"]:
     """Begin a write. Unless it is committed, the store stays as it was."""
-    if on_conflict not in get_args(OnConflict):
-        raise unknown_name("on_conflict rule", on_conflict, get_args(OnConflict))
+    check_choice("on_conflict rule", on_conflict, get_args(OnConflict))
     if find_repository(location) is None:
         _check_vacant(location)
     with ExitStack() as stack:

@@ -21,6 +21,7 @@ from zsr_dask.models.paper import paper_models
 from zsr_dask.models.similarity import SimilarityRegressor
 from zsr_dask.models.wrapper import SklearnRegressor
 from zsr_dask.report.model_plots import plot_baselines, plot_importance, plot_tuning
+from zsr_dask.report.new_sites import plot_diagnosis
 from zsr_dask.report.reading_plots import plot_profile, plot_scatter, plot_series
 from zsr_dask.report.station_plots import plot_coverage, plot_error_map, plot_station_means
 from zsr_dask.selection.agreement import scores
@@ -28,6 +29,7 @@ from zsr_dask.selection.auto import AutoDSIL
 from zsr_dask.selection.calibration import calibrate
 from zsr_dask.selection.compare import compare
 from zsr_dask.selection.comparison import Comparison
+from zsr_dask.selection.diagnosis import diagnose
 from zsr_dask.selection.folds import LeaveOneTargetOut, PredefinedFolds, ZeroShotKFold
 from zsr_dask.selection.reloading import load_result
 from zsr_dask.selection.search import search
@@ -60,6 +62,7 @@ __all__ = [
     "compare",
     "cross_validate",
     "describe_store",
+    "diagnose",
     "gram",
     "ingest",
     "load_model",
@@ -68,6 +71,7 @@ __all__ = [
     "paper_models",
     "plot_baselines",
     "plot_coverage",
+    "plot_diagnosis",
     "plot_error_map",
     "plot_importance",
     "plot_profile",

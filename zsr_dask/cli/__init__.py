@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from zsr_dask import __version__
-from zsr_dask.cli import comparing, demo, doctor, modelling, reporting, stores
+from zsr_dask.cli import comparing, demo, diagnosing, doctor, modelling, reporting, stores
 from zsr_dask.cli.exits import explain
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -21,6 +21,7 @@ _COMMANDS: list[Any] = [
     stores.verify,
     modelling.evaluate,
     reporting.report,
+    diagnosing.diagnose,
     modelling.fit,
     modelling.predict,
     comparing.compare,

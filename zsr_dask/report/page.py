@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import matplotlib.style
+import xarray as xr
 from distributed import Client
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib.figure import Figure
@@ -37,10 +38,14 @@ _STYLE = {
 
 
 def render(
-    results: Sequence[Any], level: float, coordinates: Sequence[str] | None, client: Client | None
+    results: Sequence[Any],
+    level: float,
+    coordinates: Sequence[str] | None,
+    client: Client | None,
+    new_sites: xr.Dataset | None,
 ) -> str:
     """A chapter for each result."""
-    options, chapters = Options(level, coordinates, client), {}
+    options, chapters = Options(level, coordinates, client, new_sites), {}
     for result in results:
         if isinstance(result, CrossValidationResult):
             # Bad coordinates are refused first, and then all scores share their passes.

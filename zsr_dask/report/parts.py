@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import xarray as xr
 from distributed import Client
 
 from zsr_dask.selection.saving import plain
@@ -21,6 +22,7 @@ class Options:
     level: float
     coordinates: Sequence[str] | None
     client: Client | None
+    new_sites: xr.Dataset | None = None
 
 
 @dataclass(frozen=True)

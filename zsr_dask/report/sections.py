@@ -9,6 +9,7 @@ import pandas as pd
 from zsr_dask.data.periods import local_time
 from zsr_dask.errors import listing
 from zsr_dask.report.model_plots import plot_importance, plot_tuning, tuned_parameters
+from zsr_dask.report.new_sites import new_sites
 from zsr_dask.report.parts import Options, Plot, Section, Table, number
 from zsr_dask.report.reading_plots import plot_profile, plot_scatter, plot_series
 from zsr_dask.report.station_plots import plot_coverage, plot_error_map
@@ -195,6 +196,7 @@ Maker = Callable[[Any, Options], Section | None]
 SECTIONS: dict[type, list[Maker]] = {
     CrossValidationResult: [
         verdict,
+        new_sites,
         stations,
         patterns,
         intervals,
@@ -203,5 +205,5 @@ SECTIONS: dict[type, list[Maker]] = {
         tuning,
         settings,
     ],
-    SearchResult: [tuning, settings],
+    SearchResult: [new_sites, tuning, settings],
 }

@@ -6,6 +6,7 @@ from html import escape
 from typing import Any
 
 import pandas as pd
+import xarray as xr
 from distributed import Client
 
 from zsr_dask.archive import PathLike, write_archive, write_whole
@@ -36,6 +37,7 @@ class Result(ABC):
         *,
         level: float = LEVEL,
         coordinates: Sequence[str] | None = None,
+        new_sites: xr.Dataset | None = None,
         client: Client | None = None,
     ) -> None:
         """Write one self-contained HTML page to a file or URL.
@@ -46,15 +48,23 @@ class Result(ABC):
             The share of readings that the prediction intervals should cover.
         coordinates : two names of variables over `target`, for the map
             By default lon and lat, longitude and latitude, or easting and northing.
+        new_sites : the features and side information of sites to `diagnose`, in a section
         client : the cluster; by default the current client, or else this process
         """
         check_level(level)
-        write_whole(path, self._page(level, coordinates, client).encode(errors="replace"))
+        page = self._page(level, coordinates, client, new_sites)
+        write_whole(path, page.encode(errors="replace"))
 
-    def _page(self, level: float, coordinates: Sequence[str] | None, client: Client | None) -> str:
+    def _page(
+        self,
+        level: float,
+        coordinates: Sequence[str] | None,
+        client: Client | None,
+        new_sites: xr.Dataset | None = None,
+    ) -> str:
         from zsr_dask.report.page import render
 
-        return render(self._chapters(), level, coordinates, client)
+        return render(self._chapters(), level, coordinates, client, new_sites)
 
     def _chapters(self) -> Sequence[Any]:
         """The single-output results that the report covers."""

@@ -1,0 +1,64 @@
+"""The command that compares new sites with the stations."""
+
+import io
+import textwrap
+from typing import Annotated
+
+import typer
+
+from zsr_dask.archive import write_whole
+from zsr_dask.cli.connect import Scheduler, Workers, connect
+from zsr_dask.cli.experiment import read_experiment
+from zsr_dask.cli.modelling import (
+    CheckpointFolder,
+    ExperimentFile,
+    Overwrite,
+    check_output,
+    run_experiment,
+)
+from zsr_dask.cli.tables import print_table
+from zsr_dask.data.store import open_store
+from zsr_dask.report.new_sites import plot_diagnosis
+from zsr_dask.selection import diagnosis
+
+
+def diagnose(
+    experiment: ExperimentFile,
+    sites: Annotated[str, typer.Argument(help="A store of the sites' weather and descriptions.")],
+    plot: Annotated[str | None, typer.Option(help="Draw it in this .png, .svg or .pdf.")] = None,
+    report: Annotated[
+        str | None, typer.Option(help="Run the experiment too, and report both in this .html.")
+    ] = None,
+    overwrite: Overwrite = False,
+    checkpoint: CheckpointFolder = None,
+    scheduler: Scheduler = None,
+    workers: Workers = None,
+) -> None:
+    """Say which stations each new site resembles, and whether it lies outside them all."""
+    if plot:
+        check_output(plot, overwrite, (".png", ".svg", ".pdf"))
+    if report:
+        check_output(report, overwrite, (".html", ".htm"))
+    given, new = read_experiment(experiment, checkpoint), open_store(sites)
+    with connect(scheduler, workers) as client:
+        found = diagnosis.diagnose(given.problem, new, client=client)
+        for paragraph in str(found).split("\n\n"):
+            typer.echo(textwrap.fill(paragraph, 100, break_on_hyphens=False) + "\n")
+        if len(found.table) > 1:
+            print_table(found.table.fillna("").reset_index())
+        if plot:
+            _draw(found, plot)
+            typer.echo(f"Wrote {plot}.")
+        if report:
+            run_experiment(given, client).report(report, new_sites=new, client=client)
+            typer.echo(f"Wrote {report}.")
+
+
+def _draw(found: diagnosis.Diagnosis, path: str) -> None:
+    # Matplotlib is slow to import, and no other command should wait for it.
+    from matplotlib.figure import Figure
+
+    figure, picture = Figure((6, 4), layout="constrained"), io.BytesIO()
+    plot_diagnosis(found, ax=figure.subplots())
+    figure.savefig(picture, format=path.rpartition(".")[2].lower(), dpi=150)
+    write_whole(path, picture.getvalue())

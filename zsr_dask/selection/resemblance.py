@@ -1,0 +1,195 @@
+"""How far new sites are from a network's stations, in description and in weather."""
+
+from dataclasses import dataclass, field
+from functools import partial, reduce
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from zsr_dask.cluster.runner import Runner
+from zsr_dask.data.problem import Problem
+from zsr_dask.data.scanning import scan_features
+from zsr_dask.data.side import SideEncoder, read_side
+from zsr_dask.data.units import check_units
+from zsr_dask.embeddings.climates import climate_space, climates
+from zsr_dask.embeddings.products import distances
+from zsr_dask.embeddings.recipes import own_features
+from zsr_dask.embeddings.side_selection import SelectedSide
+from zsr_dask.embeddings.spaces import Options, Space
+from zsr_dask.errors import listing
+from zsr_dask.models.applicability import applicability, dissimilarities, whisker
+
+_STEP = "zsr_time_step"
+_RANK, _DRAWS, _BLOCK = 200, 20, 168
+# An MMD is the root of a difference, so that of equal samples rounds to about this.
+_ROUNDING = 1e-6
+
+
+@dataclass(frozen=True)
+class Nearness:
+    """`distances` are over (site, station). `remarks` are about single sites, by position."""
+
+    distances: np.ndarray
+    threshold: float
+    method: str
+    remarks: dict[int, str] = field(default_factory=dict)
+
+
+def by_description(
+    problem: Problem, monitored: dict[str, np.ndarray], sites: xr.Dataset, runner: Runner
+) -> Nearness | None:
+    """The dissimilarity index of the area of applicability, given each output's stations."""
+    names = list(problem._inputs.side)
+    for selector in problem._inputs.learned_side:
+        if isinstance(selector, SelectedSide) and monitored:
+            times = np.arange(len(problem.time))
+            blocks = (problem._plain()._for(y)._within(at, times) for y, at in monitored.items())
+            dropped = [selector.learn(block, runner).dropped for block in blocks]
+            names = [name for name in names if not all(name in own for own in dropped)]
+    if not names:
+        return None
+    try:
+        table = read_side(sites, names)
+    except ValueError as error:
+        raise ValueError(f"At the new sites: {error}") from None
+    for name in names:
+        found = sites[name].attrs.get("units")
+        check_units(name, problem._inputs.units.get(name), found and str(found), "the problem")
+    at = stations(problem, monitored)
+    encoder = SideEncoder.learn({name: problem._side[name] for name in names}, at)
+    known = encoder.encode(problem._side, at)
+    asked = encoder.encode(table, np.arange(sites.sizes["target"]))
+    apart, remarks = dissimilarities(known, asked), {}
+    for unseen in encoder.unseen(table).values():
+        apart[unseen] = np.inf
+    for site in range(len(asked)):
+        if unmatched := [
+            text for name in names if (text := _beyond(name, table[name][site], problem, at))
+        ]:
+            remarks[site] = f"No station has {' or '.join(unmatched[:3])}."
+    threshold = applicability(known, known[:1])["threshold"].item()
+    return Nearness(apart, threshold, f"The description is {listing(names)}.", remarks)
+
+
+def _beyond(name: str, value: float | str, problem: Problem, stations: np.ndarray) -> str:
+    known = problem._side[name][stations]
+    if isinstance(value, str):
+        return "" if value in known else f"{name!r} = {str(value)!r}"
+    if known.min() <= value <= known.max():
+        return ""
+    side = "high" if value > known.max() else "low"
+    return f"{name!r} as {side} as {value:.6g} (theirs is {known.min():.6g} to {known.max():.6g})"
+
+
+def stations(problem: Problem, monitored: dict[str, np.ndarray]) -> np.ndarray:
+    """The targets with readings of any output, or all of a problem that has none."""
+    return reduce(np.union1d, monitored.values()) if monitored else np.arange(len(problem.targets))
+
+
+def by_weather(problem: Problem, at: np.ndarray, sites: Problem, runner: Runner) -> Nearness | None:
+    """The MMD between the targets' own features, in hours as alike as the two records allow."""
+    if not (features := own_features(problem)):
+        return None
+    known = Problem(problem.data.isel(target=at), None, features)
+    asked = Problem(sites.data, None, features)
+    if (known.time.dtype.kind == "M") != (asked.time.dtype.kind == "M"):
+        raise ValueError("One of the stations and the new sites has dates, and the other an index.")
+    (_, theirs), (counts, ours) = _hours(known, runner), _hours(asked, runner)
+    if not counts.all():
+        raise ValueError(
+            f"No hour at {listing(asked.targets[counts == 0])} has all of "
+            f"{listing(asked.feature_names)}. Fill them in, or leave those sites out."
+        )
+    remarks = {
+        site: f"It has weather in only {share:.0%} of the new sites' hours, so the season may "
+        "set it apart: diagnose it alone."
+        for site, share in enumerate(counts / len(ours))
+        if share < 0.75
+    }
+    shared = ours.intersection(theirs)
+    # Each site must keep half of its hours, wherever its gaps are.
+    if together := 2 * (len(ours) - len(shared)) <= counts.min():
+        ours = theirs = shared
+        method = f"The weather is compared at the {len(shared):,} times that both records have."
+    else:
+        theirs, method = _same_season(theirs, ours)
+    known, asked = _during(known, theirs), _during(asked, ours)
+    space = climate_space(known, Options(n_components=_RANK), runner)
+    vectors = climates(known, space, runner)
+    if (present := np.isfinite(vectors).all(axis=1)).sum() < 2:
+        raise ValueError("Fewer than 2 stations have weather in the period of the new sites.")
+    threshold = whisker(_nearest_other(vectors[present], vectors[present]))
+    if not together:
+        # Other hours have other weather, even at a site whose climate is a station's.
+        chance = _chance(known, theirs, space, runner) * np.sqrt(1 + len(theirs) / len(ours))
+        moved = [_nearest_other((vectors + one)[present], vectors[present]) for one in chance]
+        threshold = max(threshold, float(np.quantile(moved, 0.95)))
+    return Nearness(_mmd(climates(asked, space, runner), vectors), threshold, method, remarks)
+
+
+def _same_season(theirs: pd.Index, ours: pd.Index) -> tuple[pd.Index, str]:
+    apart = "The records share too few hours, so the weather is compared"
+    if isinstance(theirs, pd.DatetimeIndex) and isinstance(ours, pd.DatetimeIndex):
+        days = np.unique(ours.day_of_year)
+        if np.isin(days, theirs.day_of_year).mean() >= 0.75:
+            words = (
+                f"{apart} on the same days of other years. An unusual year can set a site apart."
+            )
+            return theirs[theirs.day_of_year.isin(days)], words
+    return theirs, f"{apart} over the whole of each. Another season can set a site apart."
+
+
+def _during(problem: Problem, times: pd.Index) -> Problem:
+    return problem._within(np.arange(len(problem.targets)), problem.time.get_indexer(times))
+
+
+def _led_by(values: np.ndarray, problem: Problem) -> Problem:
+    """The problem with a first feature that has this value at each time."""
+    led = Problem(
+        problem.data.assign({_STEP: ("time", values)}), None, [_STEP, *problem._inputs.features]
+    )
+    led._times = problem._times
+    return led
+
+
+def _hours(problem: Problem, runner: Runner) -> tuple[np.ndarray, pd.Index]:
+    """How many complete rows each target has, and the times at which any has one, in order."""
+    n = len(problem.time)
+    found = scan_features(_led_by(np.arange(n), problem), partial(_bits, n), runner)
+    counts, bits = zip(*found, strict=True)
+    some = np.unpackbits(reduce(np.bitwise_or, bits), count=n) > 0
+    return np.array(counts), problem.time[some].sort_values()
+
+
+def _bits(n: int, rows: np.ndarray) -> tuple[int, np.ndarray]:
+    return len(rows), np.packbits(np.bincount(rows[:, 0].astype(int), minlength=n) > 0)
+
+
+def _chance(problem: Problem, times: pd.Index, space: Space, runner: Runner) -> np.ndarray:
+    """Draws of each embedding's sampling error, as (draw, target, component).
+
+    This is a wild bootstrap of weeks. Neighbouring weeks get opposite signs, which cancels the
+    seasons.
+    """
+    blocks = times.get_indexer(problem.time) // int(np.clip(len(times) // 8, 1, _BLOCK))
+    signs = np.random.default_rng(0).choice([-1.0, 1.0], (_DRAWS, blocks.max() // 2 + 1))
+    scan = partial(_errors, space, np.kron(signs, [1, -1]))
+    return np.stack(scan_features(_led_by(blocks, problem), scan, runner), axis=1)
+
+
+def _errors(space: Space, signs: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    blocks, size, n = rows[:, 0].astype(int), signs.shape[1], len(rows) or np.nan
+    sums = space.sums(rows[:, 1:], blocks, size)
+    return signs @ (sums - np.outer(np.bincount(blocks, minlength=size), sums.sum(axis=0)) / n) / n
+
+
+def _mmd(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    apart = distances(first @ second.T, (first**2).sum(axis=1), (second**2).sum(axis=1))
+    return np.where(apart < _ROUNDING, 0, apart)
+
+
+def _nearest_other(moved: np.ndarray, vectors: np.ndarray) -> np.ndarray:
+    apart = _mmd(moved, vectors)
+    np.fill_diagonal(apart, np.inf)
+    return apart.min(axis=1)

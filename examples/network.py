@@ -7,9 +7,9 @@ from tempfile import TemporaryDirectory
 import numpy as np
 import pandas as pd
 import xarray as xr
+from sklearn.metrics.pairwise import haversine_distances
 
 import zsr_dask as zsr
-from zsr_dask.data.globe import distances, positions
 
 
 def load(usage: str, n_targets: int, days: int) -> xr.Dataset:
@@ -34,8 +34,8 @@ def load(usage: str, n_targets: int, days: int) -> xr.Dataset:
 
 def kilometres(data: xr.Dataset) -> pd.DataFrame:
     """The distance between each two stations."""
-    points, stations = positions(data, ("lon", "lat")), data.get_index("target")
-    return pd.DataFrame(distances(points, points), stations, stations)
+    points, stations = np.radians(np.column_stack([data.lat, data.lon])), data.get_index("target")
+    return pd.DataFrame(6371 * haversine_distances(points), stations, stations)
 
 
 def inverse_distance(readings: pd.DataFrame, km: pd.DataFrame) -> pd.DataFrame:

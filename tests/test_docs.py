@@ -1,49 +1,130 @@
+"""Every page's Python and every example runs. CONTRIBUTING.md gives the rules."""
+
 import re
+import subprocess
+import sys
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
+import pytest
 
+import zsr_dask as zsr
+from tests.pages import PAGES, ROOT, blocks, read
 from zsr_dask.cli.experiment import read_experiment
 
-ROOT = Path(__file__).parents[1]
+EXAMPLES = sorted(f"examples/{path.name}" for path in ROOT.glob("examples/*.py"))
 
 
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
+def beats_simple_rivals(printed, ours):
+    error, *rivals = (
+        next(float(line.split()[-1]) for line in printed.splitlines() if name in line)
+        for name in (ours, "persistence", "inverse-distance weighting")
+    )
+    return 0 < error < min(rivals)
 
 
-def test_the_modelling_page_runs(tmp_path, monkeypatch):
+def experiment_on(page):
+    Path("no2.toml").write_text(*blocks(page, "toml"))
+    return read_experiment(Path("no2.toml"))
+
+
+# What must hold afterwards, of a page's variables or of what an example printed.
+CLAIMS = {
+    "docs/tutorial.md": [
+        lambda names: names["result"].relative_mse < 50,
+        lambda names: 0.8 < names["inside"].sum() / names["known"].sum() < 0.97,
+    ],
+    "docs/modelling.md": [
+        lambda names: names["result"].relative_mse < 100,
+        lambda _: pd.read_csv("no2.csv").NO2.notna().mean() > 0.99,
+        lambda _: experiment_on("docs/modelling.md").model.loss == "squared",
+    ],
+    "docs/report.md": [lambda _: "beats a constant" in Path("report.html").read_text("utf-8")],
+    "docs/comparison.md": [lambda names: names["result"].relative_mse.shape == (2, 8)],
+    "docs/inference.md": [
+        lambda names: names["chance"][0] > 0.3 > names["chance"][1],
+        lambda names: abs(names["posterior"].item() - 1.5) < 0.15,
+        lambda names: names["filled"].notna().all(axis=None),
+    ],
+    "docs/embeddings.md": [
+        lambda names: names["joint"].pvalue < 0.01,
+        lambda names: "traffic" in names["kept"],
+    ],
+    "examples/filter_after_monitor.py": [lambda out: beats_simple_rivals(out, "kernel filter")],
+    "examples/fill_gaps.py": [lambda out: beats_simple_rivals(out, "neighbours then time")],
+}
+
+
+@pytest.fixture(scope="module")
+def stand_in(tmp_path_factory):
+    """Synthetic files in the form of Beijing's, and their store: a day in twenty, 2014 to 2016."""
+    folder = tmp_path_factory.mktemp("stand-in")
+    data = zsr.synthetic_network(n_targets=6, days=49)
+    days = pd.date_range("2014-01-01", periods=49, freq="20D")
+    time = days.repeat(24) + pd.to_timedelta(np.tile(range(24), 49), "h")
+    stations = ["Changping", "Dingling", "Dongsi", "Gucheng", "Shunyi", "Wanliu"]
+    data = data.assign_coords(target=stations).rename(
+        target="station", temperature="TEMP", rain="RAIN", wind_speed="WSPM", wind_direction="wd"
+    )
+    noise = np.random.default_rng(0).normal(size=(2, *data.TEMP.shape))
+    data = data.assign(PRES=1020 - data.TEMP + noise[0], DEWP=data.TEMP - 8 + noise[1])
+    data[["lon", "lat", "setting"]].to_dataframe().to_csv(folder / "stations.csv")
+    clock = {part: ("time", getattr(time, part)) for part in ["year", "month", "day", "hour"]}
+    hourly = data[["NO2", "TEMP", "PRES", "DEWP", "RAIN", "WSPM", "wd"]].assign(clock)
+    hourly.to_dataframe().droplevel("time").to_csv(files := folder / "PRSA_Data.csv")
+    zsr.ingest(
+        files,
+        folder / "store",
+        sites=folder / "stations.csv",
+        time=list(clock),
+        timezone="Asia/Shanghai",
+    )
+    return folder
+
+
+@pytest.mark.filterwarnings("ignore:Outside the area")
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)])
+def test_a_page_runs(page, stand_in, tmp_path, monkeypatch, unrendered):
     monkeypatch.chdir(tmp_path)
+    Path("beijing").symlink_to(stand_in)
     names = {}
-    exec("\n".join(blocks("docs/modelling.md", "python")), names)
-    assert names["result"].relative_mse < 100
-    assert pd.read_csv("no2.csv").NO2.notna().mean() > 0.99
-    Path("no2.toml").write_text(*blocks("docs/modelling.md", "toml"))
-    assert read_experiment(Path("no2.toml")).model.loss == "squared"
+    for block in blocks(page):
+        exec(compile(block, ROOT / page, "exec"), names)
+    for claim in CLAIMS.get(page, []):
+        assert claim(names)
 
 
-def test_the_report_page_runs(tmp_path, monkeypatch, unrendered):
-    monkeypatch.chdir(tmp_path)
-    exec("\n".join(blocks("docs/report.md", "python")), {})
-    assert "the model beats a constant" in Path("report.html").read_text("utf-8")
+@pytest.mark.parametrize("example", [one for one in EXAMPLES if "__main__" in read(one)])
+def test_an_example_runs(example, stand_in, tmp_path):
+    usage = re.search(rf"^Usage: python {example}(.*)", read(example), re.MULTILINE)[1]
+    given = {"FOLDER": stand_in, "STORE": stand_in / "store", "[DAYS]": "7"}
+    arguments = [given[word] for word in usage.split() if word in given]
+    command = [sys.executable, ROOT / example, *arguments]
+    run = subprocess.run(command, cwd=tmp_path, capture_output=True, encoding="utf-8")
+    assert run.returncode == 0, run.stderr
+    for claim in CLAIMS.get(example, []):
+        assert claim(run.stdout)
 
 
-def test_the_inference_page_runs():
-    names = {}
-    exec("\n".join(blocks("docs/inference.md", "python")), names)
-    assert names["chance"][0] > 0.3 > names["chance"][1]
-    assert abs(names["posterior"].item() - 1.5) < 0.15
-    assert names["filled"].notna().all(axis=None)
+def test_no_claim_or_block_is_passed_over():
+    assert {*CLAIMS} <= {*PAGES, *EXAMPLES}
+    for page in PAGES:
+        left_out = blocks(page, run=False)
+        assert len(blocks(page) + left_out) == read(page).count("```py"), page
+        for block in left_out:
+            compile(block, page, "exec")
 
 
-def test_the_embeddings_page_runs():
-    names = {}
-    exec("\n".join(blocks("docs/embeddings.md", "python")), names)
-    assert names["joint"].pvalue < 0.01
-    assert "traffic" in names["kept"]
+def test_docs_and_examples_use_nothing_private():
+    private = r"zsr_dask\.(?!embeddings(?!\.))\w+|\w\._[a-z]\w*"
+    for example in EXAMPLES:
+        assert not re.findall(private, read(example)), example
+    for page in PAGES:
+        assert not re.findall(private, "".join(blocks(page) + blocks(page, run=False))), page
 
 
 def test_links_between_pages_lead_somewhere():
-    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
-        for link in re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text("utf-8")):
-            assert (page.parent / link).exists(), f"{page.name} links to {link}"
+    for page in PAGES:
+        for link in re.findall(r"\]\((?!https?:|#)([^)#]+)", read(page)):
+            assert ((ROOT / page).parent / link).exists(), f"{page} links to {link}"

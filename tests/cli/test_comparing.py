@@ -3,7 +3,7 @@ import pytest
 from typer.testing import CliRunner
 
 import zsr_dask as zsr
-from tests.test_docs import blocks
+from tests.pages import blocks
 from zsr_dask.cli import app
 from zsr_dask.cli.experiment import read_contest, read_experiment
 
@@ -114,10 +114,6 @@ def test_reproduce_on_one_small_size(run, tmp_path):
     assert (tmp_path / "timing-squared-rows.png").stat().st_size
 
 
-def test_the_docs_page_runs(experiment, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    names = {}
-    exec(*blocks("docs/comparison.md", "python"), names)
-    assert names["result"].relative_mse.shape == (2, 8)
+def test_the_models_in_the_docs_are_read(experiment):
     models = read_contest(experiment(HEAD + blocks("docs/comparison.md", "toml")[1])).models
     assert models["nearby"].metric == "manhattan"

@@ -1,12 +1,11 @@
 """Files as agencies published them."""
 
-from pathlib import Path
-
 import numpy as np
 import pandas as pd
 import pytest
 
 import zsr_dask as zsr
+from tests.pages import blocks
 from zsr_dask.data.ingest import ingest
 from zsr_dask.data.store import open_store
 
@@ -84,8 +83,7 @@ def test_published_values_come_back(real_data, tmp_path, name):
 
 
 def test_the_recipes_in_the_docs(real_data, tmp_path):
-    page = (Path(__file__).parents[3] / "docs/ingest.md").read_text()
-    recipes = page.partition("## Recipes")[2].split("```")[1].split("\n# ")[1:]
+    recipes = blocks("docs/ingest.md", run=False)[0].split("\n# ")[1:]
     stores = [tmp_path / name for name in AGENCIES]
     for recipe, store in zip(recipes, stores, strict=True):
         exec(

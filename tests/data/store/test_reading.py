@@ -1,5 +1,4 @@
 import pickle
-import re
 import shutil
 from pathlib import Path
 
@@ -10,16 +9,14 @@ import pytest
 import xarray as xr
 import zarr
 
+from tests.pages import ROOT, blocks
 from zsr_dask.data.store import describe_store, open_store, verify_store, write_store
 from zsr_dask.data.store.snapshot import open_snapshot
-
-ROOT = Path(__file__).parents[3]
 
 
 def recipe(word):
     """The block of Python in docs/store.md that has this word."""
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/store.md").read_text(), re.DOTALL)
-    return next(block for block in blocks if word in block)
+    return next(block for block in blocks("docs/store.md") if word in block)
 
 
 def edit(store, change):

@@ -20,6 +20,7 @@ from zsr_dask.models.mplc import MPLC
 from zsr_dask.models.paper import paper_models
 from zsr_dask.models.similarity import SimilarityRegressor
 from zsr_dask.models.wrapper import SklearnRegressor
+from zsr_dask.report.exceedances import plot_reliability
 from zsr_dask.report.model_plots import plot_baselines, plot_importance, plot_tuning
 from zsr_dask.report.new_sites import plot_diagnosis
 from zsr_dask.report.reading_plots import plot_profile, plot_scatter, plot_series
@@ -75,6 +76,7 @@ __all__ = [
     "plot_error_map",
     "plot_importance",
     "plot_profile",
+    "plot_reliability",
     "plot_scatter",
     "plot_series",
     "plot_station_means",

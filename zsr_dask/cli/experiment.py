@@ -19,6 +19,7 @@ from zsr_dask.data.store import open_store
 from zsr_dask.embeddings import BAHSIC, DICA, KMM, MeanEmbedder
 from zsr_dask.errors import unknown_name
 from zsr_dask.models.baseline import Baseline
+from zsr_dask.models.conditional import ConditionalDSIL
 from zsr_dask.models.dsil import DSIL
 from zsr_dask.models.estimator import Estimator
 from zsr_dask.models.idw import IDW
@@ -47,7 +48,7 @@ _KEYS = [
 # The first of each kind is the one that a table without a `type` stands for.
 _FEATURES = [Wind, Calendar, Lags, NetworkReadings, DICA]
 _SIDE = [MeanEmbedder, BAHSIC]
-_MODELS = [DSIL, Baseline, AutoDSIL, SimilarityRegressor, MPLC, IDW]
+_MODELS = [DSIL, Baseline, AutoDSIL, ConditionalDSIL, SimilarityRegressor, MPLC, IDW]
 _SPLITTERS = [ZeroShotKFold, LeaveOneTargetOut, SpatialKFold, PredefinedFolds]
 
 

@@ -9,6 +9,7 @@ import xarray as xr
 from distributed import Client
 
 from zsr_dask.cli.connect import Scheduler, Workers, connect
+from zsr_dask.cli.exceeding import Period, Threshold, chances, read_thresholds, tell_counts
 from zsr_dask.cli.experiment import Experiment, read_experiment
 from zsr_dask.cli.tables import print_table, print_validation
 from zsr_dask.data.export import write_predictions
@@ -118,6 +119,11 @@ def predict(
     level: Annotated[
         float | None, typer.Option(help="Add intervals of this level, such as 0.9.")
     ] = None,
+    threshold: Threshold = None,
+    period: Period = "hour",
+    counts: Annotated[
+        str | None, typer.Option(help="Write each site's expected exceedances to this .csv.")
+    ] = None,
     readings: Annotated[
         str | None, typer.Option(help="The network's store, for a model with NetworkReadings.")
     ] = None,
@@ -125,16 +131,29 @@ def predict(
     scheduler: Scheduler = None,
     workers: Workers = None,
 ) -> None:
-    """Predict at every site and hour of a store."""
+    """Predict at every site and hour of a store, or give the chance of exceeding a limit."""
     check_output(output, overwrite, (".csv", ".zarr"))
+    thresholds = read_thresholds(threshold)
+    if thresholds is None and (counts or period != "hour"):
+        raise ValueError("--period and --counts are for a limit. Give it with --threshold.")
+    if thresholds is not None and level is not None:
+        raise ValueError("--threshold writes probabilities, which have no intervals. Drop --level.")
+    if counts:
+        if counts == output:
+            raise ValueError("--counts needs a file of its own.")
+        check_output(counts, overwrite, (".csv",))
     fitted, sites = load_model(model), open_store(store)
     network = open_store(readings) if readings else None
     with connect(scheduler, workers) as client:
-        if level is None:
+        if thresholds is not None:
+            predictions = chances(fitted, sites, thresholds, period, network, client)
+        elif level is None:
             predictions = fitted.predict(sites, readings=network)
         else:
             predictions = fitted.predict_interval(sites, level, readings=network)
         write_predictions(predictions, output, overwrite=overwrite, client=client)
-    names = [predictions.name] if isinstance(predictions, xr.DataArray) else list(predictions)
-    size = f"{predictions.sizes['target']:,} sites × {predictions.sizes['time']:,} times"
-    typer.echo(f"Wrote {', '.join(map(str, names))} at {size} to {output}.")
+        names = [predictions.name] if isinstance(predictions, xr.DataArray) else list(predictions)
+        size = f"{predictions.sizes['target']:,} sites × {predictions.sizes['time']:,} times"
+        typer.echo(f"Wrote {', '.join(map(str, names))} at {size} to {output}.")
+        if thresholds is not None:
+            tell_counts(predictions, counts, client)

@@ -112,20 +112,25 @@ def plot_station_means(
     """Each station's mean prediction against its mean reading, over the same times."""
     style.check_result(result)
     table, ax = summaries.stations(result, client), style.axes(ax)
-    table = table.sort_values("MB", key=abs, ascending=False, kind="stable")
-    size, means = float(np.clip(3000 / len(table), 6, 40)), table[["observed", "predicted"]]
-    x, y = means["observed"], means["predicted"]
+    ax.set_xlabel(style.quantity(result, "Mean observed"))
+    ax.set_ylabel(style.quantity(result, "Mean predicted"))
+    against_observed(ax, table["observed"], table["predicted"])
+    return ax
+
+
+def against_observed(ax: Axes, observed: pd.Series, predicted: pd.Series) -> None:
+    """A point for each station. Those furthest from agreement are the first to be named."""
+    order = np.argsort(-np.abs(predicted - observed).to_numpy(), kind="stable")
+    x, y = observed.iloc[order], predicted.iloc[order]
+    size = float(np.clip(3000 / len(x), 6, 40))
     points = ax.scatter(x, y, size, style.PREDICTED, alpha=0.8, linewidths=0)
-    points.set_rasterized(len(table) > 2000)
-    low, high = means.min(axis=None), means.max(axis=None)
+    points.set_rasterized(len(x) > 2000)
+    low, high = min(x.min(), y.min()), max(x.max(), y.max())
     margin = 0.1 * (high - low) or 1
     span = low - margin, high + margin
     ax.plot(span, span, color=style.OBSERVED, linewidth=0.8)
     ax.set(xlim=span, ylim=span)
-    ax.set_xlabel(style.quantity(result, "Mean observed"))
-    ax.set_ylabel(style.quantity(result, "Mean predicted"))
     _name_points(ax, x, y, size)
-    return ax
 
 
 def plot_coverage(

@@ -1,0 +1,100 @@
+"""The options that name a limit, and what `zsr predict` makes of them."""
+
+from collections import defaultdict
+from typing import Annotated, Any
+
+import pandas as pd
+import typer
+import xarray as xr
+from distributed import Client
+
+from zsr_dask.archive import write_whole
+from zsr_dask.cli.tables import print_table
+from zsr_dask.data.export import as_text
+from zsr_dask.data.limits import Thresholds, limits_of
+from zsr_dask.models.conditional import ConditionalDSIL, expected_count
+from zsr_dask.models.estimator import Estimator, together
+
+Threshold = Annotated[
+    list[str] | None,
+    typer.Option(
+        help="A limit to give the chance of exceeding: 200, or with several outputs NO2=200. "
+        "May be repeated."
+    ),
+]
+Period = Annotated[
+    str,
+    typer.Option(
+        help="The limit's period: hour, day (the daily mean) or max8h (the daily maximum 8-hour "
+        "mean)."
+    ),
+]
+
+_SHOWN_SITES = 20
+# Up to this many probabilities are held at once, so that counting need not work them out again.
+_HELD = 2**23
+
+
+def read_thresholds(given: list[str] | None) -> Thresholds:
+    """The API's `threshold` for these options.
+
+    >>> read_thresholds(["NO2=100", "NO2 = 200"])
+    {'NO2': [100.0, 200.0]}
+    """
+    found = defaultdict(list)
+    for text in given or ():
+        name, _, value = text.rpartition("=")
+        try:
+            found[name.strip()].append(float(value))
+        except ValueError:
+            raise ValueError(
+                f"--threshold takes a plain number, as 12.5 or NO2=200, not {text!r}."
+            ) from None
+    if "" in found and len(found) > 1:
+        raise ValueError("Name the output in every --threshold, or in none.")
+    return found.get("") or dict(found) or None
+
+
+def chances(
+    model: Estimator,
+    sites: xr.Dataset,
+    threshold: Thresholds,
+    period: str,
+    readings: xr.Dataset | None,
+    client: Client,
+) -> xr.Dataset:
+    """A variable for each limit, such as NO2_above_200. Days also have their local `date`."""
+    if not isinstance(model, ConditionalDSIL):
+        raise ValueError(
+            f"--threshold needs a distribution, and this {type(model).__name__} has none. Put "
+            'type = "ConditionalDSIL" in the experiment\'s [model], and run `zsr fit` again.'
+        )
+    models: dict[str, Any] = {str(one._state.inputs.y): one for one in model._each_output}
+    parts = {}
+    for y, limits in limits_of(list(models), threshold, period).items():
+        values = [limit.threshold for limit in limits]
+        own = models[y].exceedance(sites, values, period, readings=readings)
+        parts |= {f"{y}_above_{v:.15g}": own.sel(threshold=v, drop=True) for v in values}
+    found = together(parts).assign_attrs(period=period)
+    if len(parts) * found.sizes["target"] * found.sizes["time"] <= _HELD:
+        found = found.compute(scheduler=client)
+    return found.reset_coords("date")[["date", *parts]] if "date" in found else found
+
+
+def tell_counts(found: xr.Dataset, path: str | None, client: Client) -> None:
+    """Print the first sites' expected numbers of exceedances, and write all to any CSV file."""
+    wanted = found.drop_vars("date", errors="ignore")
+    wanted = wanted if path else wanted.isel(target=slice(_SHOWN_SITES))
+    counts = xr.Dataset({name: expected_count(own).drop_vars("n") for name, own in wanted.items()})
+    counts["n"] = next(iter(wanted.values())).count("time")
+    table: pd.DataFrame = counts.compute(scheduler=client).to_dataframe()
+    table = table[["n", *wanted, "applicable"]].reset_index()
+    periods = "readings" if found.attrs["period"] == "hour" else "days"
+    typer.echo(f"\nExpected exceedances in n {periods}:")
+    print_table(table.head(_SHOWN_SITES).round(1).astype(dict.fromkeys(wanted, str)))
+    if path:
+        table = table.assign(target=table["target"].map(as_text)).rename(columns=as_text)
+        write_whole(path, table.to_csv(index=False).encode())
+        typer.echo(f"Wrote these for every site to {path}.")
+    elif (more := found.sizes["target"] - _SHOWN_SITES) > 0:
+        typer.echo(f"And {more:,} more sites: --counts writes them all.")

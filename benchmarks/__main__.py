@@ -7,7 +7,17 @@ from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
 
-from benchmarks import accuracy, beijing, embeddings, gram, reporting, scale, solvers
+from benchmarks import (
+    accuracy,
+    beijing,
+    embeddings,
+    exceedance,
+    gram,
+    joins,
+    reporting,
+    scale,
+    solvers,
+)
 from benchmarks.plots import draw
 
 BENCHMARKS = {
@@ -25,6 +35,10 @@ BENCHMARKS = {
         embeddings.embedding_rows,
         embeddings.embedding_matrix,
         embeddings.embedding_planted,
+        joins.embedding_joins,
+        joins.diagnosis,
+        exceedance.exceedance,
+        exceedance.exceedance_rows,
         gram.gram_rounding,
         gram.gram_build,
         gram.gram_stream,

@@ -144,6 +144,8 @@ def embedding_planted(folder: Path) -> Figures:
         "location-scale shift by class": (planted.class_shift, 20),
         "DICA": (planted.invariant_features, 20),
         "unsupervised DICA": (partial(planted.invariant_features, supervised=False), 20),
+        "BAHSIC in a Problem": (planted.selected_side, 20),
+        "sites with no description": (planted.undescribed_sites, 20),
     }
     return {
         name: pd.DataFrame(map(case, range(seeds))).mean().round(3).to_dict()

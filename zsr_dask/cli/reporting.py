@@ -6,8 +6,10 @@ from typing import Annotated
 import typer
 
 from zsr_dask.cli.connect import Scheduler, Workers, connect
+from zsr_dask.cli.exceeding import Period, Threshold, read_thresholds
 from zsr_dask.cli.experiment import read_experiment
 from zsr_dask.cli.modelling import CheckpointFolder, Overwrite, check_output, run_experiment
+from zsr_dask.data.limits import limits_of
 from zsr_dask.data.store import open_store
 from zsr_dask.parameters import check_level
 from zsr_dask.selection.presenting import LEVEL
@@ -26,6 +28,8 @@ def report(
     coordinates: Annotated[
         tuple[str, str] | None, typer.Option(help="The map's two variables, if not lon and lat.")
     ] = None,
+    threshold: Threshold = None,
+    period: Period = "hour",
     overwrite: Overwrite = False,
     checkpoint: CheckpointFolder = None,
     scheduler: Scheduler = None,
@@ -34,15 +38,24 @@ def report(
     """Write a page of scores and plots, from a saved result or by running an experiment."""
     check_level(level)
     check_output(output, overwrite, (".html", ".htm"))
-    given = None
+    given, thresholds = None, read_thresholds(threshold)
     if not source.lower().endswith(".toml"):
         result = load_result(source, open_store(store) if store else None)
     elif store:
         raise ValueError(f"--store is for a saved result. {source} names its own store.")
     else:
         given = read_experiment(Path(source), checkpoint)
+        # A mistaken limit is refused before the experiment runs.
+        limits_of(given.problem._outputs, thresholds, period)
     with connect(scheduler, workers) as client:
         if given:
             result = run_experiment(given, client)
-        result.report(output, level=level, coordinates=coordinates, client=client)
+        result.report(
+            output,
+            level=level,
+            coordinates=coordinates,
+            threshold=thresholds,
+            period=period,
+            client=client,
+        )
     typer.echo(f"Wrote {output}.")

@@ -1,6 +1,5 @@
 """The section on exceedances, and its reliability diagram."""
 
-from collections.abc import Sequence
 from functools import partial
 
 from distributed import Client

@@ -7,8 +7,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import matplotlib.style
-import xarray as xr
-from distributed import Client
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib.figure import Figure
 
@@ -37,20 +35,18 @@ _STYLE = {
 }
 
 
-def render(
-    results: Sequence[Any],
-    level: float,
-    coordinates: Sequence[str] | None,
-    client: Client | None,
-    new_sites: xr.Dataset | None,
-) -> str:
+def render(results: Sequence[Any], options: Options) -> str:
     """A chapter for each result."""
-    options, chapters = Options(level, coordinates, client, new_sites), {}
+    chapters = {}
     for result in results:
         if isinstance(result, CrossValidationResult):
             # Bad coordinates are refused first, and then all scores share their passes.
-            summaries.places(result, coordinates, client)
+            summaries.places(result, options.coordinates, options.client)
             averages(result, options)
+        elif options.limits:
+            raise ValueError(
+                "Exceedances are scored at held-out stations. Report the result of cross_validate."
+            )
         sections = (make(result, options) for make in SECTIONS[type(result)])
         chapters[str(result._setup.record.inputs.y)] = list(filter(None, sections))
     templates = Environment(

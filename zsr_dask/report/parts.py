@@ -1,7 +1,7 @@
 """The pieces that a section of the report is made of. All their text is escaped by the page."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from numbers import Integral, Real
 from typing import Any
 
@@ -10,6 +10,7 @@ import pandas as pd
 import xarray as xr
 from distributed import Client
 
+from zsr_dask.data.limits import Limit
 from zsr_dask.selection.saving import plain
 
 _MOST_ROWS = 2000
@@ -23,6 +24,7 @@ class Options:
     coordinates: Sequence[str] | None
     client: Client | None
     new_sites: xr.Dataset | None = None
+    limits: Mapping[str, Sequence[Limit]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

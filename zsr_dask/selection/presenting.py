@@ -10,6 +10,7 @@ import xarray as xr
 from distributed import Client
 
 from zsr_dask.archive import PathLike, write_archive, write_whole
+from zsr_dask.data.limits import Thresholds, limits_of
 from zsr_dask.parameters import check_level
 from zsr_dask.selection.saving import KIND
 
@@ -38,6 +39,8 @@ class Result(ABC):
         level: float = LEVEL,
         coordinates: Sequence[str] | None = None,
         new_sites: xr.Dataset | None = None,
+        threshold: Thresholds = None,
+        period: str = "hour",
         client: Client | None = None,
     ) -> None:
         """Write one self-contained HTML page to a file or URL.
@@ -49,22 +52,21 @@ class Result(ABC):
         coordinates : two names of variables over `target`, for the map
             By default lon and lat, longitude and latitude, or easting and northing.
         new_sites : the features and side information of sites to `diagnose`, in a section
+        threshold, period : limits whose exceedances get a section, as in `exceedance_scores`
+            One threshold or a list. With several outputs, a dict of those by the output's name.
         client : the cluster; by default the current client, or else this process
         """
         check_level(level)
-        page = self._page(level, coordinates, client, new_sites)
+        outputs = [str(result._setup.record.inputs.y) for result in self._chapters()]
+        limits = limits_of(outputs, threshold, period)
+        page = self._page(level, coordinates, client, new_sites, limits)
         write_whole(path, page.encode(errors="replace"))
 
-    def _page(
-        self,
-        level: float,
-        coordinates: Sequence[str] | None,
-        client: Client | None,
-        new_sites: xr.Dataset | None = None,
-    ) -> str:
+    def _page(self, *options: Any) -> str:
         from zsr_dask.report.page import render
+        from zsr_dask.report.parts import Options
 
-        return render(self._chapters(), level, coordinates, client, new_sites)
+        return render(self._chapters(), Options(*options))
 
     def _chapters(self) -> Sequence[Any]:
         """The single-output results that the report covers."""

@@ -20,6 +20,7 @@ nav:
       - modelling.md
       - accuracy.md
       - trust.md
+      - exceedance.md
       - report.md
       - comparison.md
       - embeddings.md

@@ -42,6 +42,10 @@ CLAIMS = {
     ],
     "docs/report.md": [lambda _: "beats a constant" in Path("report.html").read_text("utf-8")],
     "docs/comparison.md": [lambda names: names["result"].relative_mse.shape == (2, 8)],
+    "docs/exceedance.md": [
+        lambda names: (names["chance"].diff("threshold").fillna(0) <= 0).all(),
+        lambda names: names["result"].exceedance_scores(40).skill["overall"] > 0.15,
+    ],
     "docs/inference.md": [
         lambda names: names["chance"][0] > 0.3 > names["chance"][1],
         lambda names: abs(names["posterior"].item() - 1.5) < 0.15,

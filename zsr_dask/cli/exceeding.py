@@ -70,7 +70,7 @@ def chances(
             'type = "ConditionalDSIL" in the experiment\'s [model], and run `zsr fit` again.'
         )
     models: dict[str, Any] = {str(one._state.inputs.y): one for one in model._each_output}
-    parts = {}
+    parts: dict[str, xr.DataArray] = {}
     for y, limits in limits_of(list(models), threshold, period).items():
         values = [limit.threshold for limit in limits]
         own = models[y].exceedance(sites, values, period, readings=readings)

@@ -63,8 +63,7 @@ class Result(ABC):
         write_whole(path, page.encode(errors="replace"))
 
     def _page(self, *options: Any) -> str:
-        from zsr_dask.report.page import render
-        from zsr_dask.report.parts import Options
+        from zsr_dask.report.page import Options, render
 
         return render(self._chapters(), Options(*options))
 

@@ -40,3 +40,9 @@ def test_a_lag_looks_back(lags):
 def test_the_output_cannot_be_lagged(small_network):
     with pytest.raises(ValueError, match="cannot be a feature"):
         zsr.Problem(small_network, "NO2", [zsr.Lags("NO2")])
+
+
+def test_the_defaults_apply_only_when_nothing_is_asked_for():
+    assert zsr.Lags("a").names == ("a_lag_1", "a_mean_24")
+    assert zsr.Lags("a", lags=[2]).names == ("a_lag_2",)
+    assert zsr.Lags("a", windows=["7D"]).names == ("a_mean_168",)

@@ -128,3 +128,22 @@ def test_positions_are_checked_at_once(small_network):
         zsr.Problem(small_network.drop_vars("lat"), "NO2", [zsr.NetworkReadings()])
     with pytest.raises(ValueError, match="geographic=False"):
         zsr.Problem(small_network, "NO2", [zsr.NetworkReadings(("traffic", "elevation"))])
+
+
+def test_a_site_that_only_shares_a_stations_name_sees_it(small_network):
+    model = zsr.IDW().fit(zsr.Problem(small_network, "NO2"))
+    site = small_network[["lon", "lat", "time"]].isel(target=[0])
+    site["lon"] = site.lon + 0.02
+    expected = model.predict(site.assign_coords(target=["new"]), readings=small_network)
+    with pytest.warns(UserWarning, match="lie elsewhere"):
+        np.testing.assert_allclose(model.predict(site, readings=small_network), expected)
+
+
+def test_a_site_far_from_the_network_is_flagged(small_network):
+    model = zsr.IDW().fit(zsr.Problem(small_network, "NO2"))
+    sites = small_network[["lon", "lat", "time"]].isel(target=[0, 1])
+    sites = sites.assign(lon=sites.lon + np.array([0.001, 10])).assign_coords(target=["a", "b"])
+    assert model.applicability(sites).remote.tolist() == [False, True]
+    with pytest.warns(UserWarning, match="applicability: 'b'"):
+        found = model.predict(sites, readings=small_network)
+    assert found.applicable.values.tolist() == [True, False]

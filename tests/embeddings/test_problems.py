@@ -132,3 +132,16 @@ def test_bad_problems_are_refused(small_network):
     ]:
         with pytest.raises(ValueError, match=message):
             call()
+
+
+def test_named_columns_are_matched_by_name():
+    rng = np.random.default_rng(0)
+    X, Y = (pd.DataFrame(rng.normal([0, 5], size=(50, 2)), columns=["a", "b"]) for _ in "XY")
+    assert emb.mmd_squared(X, Y[["b", "a"]]) == emb.mmd_squared(X.to_numpy(), Y.to_numpy())
+    with pytest.raises(ValueError, match="Y has the columns"):
+        emb.mmd_test(X, Y.rename(columns={"a": "c"}))
+
+
+def test_one_output_is_not_picked_in_silence(small_network):
+    with pytest.raises(ValueError, match="one output"):
+        emb.hsic_test(zsr.Problem(small_network, ["NO2", "rain"], "temperature"))

@@ -198,9 +198,12 @@ def test_format_1_still_loads():
 
 def test_a_short_record_is_not_taken_for_a_climate_in_silence(data):
     model = PLAIN.fit(zsr.Problem(data, "NO2", WEATHER, emb.MeanEmbedder(**SMALL)))
-    with pytest.warns(UserWarning, match="season for the site's climate|Outside") as caught:
-        model.predict(data.isel(time=slice(24)))
-    assert "season" in str(caught[0].message)
+    later = data.assign_coords(time=data.time + np.timedelta64(150, "D"))
+    padded = later.reindex(time=np.append(data.time, later.time))
+    for sites in later, padded:
+        with pytest.warns(UserWarning, match="season for the site's climate|Outside") as caught:
+            model.predict(sites)
+        assert "season" in str(caught[0].message)
     with warnings.catch_warnings(action="error"):
         model.predict(data)
 

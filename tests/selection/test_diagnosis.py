@@ -150,3 +150,29 @@ def test_the_command_prints_draws_and_reports_the_same(
     assert "3 of 4 new sites lie outside" in page
     assert "&lt;b&gt;hot" in page
     assert "<b>" not in page
+
+
+def seasonal(offsets):
+    rng, time = np.random.default_rng(0), pd.date_range("2021", "2021-06", freq="6h")
+    shared = np.linspace(0, 20, len(time)) + rng.normal(size=len(time))
+    warmth = shared + np.array(offsets)[:, None]
+    return xr.Dataset({"warmth": (("target", "time"), warmth)}, {"time": time})
+
+
+def test_a_station_of_one_season_neither_resembles_a_site_nor_sets_the_limit():
+    data, hot = seasonal([0, 0.5, 1, 1.5]), seasonal([8])
+    data.warmth[0, :450] = np.nan
+    found = zsr.diagnose(zsr.Problem(data, features="warmth"), hot)
+    without = zsr.diagnose(zsr.Problem(data.isel(target=slice(1, None)), features="warmth"), hot)
+    assert found.table.outside.item()
+    assert found.table["nearest in weather"].item() == 3
+    assert found.table.weather.item() == pytest.approx(without.table.weather.item(), rel=0.05)
+    assert "weather in only part of that period" in str(found)
+
+
+def test_stations_that_share_their_weather_do_not_set_a_limit_of_zero():
+    problem = zsr.Problem(seasonal([0, 0, 1, 1, 2, 2]), features="warmth")
+    assert zsr.diagnose(problem, seasonal([0.1, 9])).table.outside.tolist() == [False, True]
+    alone = zsr.diagnose(zsr.Problem(seasonal([0, 0]), features="warmth"), seasonal([0, 1])).table
+    assert alone.outside.tolist() == [False, True]
+    assert alone["nearest in weather"].notna().all()

@@ -59,3 +59,17 @@ def test_one_model_predicts_and_saves_every_output(data, client, tmp_path):
 def test_an_output_without_readings_is_named(data):
     with pytest.raises(ValueError, match="both 'O3' and every feature"):
         zsr.DSIL().fit(zsr.Problem(data.assign(O3=data.O3 * np.nan), ["NO2", "O3"], FEATURES))
+
+
+def test_intervals_exceedances_and_applicability_come_by_output(data):
+    problem = zsr.Problem(data.isel(time=slice(240)), ["NO2", "O3"], FEATURES, SIDE)
+    model = zsr.ConditionalDSIL(1, 10, kernel_s="rbf", bandwidth_x=3, relevance=0, side_scale=1)
+    result = zsr.cross_validate(model, problem, cv=zsr.ZeroShotKFold(2, "1D"))
+    scores = result.exceedance_scores({"O3": 30})
+    pd.testing.assert_frame_equal(scores.loc["O3", 30], result["O3"].exceedance_scores(30))
+
+    model = zsr.DSIL(loss="squared")
+    result = zsr.cross_validate(model, problem, cv=zsr.ZeroShotKFold(2, "1D"))
+    np.testing.assert_array_equal(result.intervals().O3_upper, result["O3"].intervals().upper)
+    table = model.fit(problem).applicability(data)
+    pd.testing.assert_frame_equal(table.loc["O3"], model.outputs_["O3"].applicability(data))

@@ -78,17 +78,21 @@ def chances(
     found = together(parts).assign_attrs(period=period)
     if len(parts) * found.sizes["target"] * found.sizes["time"] <= _HELD:
         found = found.compute(scheduler=client)
-    return found.reset_coords("date")[["date", *parts]] if "date" in found else found
+    return found
 
 
 def tell_counts(found: xr.Dataset, path: str | None, client: Client) -> None:
     """Print the first sites' expected numbers of exceedances, and write all to any CSV file."""
-    wanted = found.drop_vars("date", errors="ignore")
-    wanted = wanted if path else wanted.isel(target=slice(_SHOWN_SITES))
-    counts = xr.Dataset({name: expected_count(own).drop_vars("n") for name, own in wanted.items()})
-    counts["n"] = next(iter(wanted.values())).count("time")
-    table: pd.DataFrame = counts.compute(scheduler=client).to_dataframe()
-    table = table[["n", *wanted, "applicable"]].reset_index()
+    wanted = found if path else found.isel(target=slice(_SHOWN_SITES))
+    counts, sizes = xr.Dataset(), xr.Dataset()
+    for name, own in wanted.items():
+        counts[name] = expected_count(own).drop_vars("n")
+        # With network readings, each output has its own gaps.
+        sizes[f"n_{str(name).rpartition('_above_')[0]}"] = own.count("time")
+    if len(sizes) == 1:
+        sizes = sizes.rename(dict.fromkeys(sizes, "n"))
+    table: pd.DataFrame = counts.assign(sizes).compute(scheduler=client).to_dataframe()
+    table = table[[*sizes, *wanted, "applicable"]].reset_index()
     periods = "readings" if found.attrs["period"] == "hour" else "days"
     typer.echo(f"\nExpected exceedances in n {periods}:")
     print_table(table.head(_SHOWN_SITES).round(1).astype(dict.fromkeys(wanted, str)))

@@ -102,6 +102,9 @@ def _as_dataset(predictions: xr.DataArray | xr.Dataset) -> xr.Dataset:
         predictions = predictions.assign_attrs(zone)
     if set(predictions.dims) != {"target", "time"} or not _over_both(predictions):
         raise ValueError(f"Predictions must be over (target, time), not {tuple(predictions.dims)}.")
+    if "date" in predictions.coords:
+        # A local day begins on another date in UTC.
+        predictions = predictions.reset_coords("date")[["date", *predictions]]
     labels = np.array([str(label) for label in predictions["target"].values], object)
     return predictions.transpose("target", "time").assign_coords(target=labels).drop_encoding()
 

@@ -17,7 +17,8 @@ class Lags(Feature):
     """Earlier values of some variables, and their rolling means.
 
     Lengths are hours, or durations such as "2D", and go by the clock: a hole in the time axis is a
-    gap. On a plain index they are differences of the index.
+    gap. On a plain index they are differences of the index. With neither `lags` nor `windows`, it
+    takes the hour before and the mean of 24 hours.
 
     Parameters
     ----------
@@ -32,8 +33,8 @@ class Lags(Feature):
     """
 
     variables: Sequence[str | Wind]
-    lags: Sequence[float | str] = (1,)
-    windows: Sequence[float | str] = (24,)
+    lags: Sequence[float | str] = ()
+    windows: Sequence[float | str] = ()
 
     def __post_init__(self) -> None:
         variables = _listed(self.variables)
@@ -44,7 +45,8 @@ class Lags(Feature):
             hours = dict.fromkeys(_hours(name, one) for one in _listed(getattr(self, name)))
             object.__setattr__(self, name, tuple(hours))
         if not self.lags and not self.windows:
-            raise ValueError("Lags needs at least one lag or one window.")
+            object.__setattr__(self, "lags", (1,))
+            object.__setattr__(self, "windows", (24,))
 
     @property
     def _features(self) -> list[Feature]:

@@ -31,6 +31,8 @@ if TYPE_CHECKING:
 KRIGED_COLUMN = "network_kriged"
 # Estimates that one task makes.
 _CHUNK_ROWS = 2**16
+# Of the stations' spacing: how far rounding may move a station's coordinates.
+_SAME_PLACE = 0.05
 
 
 @archived("NetworkReadings")
@@ -146,7 +148,7 @@ class Network(Feature):
     def attach(self, data: xr.Dataset, readings: xr.Dataset | None) -> dict[str, xr.Variable]:
         network, rows, series = self._found(data, data if readings is None else as_grid(readings))
         places = positions(data, self.given.coordinates, self.given.geographic)
-        own = pd.Index(network.targets).get_indexer(data.get_index("target").astype(str))
+        own = network._themselves(data.get_index("target").astype(str), places)
         near = [
             network._near(place, itself, rows) for place, itself in zip(places, own, strict=True)
         ]
@@ -154,6 +156,25 @@ class Network(Feature):
         if not any(variable.chunks for variable in [series, *data.variables.values()]):
             values = values.compute(scheduler="sync")
         return {name: xr.Variable(DIMS, values[i]) for i, name in enumerate(self.names)}
+
+    def _themselves(self, labels: pd.Index, places: np.ndarray) -> np.ndarray:
+        """The training target that each site is, or -1. Numbered sites share labels by chance."""
+        own = pd.Index(self.targets).get_indexer(labels)
+        named = np.flatnonzero(own >= 0)
+        moved = [
+            site
+            for site in named
+            if distances(places[[site]], self.places[[own[site]]], self.given.geographic).item()
+            > _SAME_PLACE * self.nugget
+        ]
+        if moved:
+            warnings.warn(
+                f"The sites {listing(labels[moved])} have the names of training stations but lie "
+                "elsewhere, so they count as other sites and see those stations' readings.",
+                stacklevel=6,
+            )
+            own[moved] = -1
+        return own
 
     def _found(
         self, data: xr.Dataset, readings: xr.Dataset

@@ -13,6 +13,8 @@ from zsr_dask.data.loading import Source, sources
 from zsr_dask.data.problem import Problem
 from zsr_dask.data.time_groups import Runs
 
+_LEAD = "zsr_time_step"
+
 # Takes one target's complete rows, as (row, column) in the order of time. There may be none.
 TargetScan = Callable[[np.ndarray], Any]
 
@@ -53,6 +55,16 @@ def _scan(scan: _Scan, source: Source, *needs: Any) -> list[Any]:
             rows[:, number] = np.broadcast_to(column, shape)[target]
         results.append(scan.function(rows[counted & ~np.isnan(rows).any(axis=1)]))
     return results
+
+
+def led_by(values: np.ndarray, problem: Problem) -> Problem:
+    """The problem with a first feature that has this value at each time, to tell rows' times by."""
+    inputs = problem._inputs
+    led = Problem(
+        problem.data.assign({_LEAD: ("time", values)}), inputs.y, [_LEAD, *inputs.features]
+    )
+    led._times = problem._times
+    return led
 
 
 def sample_features(

@@ -12,7 +12,7 @@ from distributed import Client
 
 from zsr_dask.cluster.runner import current_client, open_runner
 from zsr_dask.data.problem import Problem
-from zsr_dask.data.scanning import sample_features, scan_features
+from zsr_dask.data.scanning import led_by, sample_features, scan_features
 from zsr_dask.embeddings.core import SUMMED_ROWS
 from zsr_dask.embeddings.samples import as_sample, check_exact, check_shape, check_varying
 from zsr_dask.embeddings.spaces import Options, Space
@@ -20,7 +20,6 @@ from zsr_dask.errors import listing
 
 # Scales, bandwidths and landmarks are chosen from about this many rows.
 SAMPLED_ROWS = 5000
-_STEP = "zsr_time_step"
 
 # Takes some rows of one bag, and the place of each in its series. What it gives must add up.
 Scan = Callable[[np.ndarray, np.ndarray], Any]
@@ -30,12 +29,20 @@ class ArrayBags:
     """Arrays with the same columns. A dask array is read chunk by chunk, where it lives."""
 
     standardize: bool | None = None
-    names: list[str] | None = None
 
     def __init__(self, arrays: Mapping[Any, Any], client: Client | None = None) -> None:
         self.labels, self.client = pd.Index(list(arrays)), client
         self.arrays: list[Any] = []
+        self.names: list[str] | None = None
         for label, values in arrays.items():
+            if isinstance(values, pd.DataFrame) and values.columns.inferred_type == "string":
+                self.names = self.names or list(values.columns)
+                if sorted(values.columns) != sorted(self.names):
+                    raise ValueError(
+                        f"{_name(label)} has the columns {list(values.columns)} where {self.names} "
+                        "are expected. Rename them, or pass .to_numpy() to go by position."
+                    )
+                values = values[self.names]
             width = self.arrays[0].shape[1] if self.arrays else None
             self.arrays.append(as_rows(values, _name(label), width))
         self.width = self.arrays[0].shape[1]
@@ -97,6 +104,10 @@ class TargetBags:
             raise ValueError("This problem has no features to embed. Give it some.")
         if output and problem._inputs.y is None:
             raise ValueError("This problem has no output. Give y, or Y for from_arrays.")
+        if output and problem._several:
+            raise ValueError(
+                f"This takes one output, not {listing(problem._outputs)}. Pick one as y."
+            )
         self.problem, self.client, self.output = problem, client, output
         self.labels = problem.targets
         self.names: list[str] | None = problem.feature_names
@@ -110,9 +121,7 @@ class TargetBags:
 
     def total(self, function: Scan) -> list[Any]:
         """The function's result for each target, in one pass. A row's place is its time step."""
-        data, inputs = self.problem.data, self.problem._inputs
-        steps = np.argsort(np.argsort(self.problem.time))
-        timed = Problem(data.assign({_STEP: ("time", steps)}), inputs.y, [_STEP, *inputs.features])
+        timed = led_by(np.argsort(np.argsort(self.problem.time)), self.problem)
         with open_runner(self.client) as runner:
             results = scan_features(timed, partial(_scan_target, function), runner, self.output)
         self._check_present([result is not None for result in results])

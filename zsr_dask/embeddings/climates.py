@@ -17,6 +17,7 @@ from zsr_dask.data.scanning import sample_features, scan_features
 from zsr_dask.embeddings.bags import sample_size
 from zsr_dask.embeddings.embedders import MeanEmbedder
 from zsr_dask.embeddings.recipes import Recipe, own_features
+from zsr_dask.embeddings.seasons import lopsided, seasons
 from zsr_dask.embeddings.spaces import Options, Space
 from zsr_dask.errors import listing
 
@@ -70,36 +71,38 @@ class EmbeddedSide(Recipe, LearnedSide):
         enough = np.searchsorted(variances.cumsum(), _EXPLAINED * variances.sum()) + 1
         axes = axes[: min(len(variances), enough, _MOST_COLUMNS)]
         axes *= np.sign([axis[np.abs(axis).argmax()] for axis in axes])[:, None]
-        return Climate(own._inputs.features, space, center, axes.T, _days(own.time))
+        usual = seasons(own, runner).sum(axis=0) if own.time.dtype.kind == "M" else None
+        return Climate(own._inputs.features, space, center, axes.T, usual)
 
 
 @archived("Climate")
 @dataclass(frozen=True)
 class Climate(SideMap):
-    """The leading components of the training targets' embeddings, which spanned `days`."""
+    """The leading components of the training targets' embeddings, and their rows in each season."""
 
     features: tuple[Feature, ...]
     space: Space
     center: np.ndarray
     axes: np.ndarray
-    days: float
+    seasons: np.ndarray | None
 
     def describe(self, data: xr.Dataset, runner: Runner) -> dict[str, np.ndarray]:
         own = Problem(data, None, self.features)
-        if (days := _days(own.time)) < 0.75 * min(self.days, 365):
-            warnings.warn(
-                f"The model describes each site by its weather, of which it has {days:.3g} days "
-                f"here and had {self.days:,.0f} in training. It will take the season for the "
-                "site's climate. Predict over a period like training's, and select times after.",
-                stacklevel=6,
-            )
+        if own.time.dtype.kind == "M" and self.seasons is not None:
+            _warn_of_seasons(own.targets[lopsided(seasons(own, runner), self.seasons)])
         # A target with no complete row gets no prediction, so the average will do for it.
         columns = np.nan_to_num(climates(own, self.space, runner) - self.center) @ self.axes
         return {f"embedding_{number}": column for number, column in enumerate(columns.T)}
 
 
-def _days(time: pd.Index) -> float:
-    return (time.max() - time.min()) / pd.Timedelta("1D") if time.dtype.kind == "M" else np.nan
+def _warn_of_seasons(sites: pd.Index) -> None:
+    if len(sites):
+        warnings.warn(
+            f"The model describes each site by its weather, which at {listing(sites)} is from "
+            "another part of the year than training's. It will take the season for the site's "
+            "climate. Predict over a period like training's, and select times after.",
+            stacklevel=7,
+        )
 
 
 in_fold.register(MeanEmbedder, EmbeddedSide.of)

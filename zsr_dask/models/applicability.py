@@ -28,6 +28,12 @@ def dissimilarities(training: np.ndarray, sites: np.ndarray) -> np.ndarray:
     return np.where(alike[:, None], cdist(asked, known), np.inf)
 
 
+def remote(stations: np.ndarray, sites: np.ndarray) -> np.ndarray:
+    """Which positions are further from every station than any station is from its nearest other."""
+    tree = KDTree(stations)
+    return tree.query(sites)[0] > tree.query(stations, k=2)[0][:, 1].max() * (1 + 1e-9)
+
+
 def whisker(distances: np.ndarray) -> float:
     """The greatest distance that would not be an outlier among these."""
     low, high = np.quantile(distances, [0.25, 0.75])

@@ -201,8 +201,12 @@ class DSIL(SupportVectorEstimator):
         if isinstance(self.weights, KMM):
             self.weights._check()
             Matching.of(self.weights)
-        elif self.weights is not None:
-            check_choice("value of weights", self.weights, ["targets"])
+        elif self.weights is not None and not (
+            isinstance(self.weights, str) and self.weights == "targets"
+        ):
+            raise ValueError(
+                f"weights must be 'targets', an embeddings.KMM() or None, not {self.weights!r}."
+            )
         if self.output_transform is not None:
             check_choice("output_transform", self.output_transform, TRANSFORMS)
         if self.max_rows is not None:

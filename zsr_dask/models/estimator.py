@@ -212,11 +212,10 @@ class Estimator(RegressorMixin, BaseEstimator, Learner):
         inside. One site may be covered far less. Several outputs give `NO2`, `NO2_lower` and so on.
         """
         if hasattr(self, "outputs_"):
-            parts: dict[str, xr.DataArray] = {}
-            for y, model in self.outputs_.items():
-                own = model.predict_interval(X, level, readings=readings)
-                parts |= {y: own["prediction"], f"{y}_lower": own.lower, f"{y}_upper": own.upper}
-            return together(parts).assign_attrs(level=level)
+            each = self.outputs_.items()
+            return intervals_together(
+                {y: one.predict_interval(X, level, readings=readings) for y, one in each}
+            )
         if (calibration := self._state.calibration) is None:
             raise ValueError(
                 "The model has no intervals yet. Use zsr.calibrate(model, problem), or `zsr fit "
@@ -230,8 +229,12 @@ class Estimator(RegressorMixin, BaseEstimator, Learner):
         """Whether each site's description is near enough to a training station's to be trusted.
 
         The columns are the `nearest` station, the `dissimilarity` from it, the `threshold` that the
-        training stations set among themselves, and `applicable`.
+        training stations set among themselves, and `applicable`. With network readings, a site is
+        also outside if it is `remote` from the stations. Several outputs are indexed by output too.
         """
+        if hasattr(self, "outputs_"):
+            each = {y: one.applicability(sites) for y, one in self.outputs_.items()}
+            return pd.concat(each, names=["output"])
         return self._state.applicability(sites.data if isinstance(sites, Problem) else sites)
 
     def save(self, path: PathLike) -> None:
@@ -245,6 +248,14 @@ def together(outputs: dict[str, xr.DataArray]) -> xr.Dataset:
     zone = {k: v for array in outputs.values() for k, v in array.attrs.items() if k == "timezone"}
     arrays = {name: array.drop_vars("applicable") for name, array in outputs.items()}
     return xr.Dataset(arrays, {"applicable": ("target", applicable)}, zone)
+
+
+def intervals_together(outputs: dict[str, xr.Dataset]) -> xr.Dataset:
+    """One Dataset of `NO2`, `NO2_lower`, `NO2_upper` and so on."""
+    parts: dict[str, xr.DataArray] = {}
+    for y, own in outputs.items():
+        parts |= {y: own["prediction"], f"{y}_lower": own.lower, f"{y}_upper": own.upper}
+    return together(parts).assign_attrs(level=own.attrs["level"])
 
 
 def model_content(model: Estimator) -> dict[str, Any]:

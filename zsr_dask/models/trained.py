@@ -14,12 +14,13 @@ import xarray as xr
 from zsr_dask.archive import archived
 from zsr_dask.cluster.runner import LocalRunner, open_runner
 from zsr_dask.data.features import Calendar
+from zsr_dask.data.globe import positions
 from zsr_dask.data.inputs import Inputs, as_grid, with_targets
 from zsr_dask.data.network import Network
 from zsr_dask.data.side import SideEncoder, SideTable, side_table
 from zsr_dask.data.units import check_units
 from zsr_dask.errors import listing
-from zsr_dask.models.applicability import applicability
+from zsr_dask.models.applicability import applicability, remote
 from zsr_dask.models.fits import Fit
 from zsr_dask.models.intervals import Calibration
 from zsr_dask.models.sites import Sites
@@ -53,15 +54,21 @@ class Trained:
     def applicability(self, data: xr.Dataset) -> pd.DataFrame:
         """Whether each of a Dataset's targets is as near to training as those are to each other."""
         data = with_targets(data)
-        return self._applicability(self._table(data), data.get_index("target"))
+        return self._applicability(self._table(data), data)
 
-    def _applicability(self, table: SideTable, labels: pd.Index) -> pd.DataFrame:
+    def _applicability(self, table: SideTable, data: xr.Dataset) -> pd.DataFrame:
+        labels = data.get_index("target")
         side = self.encoder.encode(table, np.arange(len(labels)))
         found = applicability(self.side, side).set_index(labels)
         found["nearest"] = np.array(self.targets, object)[found["nearest"]]
         for unseen in self.encoder.unseen(table).values():
             found.loc[unseen, "dissimilarity"] = np.inf
-        return found.assign(applicable=found["dissimilarity"] <= found["threshold"] * (1 + 1e-9))
+        inside = found["dissimilarity"] <= found["threshold"] * (1 + 1e-9)
+        if network := next((f for f in self.inputs.features if isinstance(f, Network)), None):
+            places = positions(data, network.given.coordinates, network.given.geographic)
+            found["remote"] = remote(network.places, places)
+            inside &= ~found["remote"]
+        return found.assign(applicable=inside)
 
     def describe(self, data: xr.Dataset | None) -> tuple[pd.Index, np.ndarray]:
         """The labels and encoded side information of a Dataset's targets, or of training's."""
@@ -120,14 +127,14 @@ class Trained:
         self._check_units(data, inputs.sources)
         table, labels = self._table(data), data["target"].values
         side = self.encoder.encode(table, np.arange(len(labels)))
-        applicable = self._applicability(table, data.get_index("target"))["applicable"].to_numpy()
+        applicable = self._applicability(table, data)["applicable"].to_numpy()
         if (
             warn
             and (far := ~applicable & ~self._warn_unseen(table, data.get_index("target"))).any()
         ):
             warnings.warn(
                 f"Outside the area of applicability: {listing(labels[far])}. No training station "
-                "has a description like theirs, so the estimated error does not hold there. See "
+                "is like them, so the estimated error does not hold there. See "
                 "model.applicability(sites).",
                 stacklevel=4,
             )

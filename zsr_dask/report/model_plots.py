@@ -85,7 +85,7 @@ def plot_tuning(
 ) -> Axes:
     """The inner folds' error against one parameter, with the others at their best.
 
-    Each outer fold has a line, and a ring at its choice. By default it takes the first parameter.
+    Each outer fold has a line, and a ring at its least error. The default is the first parameter.
     """
     if not isinstance(result, SearchResult):
         style.check_result(result)

@@ -50,7 +50,8 @@ def headline(table: pd.DataFrame) -> str:
     for verb, joint in (_BEATS, " and "), (_UNCLEAR, ", or from "), (_LOSES, " and "):
         if names := [_NAMES[name] for name in verbs if verbs[name] == verb]:
             listed = ", ".join(names[:-1]) + joint * (len(names) > 1) + names[-1]
-            clauses.append(f"{verb} {listed}")
+            # The constant leads: beating another baseline is no news without any skill.
+            clauses.insert(0 if verb == verbs[CONSTANT] else len(clauses), f"{verb} {listed}")
     return f"At stations it never saw, the model {'. It '.join(clauses)}."
 
 
@@ -69,7 +70,7 @@ def verdict(result: CrossValidationResult, options: Options) -> Section:
             " ".join(evidence),
             f"These figures come from {number(int(every['n']))} readings at "
             f"{number(len(summaries.stations(result, client)))} stations. Each was predicted by a "
-            "model that saw neither that station's readings nor those times in training or tuning.",
+            "model trained and tuned on no reading of that station, and on none of those times.",
         ],
         figures=[
             (f"{number(result.relative_mse)}%", "relative MSE; 100% is no skill"),

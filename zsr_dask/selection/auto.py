@@ -66,12 +66,19 @@ class AutoDSIL(SelfTuning):
 
     @property
     def best_params_(self) -> dict[str, Any]:
-        """The arguments of the `DSIL` that was chosen."""
+        """The arguments of the `DSIL` that was chosen: by output, if there are several."""
+        if hasattr(self, "outputs_"):
+            return {y: dict(one._state.choice or {}) for y, one in self.outputs_.items()}
         return dict(self._state.choice or {})
 
     @property
     def tuning_(self) -> pd.DataFrame:
-        """After `fit`, every candidate with its score."""
+        """After `fit`, every candidate with its score. A saved model does not keep this."""
+        if not hasattr(self, "_tuning"):
+            raise AttributeError(
+                "Only the model that `fit` returned has tuning_. See best_params_, or save the "
+                "result of zsr.search(AutoDSIL(), problem), which keeps the table."
+            )
         return self._tuning
 
     def __repr__(self, N_CHAR_MAX: int = 700) -> str:

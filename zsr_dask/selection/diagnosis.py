@@ -52,8 +52,10 @@ class Diagnosis:
         table = pd.DataFrame({"outside": False}, self._sites)
         for name, multiples in self._multiples.items():
             table[name] = least = multiples.min(axis=1)
-            nearest = self._stations[multiples.argmin(axis=1)]
-            table[f"nearest in {name}"] = nearest.astype(object).where(np.isfinite(least), None)
+            # Under a limit of 0 every multiple is infinite, and yet one station is nearest.
+            apart = np.fmin(self._aspects[name].distances, np.inf)
+            nearest = self._stations[apart.argmin(axis=1)].astype(object)
+            table[f"nearest in {name}"] = nearest.where(np.isfinite(apart.min(axis=1)), None)
             table["outside"] |= least > 1
         return table
 

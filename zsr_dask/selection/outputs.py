@@ -10,10 +10,11 @@ import xarray as xr
 from distributed import Client
 from sklearn.base import clone
 
+from zsr_dask.data.limits import Thresholds, limits_of
 from zsr_dask.errors import unknown_name
-from zsr_dask.models.estimator import Estimator, together
+from zsr_dask.models.estimator import Estimator, intervals_together, together
 from zsr_dask.selection.agreement import MIN_COVERAGE
-from zsr_dask.selection.presenting import NO_MATHEMATICS, Result
+from zsr_dask.selection.presenting import LEVEL, NO_MATHEMATICS, Result
 
 
 class ByOutput(Result, Mapping[str, Any]):
@@ -81,6 +82,22 @@ class ByOutput(Result, Mapping[str, Any]):
         each = self._each("scores").items()
         tables = {y: scores(period, min_coverage=min_coverage, client=client) for y, scores in each}
         return pd.concat(tables, names=["output"])
+
+    def intervals(self, level: float = LEVEL, *, client: Client | None = None) -> xr.Dataset:
+        """Of a cross-validation: out-of-fold `NO2`, `NO2_lower`, `NO2_upper` and so on."""
+        each = self._each("intervals").items()
+        return intervals_together({y: intervals(level, client=client) for y, intervals in each})
+
+    def exceedance_scores(
+        self, threshold: Thresholds, period: str = "hour", *, client: Client | None = None
+    ) -> pd.DataFrame:
+        """Of a cross-validation: by (output, threshold, target). Give a dict of thresholds."""
+        tables = {
+            (y, limit.threshold): self[y].exceedance_scores(limit.threshold, period, client=client)
+            for y, limits in limits_of(list(self), threshold, period).items()
+            for limit in limits
+        }
+        return pd.concat(tables, names=["output", "threshold"])
 
     def importance(self, *, client: Client | None = None) -> pd.DataFrame:
         """Of a cross-validation: every output's permutation importance, by (output, input)."""

@@ -9,21 +9,23 @@ import xarray as xr
 
 from zsr_dask.cluster.runner import Runner
 from zsr_dask.data.problem import Problem
-from zsr_dask.data.scanning import scan_features
+from zsr_dask.data.scanning import led_by, scan_features
 from zsr_dask.data.side import SideEncoder, read_side
 from zsr_dask.data.units import check_units
 from zsr_dask.embeddings.climates import climate_space, climates
 from zsr_dask.embeddings.products import distances
 from zsr_dask.embeddings.recipes import own_features
+from zsr_dask.embeddings.seasons import lopsided, seasons
 from zsr_dask.embeddings.side_selection import SelectedSide
 from zsr_dask.embeddings.spaces import Options, Space
 from zsr_dask.errors import listing
 from zsr_dask.models.applicability import applicability, dissimilarities, whisker
 
-_STEP = "zsr_time_step"
 _RANK, _DRAWS, _BLOCK = 200, 20, 168
 # An MMD is the root of a difference, so that of equal samples rounds to about this.
 _ROUNDING = 1e-6
+# Stations within this share of the mean MMD have one weather record, but for its gaps.
+_TWINS = 0.02
 
 
 @dataclass(frozen=True)
@@ -119,11 +121,25 @@ def by_weather(problem: Problem, at: np.ndarray, sites: Problem, runner: Runner)
     vectors = climates(known, space, runner)
     if (present := np.isfinite(vectors).all(axis=1)).sum() < 2:
         raise ValueError("Fewer than 2 stations have weather in the period of the new sites.")
-    threshold = whisker(_nearest_other(vectors[present], vectors[present]))
+    if (odd := lopsided(covered := seasons(known, runner), covered.sum(axis=0))).any():
+        patchy = f" {listing(known.targets[odd])}: weather in only part of that period, so"
+        if (present & ~odd).sum() < 2:
+            method += f"{patchy} the seasons blur the comparison."
+        else:
+            method += f"{patchy} left out of it."
+            present, vectors[odd] = present & ~odd, np.nan
+    apart = _mmd(vectors[present], vectors[present])
+    twins = apart <= _TWINS * apart.mean()
+    if twins.all():
+        twins = np.eye(len(twins), dtype=bool)
+    threshold = whisker(_nearest_other(apart, twins))
     if not together:
         # Other hours have other weather, even at a site whose climate is a station's.
         chance = _chance(known, theirs, space, runner) * np.sqrt(1 + len(theirs) / len(ours))
-        moved = [_nearest_other((vectors + one)[present], vectors[present]) for one in chance]
+        moved = [
+            _nearest_other(_mmd((vectors + one)[present], vectors[present]), twins)
+            for one in chance
+        ]
         threshold = max(threshold, float(np.quantile(moved, 0.95)))
     return Nearness(_mmd(climates(asked, space, runner), vectors), threshold, method, remarks)
 
@@ -144,19 +160,10 @@ def _during(problem: Problem, times: pd.Index) -> Problem:
     return problem._within(np.arange(len(problem.targets)), problem.time.get_indexer(times))
 
 
-def _led_by(values: np.ndarray, problem: Problem) -> Problem:
-    """The problem with a first feature that has this value at each time."""
-    led = Problem(
-        problem.data.assign({_STEP: ("time", values)}), None, [_STEP, *problem._inputs.features]
-    )
-    led._times = problem._times
-    return led
-
-
 def _hours(problem: Problem, runner: Runner) -> tuple[np.ndarray, pd.Index]:
     """How many complete rows each target has, and the times at which any has one, in order."""
     n = len(problem.time)
-    found = scan_features(_led_by(np.arange(n), problem), partial(_bits, n), runner)
+    found = scan_features(led_by(np.arange(n), problem), partial(_bits, n), runner)
     counts, bits = zip(*found, strict=True)
     some = np.unpackbits(reduce(np.bitwise_or, bits), count=n) > 0
     return np.array(counts), problem.time[some].sort_values()
@@ -175,7 +182,7 @@ def _chance(problem: Problem, times: pd.Index, space: Space, runner: Runner) -> 
     blocks = times.get_indexer(problem.time) // int(np.clip(len(times) // 8, 1, _BLOCK))
     signs = np.random.default_rng(0).choice([-1.0, 1.0], (_DRAWS, blocks.max() // 2 + 1))
     scan = partial(_errors, space, np.kron(signs, [1, -1]))
-    return np.stack(scan_features(_led_by(blocks, problem), scan, runner), axis=1)
+    return np.stack(scan_features(led_by(blocks, problem), scan, runner), axis=1)
 
 
 def _errors(space: Space, signs: np.ndarray, rows: np.ndarray) -> np.ndarray:
@@ -189,7 +196,6 @@ def _mmd(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     return np.where(apart < _ROUNDING, 0, apart)
 
 
-def _nearest_other(moved: np.ndarray, vectors: np.ndarray) -> np.ndarray:
-    apart = _mmd(moved, vectors)
-    np.fill_diagonal(apart, np.inf)
-    return apart.min(axis=1)
+def _nearest_other(apart: np.ndarray, twins: np.ndarray) -> np.ndarray:
+    """A station that shares its weather record would otherwise set a limit of 0."""
+    return np.where(twins, np.inf, apart).min(axis=1)

@@ -87,7 +87,6 @@ def stand_in(tmp_path_factory):
     return folder
 
 
-@pytest.mark.filterwarnings("ignore:Outside the area")
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)])
 def test_a_page_runs(page, stand_in, tmp_path, monkeypatch, unrendered):
     monkeypatch.chdir(tmp_path)

@@ -137,7 +137,6 @@ def test_several_outputs_with_network_readings_and_intervals(command, small_netw
     np.testing.assert_allclose(pd.read_csv(paths[2]).NO2_upper, expected.upper[0])
 
 
-@pytest.mark.filterwarnings("ignore:Outside the area")
 def test_an_experiment_names_the_embeddings_joins(command, small_network, tmp_path):
     data = small_network.isel(time=slice(200))
     zsr.write_store(known := data.isel(target=slice(8)), tmp_path / "known.zarr")

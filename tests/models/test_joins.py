@@ -138,7 +138,6 @@ def test_no_test_output_reaches_its_fold(data):
     assert not after.models[1].coef_.equals(before.models[1].coef_)
 
 
-@pytest.mark.filterwarnings("ignore:Outside the area")
 def test_a_cluster_a_checkpoint_and_a_saved_search_give_the_same(data, client, tmp_path):
     zsr.write_store(data, tmp_path / "store")
     site, grid = data.isel(target=[8]).drop_vars("NO2"), {"weights": [None, emb.KMM(**SMALL)]}
@@ -163,7 +162,6 @@ def test_a_checkpoint_is_not_resumed_for_other_new_sites(data, tmp_path):
     pd.testing.assert_frame_equal(second, coef(1))
 
 
-@pytest.mark.filterwarnings("ignore:Outside the area")
 def test_several_outputs_network_readings_and_intervals_survive_saving(data, tmp_path):
     site = data.isel(target=[8]).drop_vars(["NO2", "rain"])
     problem = joined(data.isel(target=slice(8)), ["NO2", "rain"], new_sites=site)

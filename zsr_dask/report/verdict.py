@@ -46,7 +46,7 @@ def judge(model: pd.Series, baseline: pd.Series) -> tuple[str, str]:
 
 def headline(table: pd.DataFrame) -> str:
     verbs = {name: judge(table[MODEL], table[name])[0] for name in table if name != MODEL}
-    clauses = []
+    clauses: list[str] = []
     for verb, joint in (_BEATS, " and "), (_UNCLEAR, ", or from "), (_LOSES, " and "):
         if names := [_NAMES[name] for name in verbs if verbs[name] == verb]:
             listed = ", ".join(names[:-1]) + joint * (len(names) > 1) + names[-1]

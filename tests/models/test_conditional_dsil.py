@@ -145,6 +145,7 @@ def test_a_cluster_and_many_batches_give_the_same_answer(
     zsr.write_store(network(6, 60), tmp_path / "network.zarr")
     problem = posed(zsr.open_store(tmp_path / "network.zarr"))
     monkeypatch.setattr("zsr_dask.data.loading._LEAST_BYTES", 1)
+    monkeypatch.setattr("zsr_dask.cluster.passes.FAN_IN", 2)
     with dask.config.set({"zsr.cache-limit": 0}):
         spread = zsr.ConditionalDSIL(n_components=40).fit(problem, client=client)
     for period in PERIODS:

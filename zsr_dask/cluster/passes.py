@@ -9,9 +9,12 @@ from typing import Any
 import numpy as np
 
 from zsr_dask.cluster.cache import BatchCache
-from zsr_dask.solvers.blocks import Answer, Block, Program, Query, Scan, Selection
+from zsr_dask.solvers.blocks import Answer, Block, Program, Query, Scan, Selection, add, join
 
 logger = logging.getLogger(__name__)
+
+# How many batches' answers one task adds up.
+FAN_IN = 4
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,10 @@ def _one_pass(
     # As a task's result the queries reach each worker once, rather than once for every batch.
     asked = runner.submit(_ask, _Pass(dict(scans)))
     answers = cache.submit(_scan, batches, asked)
+    additive = {number for number, query in queries.items() if query.additive}
+    while additive and len(answers) > FAN_IN:
+        starts = range(0, len(answers), FAN_IN)
+        answers = [runner.submit(_merge, additive, answers[at : at + FAN_IN]) for at in starts]
     replies = [runner.submit(_reply, number, query, answers) for number, query in queries.items()]
     return dict(zip(queries, runner.gather(replies), strict=True))
 
@@ -70,6 +77,15 @@ def _scan(asked: _Pass, blocks: Sequence[Block]) -> dict[int, Answer | Exception
                 except Exception as error:
                     answers[number] = error
     return answers
+
+
+def _merge(additive: set[int], answers: list[dict[int, Any]]) -> dict[int, Answer | Exception]:
+    merged = {}
+    for number in {number for batch in answers for number in batch}:
+        own = [batch[number] for batch in answers if number in batch]
+        errors = [error for error in own if isinstance(error, Exception)]
+        merged[number] = errors[0] if errors else (add if number in additive else join)(own)
+    return merged
 
 
 def _reply(number: int, query: Query, answers: list[dict[int, Any]]) -> Any:

@@ -10,6 +10,7 @@ import xarray as xr
 from dask.utils import format_bytes
 from numpy.typing import ArrayLike
 
+from zsr_dask.cluster.passes import FAN_IN
 from zsr_dask.data.averaging_times import PERIODS, Clock
 from zsr_dask.data.features import Feature
 from zsr_dask.data.periods import local_time
@@ -194,9 +195,8 @@ class ConditionalDSIL(Estimator):
 
     def _route(self, train: Subset, room: int) -> Route:
         width = min(self.n_components, train.rows) + 1
-        # One task tunes on nine cells, and another adds up every batch's sums of three periods.
-        batches = min(len(train.side), 32 + train.rows * (train.n_features + 2) // 2**22)
-        if (need := 8 * width * max(16 * width, 3 * (batches + 2) * (width + ATOMS))) > room:
+        # One task tunes on nine cells, and another adds up a few batches' sums of three periods.
+        if (need := 8 * width * max(16 * width, 3 * (FAN_IN + 2) * (width + ATOMS))) > room:
             raise ValueError(
                 f"{self.n_components:,} landmarks need {format_bytes(need)}, and a worker has room "
                 f"for {format_bytes(room)} (60% of its memory). Use a smaller n_components."

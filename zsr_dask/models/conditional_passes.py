@@ -68,7 +68,7 @@ def train_embeddings(settings: Settings, train: Subset) -> Program[ConditionalFi
     tuned = yield Query(
         partial(_pilot, rows, shares), partial(_tune, settings, train, rows.periods)
     )
-    embeddings = yield Query(partial(_sums, rows, tuned), partial(_solve, tuned))
+    embeddings = yield Query(partial(_sums, rows, tuned), partial(_solve, tuned), additive=True)
     return ConditionalFit(rows.layout, embeddings)
 
 
@@ -101,17 +101,17 @@ def _tune(
 
 def _sums(rows: _Rows, tuned: dict[str, Tuned], blocks: Sequence[Block]) -> Answer:
     """The batch's total for each period, so that memory does not grow with the targets."""
-    targets, totals = list(rows.of(blocks)), np.empty((1, len(tuned)), object)
+    targets, totals = list(rows.of(blocks)), np.empty(len(tuned), object)
     for number, (period, one) in enumerate(tuned.items()):
         own = np.vstack([target.pop(period) for target in targets])
         x = np.hstack([own[:, 2:-1], rows.side[own[:, 0].astype(int)]])
-        totals[0, number] = Sums.of(one.basis, x, own[:, -1], np.zeros(len(own)), 1)
+        totals[number] = Sums.of(one.basis, x, own[:, -1], np.zeros(len(own)), 1)
     return (totals,)
 
 
 def _solve(tuned: dict[str, Tuned], totals: np.ndarray) -> dict[str, Embedded]:
     embeddings = {}
-    for (period, one), sums in zip(tuned.items(), totals.sum(axis=0), strict=True):
+    for (period, one), sums in zip(tuned.items(), totals, strict=True):
         basis, features = one.basis, one.basis.features
         assert isinstance(features, Nystroem)
         coef = sums.solve(basis, one.choice["regularization"]).coef

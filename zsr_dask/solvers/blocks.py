@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any, TypeVar
 
 import numpy as np
@@ -98,15 +99,16 @@ class Query:
     """One pass over the rows.
 
     `scan` reads a batch of blocks, which holds whole targets in order, and returns arrays. Those
-    of all batches are joined along their first axis. If there is a `finish`, it turns them into
-    the reply without their leaving the workers.
+    of all batches are joined along their first axis, or with `additive` are added up a few at a
+    time. If there is a `finish`, it turns them into the reply without their leaving the workers.
     """
 
     scan: Scan
     finish: Callable[..., Any] | None = None
+    additive: bool = False
 
     def reply(self, answers: Iterable[Answer]) -> Any:
-        joined = join(answers)
+        joined = (add if self.additive else join)(answers)
         return joined if self.finish is None else self.finish(*joined)
 
 
@@ -119,6 +121,11 @@ Program = Generator[Query, Any, Result]
 def join(answers: Iterable[Answer]) -> Answer:
     """One answer from those of several batches or blocks."""
     return tuple(np.concatenate(parts) for parts in zip(*answers, strict=True))
+
+
+def add(answers: Iterable[Answer]) -> Answer:
+    """The sum of several answers of one shape."""
+    return reduce(lambda total, answer: tuple(map(np.add, total, answer)), answers)
 
 
 def sum_by_target(blocks: Sequence[Block], by_cell: Iterable[Answer]) -> Answer:

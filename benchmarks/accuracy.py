@@ -4,13 +4,12 @@ import time
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
 import xarray as xr
 from threadpoolctl import threadpool_limits
 
 import zsr_dask as zsr
-from benchmarks.beijing import FEATURES, SIDE, _problem
+from benchmarks.beijing import FEATURES, SIDE, _problem, outer_folds
 from benchmarks.common import Figures
 
 POLLUTANTS = ["NO2", "PM2.5", "PM10", "O3", "SO2", "CO"]
@@ -26,7 +25,7 @@ def _evaluate(name: str, data: xr.Dataset, y: str, features: list[Any]) -> tuple
         "LightGBM": (LGBMRegressor(learning_rate=0.05, n_jobs=1, verbose=-1), BOOSTING),
         "IDW": (zsr.IDW(), None),
     }[name]
-    cv = zsr.PredefinedFolds(np.arange(12) % 3, np.arange(data.sizes["time"]) // 168 % 3)
+    cv = outer_folds(data)
     problem, start = zsr.Problem(data, y, features, SIDE), time.process_time()
     result = zsr.cross_validate(model, problem, grid, cv, zsr.ZeroShotKFold(4), progress=False)
     return result, {name: result.relative_mse, f"{name} seconds": time.process_time() - start}

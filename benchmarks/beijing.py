@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 import numpy as np
+import xarray as xr
 from sklearn.linear_model import Ridge
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
@@ -34,6 +35,11 @@ def _problem(folder: Path, in_memory: bool = False) -> zsr.Problem | None:
     return zsr.Problem(data.compute() if in_memory else data, "NO2", FEATURES, SIDE)
 
 
+def outer_folds(data: xr.Dataset) -> zsr.PredefinedFolds:
+    """A station's place in alphabetical order and a week's number, each modulo 3."""
+    return zsr.PredefinedFolds(np.arange(12) % 3, np.arange(data.sizes["time"]) // 168 % 3)
+
+
 def beijing(folder: Path) -> Figures:
     """The ε-insensitive search on two workers, and the accuracy with `side_scale` tuned."""
     if (problem := _problem(folder)) is None:
@@ -43,7 +49,7 @@ def beijing(folder: Path) -> Figures:
         seconds, result = timed(
             lambda: zsr.cross_validate(zsr.DSIL(), problem, grid, client=client)
         )
-    cv = zsr.PredefinedFolds(np.arange(12) % 3, np.arange(len(problem.time)) // 168 % 3)
+    cv = outer_folds(problem.data)
     scaled = grid | {"side_scale": [0, 0.01, 0.03, 0.1, 0.3, 1]}
     figures = {"seconds": seconds, "relative MSE": result.relative_mse}
     for name, own in {"C": grid, "no side": grid | {"side_scale": 0}, "both": scaled}.items():

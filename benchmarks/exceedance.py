@@ -10,7 +10,7 @@ import xarray as xr
 from threadpoolctl import threadpool_limits
 
 import zsr_dask as zsr
-from benchmarks.beijing import FEATURES, SIDE, _problem
+from benchmarks.beijing import FEATURES, SIDE, _problem, outer_folds
 from benchmarks.common import Figures, cluster, stored, timed, worker_megabytes
 
 LIMITS = [("PM2.5", 75, "day"), ("NO2", 100, "hour")]
@@ -64,7 +64,7 @@ def exceedance(folder: Path) -> Figures:
     """Brier scores of ConditionalDSIL and of a LightGBM classifier, with processor time."""
     if (whole := _problem(folder, in_memory=True)) is None:
         return {"skipped": "the Beijing data is absent: set ZSR_DATA"}
-    cv, rows = zsr.PredefinedFolds(np.arange(12) % 3, np.arange(len(whole.time)) // 168 % 3), {}
+    cv, rows = outer_folds(whole.data), {}
     for y, threshold, period in LIMITS:
         problem, start = zsr.Problem(whole.data, y, FEATURES, SIDE), time.process_time()
         result = zsr.cross_validate(zsr.ConditionalDSIL(), problem, cv=cv, progress=False)

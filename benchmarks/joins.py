@@ -4,12 +4,11 @@ import time
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
 from threadpoolctl import threadpool_limits
 
 import zsr_dask as zsr
-from benchmarks.beijing import FEATURES, SIDE, _problem
+from benchmarks.beijing import FEATURES, SIDE, _problem, outer_folds
 from benchmarks.common import Figures
 from zsr_dask import embeddings as emb
 
@@ -31,7 +30,7 @@ def embedding_joins(folder: Path) -> Figures:
     """Relative MSE of a linear DSIL with each join, and its mean processor time on one thread."""
     if (whole := _problem(folder, in_memory=True)) is None:
         return {"skipped": "the Beijing data is absent: set ZSR_DATA"}
-    cv = zsr.PredefinedFolds(np.arange(12) % 3, np.arange(len(whole.time)) // 168 % 3)
+    cv = outer_folds(whole.data)
     outputs, rows = ["NO2", "PM2.5", "O3"], {}
     for name, (features, side, weights) in JOINS.items():
         model, start = zsr.DSIL(loss="squared", weights=weights), time.process_time()

@@ -10,6 +10,7 @@ from distributed import Client
 
 from zsr_dask.archive import write_whole
 from zsr_dask.cli.tables import print_table
+from zsr_dask.data.averaging_times import counted_in
 from zsr_dask.data.export import as_text
 from zsr_dask.data.limits import Thresholds, limits_of
 from zsr_dask.models.conditional import ConditionalDSIL, expected_count
@@ -86,15 +87,15 @@ def tell_counts(found: xr.Dataset, path: str | None, client: Client) -> None:
     wanted = found if path else found.isel(target=slice(_SHOWN_SITES))
     counts, sizes = xr.Dataset(), xr.Dataset()
     for name, own in wanted.items():
-        counts[name] = expected_count(own).drop_vars("n")
+        count = expected_count(own)
+        counts[name] = count.drop_vars("n")
         # With network readings, each output has its own gaps.
-        sizes[f"n_{str(name).rpartition('_above_')[0]}"] = own.count("time")
+        sizes[f"n_{str(name).rpartition('_above_')[0]}"] = count["n"].variable
     if len(sizes) == 1:
         sizes = sizes.rename(dict.fromkeys(sizes, "n"))
     table: pd.DataFrame = counts.assign(sizes).compute(scheduler=client).to_dataframe()
     table = table[[*sizes, *wanted, "applicable"]].reset_index()
-    periods = "readings" if found.attrs["period"] == "hour" else "days"
-    typer.echo(f"\nExpected exceedances in n {periods}:")
+    typer.echo(f"\nExpected exceedances in n {counted_in(found.attrs['period'])}:")
     print_table(table.head(_SHOWN_SITES).round(1).astype(dict.fromkeys(wanted, str)))
     if path:
         table = table.assign(target=table["target"].map(as_text)).rename(columns=as_text)

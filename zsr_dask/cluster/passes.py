@@ -79,20 +79,24 @@ def _scan(asked: _Pass, blocks: Sequence[Block]) -> dict[int, Answer | Exception
     return answers
 
 
+def _answers_to(number: int, answers: list[dict[int, Any]]) -> list[Answer] | Exception:
+    """One query's answers from the batches that it read, or the first of their errors."""
+    own = [batch[number] for batch in answers if number in batch]
+    return next((error for error in own if isinstance(error, Exception)), own)
+
+
 def _merge(additive: set[int], answers: list[dict[int, Any]]) -> dict[int, Answer | Exception]:
-    merged = {}
+    merged: dict[int, Answer | Exception] = {}
     for number in {number for batch in answers for number in batch}:
-        own = [batch[number] for batch in answers if number in batch]
-        errors = [error for error in own if isinstance(error, Exception)]
-        merged[number] = errors[0] if errors else (add if number in additive else join)(own)
+        own, combine = _answers_to(number, answers), add if number in additive else join
+        merged[number] = own if isinstance(own, Exception) else combine(own)
     return merged
 
 
 def _reply(number: int, query: Query, answers: list[dict[int, Any]]) -> Any:
-    own = [batch[number] for batch in answers if number in batch]
+    if isinstance(own := _answers_to(number, answers), Exception):
+        return own
     try:
-        return next((error for error in own if isinstance(error, Exception)), None) or query.reply(
-            own
-        )
+        return query.reply(own)
     except Exception as error:
         return error

@@ -14,6 +14,11 @@ PERIODS = {"hour": "reading", "day": "daily mean", "max8h": "daily maximum 8-hou
 _WINDOW, _DAY = 8 * 3600, 24 * 3600
 
 
+def counted_in(period: str) -> str:
+    """What a count of exceedances is a count of."""
+    return "readings" if period == "hour" else "days"
+
+
 @archived("Clock")
 @dataclass(frozen=True)
 class Clock(Feature):

@@ -4,7 +4,7 @@ from functools import partial
 
 from distributed import Client
 
-from zsr_dask.data.averaging_times import PERIODS
+from zsr_dask.data.averaging_times import PERIODS, counted_in
 from zsr_dask.data.limits import Limit
 from zsr_dask.models.conditional import ConditionalDSIL
 from zsr_dask.report import style
@@ -32,7 +32,7 @@ def plot_reliability(
     """
     style.check_result(result)
     table, ax = reliability_of(result._tallies(Limit(threshold, period), client)), style.axes(ax)
-    share, label = table["n"] / table["n"].sum(), f"Share of the {_periods(period)}"
+    share, label = table["n"] / table["n"].sum(), f"Share of the {counted_in(period)}"
     ax.bar(10 * table.index + 5, 100 * share, 9, color=style.MUTED, alpha=0.5, label=label)
     ax.plot([0, 100], [0, 100], color=style.OBSERVED, linewidth=0.8)
     points, few = 100 * table[["expected", "observed"]], table["n"] < _FEW
@@ -48,13 +48,9 @@ def _plot_counts(
     result: CrossValidationResult, limit: Limit, client: Client | None, ax: Axes
 ) -> None:
     table = scores_of(result._tallies(limit, client)).iloc[:-1]
-    what = f"{_periods(limit.period)} above {limit.threshold:g}"
+    what = f"{counted_in(limit.period)} above {limit.threshold:g}"
     ax.set(xlabel=f"Observed {what}", ylabel=f"Expected {what}")
     against_observed(ax, table["observed"], table["expected"])
-
-
-def _periods(period: str) -> str:
-    return "readings" if period == "hour" else "days"
 
 
 def exceedances(result: CrossValidationResult, options: Options) -> Section | None:
@@ -69,7 +65,7 @@ def exceedances(result: CrossValidationResult, options: Options) -> Section | No
         event, every = f"{PERIODS[limit.period]} above {value}", scores.iloc[-1]
         leads.append(f"For a {event}, {_judged(every['observed'] / every['n'], every['skill'])}.")
         words.append(
-            f"Of {number(int(every['n']))} held-out {_periods(limit.period)}, "
+            f"Of {number(int(every['n']))} held-out {counted_in(limit.period)}, "
             f"{number(int(every['observed']))} were above {value}, and "
             f"{number(every['expected'])} were expected. The Brier score is "
             f"{number(every['brier'])}, and the base rate's is {number(every['base_brier'])}."
@@ -78,7 +74,7 @@ def exceedances(result: CrossValidationResult, options: Options) -> Section | No
             Plot(
                 f"Reliability: {event}",
                 "On the line, a probability is borne out as often as it says. A hollow point has "
-                f"under {_FEW} {_periods(limit.period)}.",
+                f"under {_FEW} {counted_in(limit.period)}.",
                 partial(plot_reliability, result, limit.threshold, limit.period, client=client),
             ),
             Plot(

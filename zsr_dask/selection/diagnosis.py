@@ -1,7 +1,7 @@
 """Which stations a new site resembles, and whether it lies outside them all."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 
 import numpy as np
 import pandas as pd
@@ -12,7 +12,7 @@ from zsr_dask.cluster.runner import open_runner
 from zsr_dask.data.problem import Problem
 from zsr_dask.data.scanning import scan_features
 from zsr_dask.errors import listing
-from zsr_dask.selection.resemblance import Nearness, by_description, by_weather, stations
+from zsr_dask.selection.resemblance import Nearness, by_description, by_weather
 
 _MOST_PAIRS = 10_000_000
 _MOST_TOLD = 6
@@ -145,13 +145,17 @@ def diagnose(
             y: np.flatnonzero(scan_features(problem._for(y), len, runner, output=True))
             for y in problem._outputs
         }
-        if len(at := stations(problem, monitored)) < 2:
+        # With no output, every target is a station.
+        at = (
+            reduce(np.union1d, monitored.values()) if monitored else np.arange(len(problem.targets))
+        )
+        if len(at) < 2:
             raise ValueError(
                 f"The limits come from how far apart the stations are, which takes 2 or more with "
                 f"complete rows. The problem has {len(at)}."
             )
         found = {
-            "description": by_description(problem, monitored, new.data, runner),
+            "description": by_description(problem, at, monitored, new.data, runner),
             "weather": by_weather(problem, at, new, runner),
         }
     if not (aspects := {name: own for name, own in found.items() if own}):

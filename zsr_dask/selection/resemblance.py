@@ -39,14 +39,18 @@ class Nearness:
 
 
 def by_description(
-    problem: Problem, monitored: dict[str, np.ndarray], sites: xr.Dataset, runner: Runner
+    problem: Problem,
+    at: np.ndarray,
+    monitored: dict[str, np.ndarray],
+    sites: xr.Dataset,
+    runner: Runner,
 ) -> Nearness | None:
-    """The dissimilarity index of the area of applicability, given each output's stations."""
+    """The dissimilarity index of the area of applicability. `monitored` is `at` by output."""
     names = list(problem._inputs.side)
     for selector in problem._inputs.learned_side:
         if isinstance(selector, SelectedSide) and monitored:
             times = np.arange(len(problem.time))
-            blocks = (problem._plain()._for(y)._within(at, times) for y, at in monitored.items())
+            blocks = (problem._plain()._for(y)._within(own, times) for y, own in monitored.items())
             dropped = [selector.learn(block, runner).dropped for block in blocks]
             names = [name for name in names if not all(name in own for own in dropped)]
     if not names:
@@ -58,7 +62,6 @@ def by_description(
     for name in names:
         found = sites[name].attrs.get("units")
         check_units(name, problem._inputs.units.get(name), found and str(found), "the problem")
-    at = stations(problem, monitored)
     encoder = SideEncoder.learn({name: problem._side[name] for name in names}, at)
     known = encoder.encode(problem._side, at)
     asked = encoder.encode(table, np.arange(sites.sizes["target"]))
@@ -82,11 +85,6 @@ def _beyond(name: str, value: float | str, problem: Problem, stations: np.ndarra
         return ""
     side = "high" if value > known.max() else "low"
     return f"{name!r} as {side} as {value:.6g} (theirs is {known.min():.6g} to {known.max():.6g})"
-
-
-def stations(problem: Problem, monitored: dict[str, np.ndarray]) -> np.ndarray:
-    """The targets with readings of any output, or all of a problem that has none."""
-    return reduce(np.union1d, monitored.values()) if monitored else np.arange(len(problem.targets))
 
 
 def by_weather(problem: Problem, at: np.ndarray, sites: Problem, runner: Runner) -> Nearness | None:

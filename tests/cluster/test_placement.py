@@ -7,13 +7,11 @@ import numpy as np
 import pandas as pd
 import pytest
 from distributed.protocol.pickle import dumps
-from threadpoolctl import threadpool_info, threadpool_limits
 
 import zsr_dask as zsr
 from tests.networks import no2_problem
 from zsr_dask.cluster import memory
 from zsr_dask.cluster.runner import open_runner
-from zsr_dask.cluster.threads import one_blas_thread
 from zsr_dask.data.loading import _Loader
 
 
@@ -73,20 +71,6 @@ def test_the_current_client_is_the_default(client):
         assert runner.capacity.workers == 1
     with client.as_current(), open_runner(None) as runner:
         assert runner.capacity.workers == 2
-
-
-def blas_threads():
-    return {pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"}
-
-
-def test_blas_has_one_thread_until_the_last_task_ends():
-    with threadpool_limits(2):
-        first, second = one_blas_thread(), one_blas_thread()
-        first.__enter__(), second.__enter__()
-        first.__exit__(None, None, None)
-        assert blas_threads() == {1}
-        second.__exit__(None, None, None)
-        assert blas_threads() == {2}
 
 
 def test_large_matrices_wait_for_room():

@@ -15,7 +15,14 @@ _holders = 0
 @cache
 def _controller() -> ThreadpoolController:
     # Finding the loaded libraries takes milliseconds, too long to repeat in every task.
-    return ThreadpoolController()
+    return ThreadpoolController().select(user_api="blas")
+
+
+def _give_up_control() -> None:
+    # In threadpoolctl 3.8, the thread that sets OpenBLAS's limit is the only one heard until it
+    # leaves a `with` block of limits. The first task in and the last out may be on two threads.
+    with _controller().limit():
+        pass
 
 
 @contextmanager
@@ -24,7 +31,8 @@ def one_blas_thread() -> Iterator[None]:
     global _holders
     with _lock:
         if _holders == 0:
-            _limit.enter_context(_controller().limit(limits=1, user_api="blas"))
+            _limit.callback(_controller().limit(limits=1).restore_original_limits)
+            _give_up_control()
         _holders += 1
     try:
         yield
@@ -33,3 +41,4 @@ def one_blas_thread() -> Iterator[None]:
             _holders -= 1
             if _holders == 0:
                 _limit.close()
+                _give_up_control()

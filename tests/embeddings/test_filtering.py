@@ -1,6 +1,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+import xarray as xr
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -44,13 +45,61 @@ def test_long_gaps_and_wild_readings_leave_it_sound():
     x, o = simulate("one state, noisy sensor", 500, 0)
     model = KernelFilter().fit(1e6 + 1e3 * x, 1e-9 * o)
     seen = 1e-9 * np.array([2, 1e6, 2, *[np.nan] * 500])
-    means = model.predict(seen)
+    with pytest.warns(UserWarning, match="1 of 3 observations are unlike any"):
+        means = model.predict(seen)
     assert np.allclose(means, model.predict(np.where(seen > 1e-6, np.nan, seen)))
     assert means[2, 0] > 1e6 + 500
     assert means[-1, 0] == pytest.approx(1e6 + 1e3 * x.mean(), abs=50)
     chances = model.predict(1e-9 * o[:100], lambda x: x[:, 0] > 1e6)
     assert 0 <= chances.min() < 0.05
     assert 0.95 < chances.max() <= 1
+
+
+@pytest.fixture
+def run():
+    """States and observations of two columns each, over hours."""
+    rng, hours = np.random.default_rng(0), pd.date_range("2020", periods=200, freq="h")
+    states = pd.DataFrame(rng.normal(size=(200, 2)), hours, ["u", "v"])
+    return states, (states + rng.normal(size=(200, 2))).set_axis([28079004, 28079008], axis=1)
+
+
+@pytest.mark.parametrize("form", [pd.DataFrame, xr.DataArray])
+def test_columns_are_matched_by_name(run, form):
+    states, seen = run
+    model = KernelFilter(n_components=20).fit(form(states), form(seen))
+    found = model.predict(form(seen.iloc[:9, ::-1]), start=pd.Series({"v": -1, "u": 2}))
+    assert np.array_equal(found, model.predict(seen[:9].to_numpy(), start=[2, -1]))
+    with pytest.raises(ValueError, match="has the columns 'u', 'v'"):
+        model.predict(form(states))
+
+
+def test_times_must_agree_and_go_forward_in_equal_steps(run):
+    (states, seen), model = run, KernelFilter(n_components=20)
+    for call, message in [
+        (lambda: model.fit(states, seen.shift(freq="8h")), "different times"),
+        (lambda: model.fit(states, seen[::-1]), "different times"),
+        (lambda: model.fit(states[::-1], seen[::-1]), "equal steps"),
+        (lambda: model.fit(states, seen).predict(seen.iloc[[0, 1, 3]]), "01:00:00 is followed by"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            call()
+
+
+@pytest.mark.parametrize("step", ["MS", "D"])
+def test_months_clock_changes_and_joined_runs_are_equal_steps(run, step):
+    times = pd.date_range("2000", periods=300, freq=step, tz="Europe/Madrid").delete(range(9, 109))
+    states, seen = (one.set_axis(times) for one in run)
+    states.iloc[9] = np.nan
+    labelled = KernelFilter(n_components=20).fit(states, seen.tz_convert("UTC"))
+    plain = KernelFilter(n_components=20).fit(states.to_numpy(), seen.to_numpy())
+    assert np.allclose(labelled.predict(seen[9:]), plain.predict(seen[9:].to_numpy()))
+
+
+def test_a_dead_column_is_reported(run):
+    with pytest.warns(
+        UserWarning, match="200 of 200 observations lack a column, most often number 1"
+    ):
+        KernelFilter(n_components=20).fit(*run).predict(run[1] * [1, np.nan])
 
 
 def test_bad_input_is_refused():

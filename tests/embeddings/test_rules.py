@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -26,6 +27,7 @@ def test_the_delta_kernel_gives_the_elementary_rules(seed, n_components, weighte
     assert np.allclose(posterior, table[2] / table[2].sum(), 0, 1e-6)
 
 
+@pytest.mark.filterwarnings("ignore:The result's weights sum")
 def test_the_weights_are_those_of_the_gram_matrices():
     rng = np.random.default_rng(0)
     x, y, points = rng.normal(size=(60, 2)), rng.normal(size=(60, 3)), rng.normal(size=(7, 3))
@@ -53,6 +55,63 @@ def test_bayes_rule_nears_the_conjugate_posterior(observed):
     assert posterior.expect(lambda y: (y - mean) ** 2)[0] == pytest.approx(0.5, abs=0.06)
 
 
+def test_expectations_do_not_depend_on_where_a_units_zero_is():
+    rng = np.random.default_rng(0)
+    y, noise, points = rng.normal(0, 2, 800), rng.normal(size=800), rng.normal(1, 1, 300)
+
+    def means(zero):
+        both = (
+            JointEmbedding(Embedding(y + noise + zero), Embedding(y + zero)),
+            Embedding(points + zero),
+        )
+        results = sum_rule(*both), chain_rule(*both).x, bayes_rule(*both, 5 + zero)
+        return np.concatenate([one.expect() for one in results]) - zero
+
+    assert means(1013) == pytest.approx(means(0), abs=1e-4)
+    assert means(1013) == pytest.approx([1, 1, 3], abs=0.25)
+
+
+def test_the_linear_kernel_gives_ridge_regression():
+    y = np.random.default_rng(0).normal(size=50)
+    joint = JointEmbedding(Embedding(3 * y), Embedding(y, kernel="linear"))
+    assert sum_rule(joint, Embedding([2])).expect() == pytest.approx(6 * y @ y / (y @ y + 0.1))
+
+
+def test_what_the_pairs_do_not_cover_gives_a_warning_and_no_number():
+    near = Embedding(np.linspace(0, 1, 50))
+    with pytest.warns(UserWarning, match="cover the prior"):
+        assert np.isnan(sum_rule(JointEmbedding(near, near), Embedding([50])).expect())
+    with pytest.warns(UserWarning, match="cover the observation"):
+        assert np.isnan(bayes_rule(JointEmbedding(near, near), near, 50).expect())
+
+
+def test_columns_are_matched_by_name():
+    rng = np.random.default_rng(0)
+    y = pd.DataFrame(rng.normal(size=(200, 2)), columns=["a", "b"])
+    x, points = y + rng.normal(size=y.shape), y[:30] / 2 + [1, 0]
+    joint = JointEmbedding(Embedding(x), Embedding(y))
+    plain, turned = (
+        Embedding(points.to_numpy()),
+        Embedding(points[["b", "a"]], kernel=joint.y.kernel),
+    )
+    assert np.allclose(sum_rule(joint, turned).weights, sum_rule(joint, plain).weights)
+    assert np.allclose(chain_rule(joint, turned).y.points, chain_rule(joint, plain).y.points)
+    posterior = bayes_rule(joint, turned, pd.Series({"b": 0, "a": 2}))
+    assert np.allclose(posterior.weights, bayes_rule(joint, plain, [2, 0]).weights)
+    assert np.allclose(posterior(y[["b", "a"]]), posterior(y.to_numpy()))
+    assert turned.distance(Embedding(points, kernel=turned.kernel)) < 1e-6
+    with pytest.raises(ValueError, match="The prior has the columns 'c', 'b'"):
+        sum_rule(joint, Embedding(points.rename(columns={"a": "c"})))
+
+
+def test_a_joint_keeps_the_weights_of_its_parts():
+    weighted, equal = Embedding([0, 10], [0.9, 0.1]), Embedding([0, 20])
+    for other in equal, Embedding([0, 20], [0.9, 0.1]):
+        assert JointEmbedding(other, weighted).x.expect() == pytest.approx(2)
+    with pytest.raises(ValueError, match="different weights"):
+        JointEmbedding(weighted, Embedding([0, 20], [0.2, 0.8]))
+
+
 def test_bad_input_is_refused():
     long, short = Embedding(np.arange(6000), bandwidth=1), Embedding([0, 1])
     joint = JointEmbedding(short, short)
@@ -67,3 +126,5 @@ def test_bad_input_is_refused():
             call()
     with pytest.raises(TypeError, match="JointEmbedding"):
         sum_rule(short, joint)
+    with pytest.raises(TypeError, match="two embeddings"):
+        JointEmbedding([0, 1], [0, 1])

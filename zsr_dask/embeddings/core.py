@@ -1,10 +1,12 @@
 """Embeddings as weighted samples: the exact form, and the oracle of the low-rank ones."""
 
 from collections.abc import Callable
+from copy import copy
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from zsr_dask.embeddings.labels import column_names, column_order, in_order
 from zsr_dask.embeddings.samples import as_sample, as_weights, check_exact, check_paired
 from zsr_dask.embeddings.spaces import FeatureMap, choose_kernel
 from zsr_dask.kernels.functions import Kernel
@@ -35,30 +37,51 @@ class Embedding:
         self.points = as_sample(points, "The sample")
         self.weights = as_weights(weights, len(self.points))
         self.kernel = choose_kernel(self.points, kernel, bandwidth)
+        self._names, self._total = column_names(points), 1.0
 
     def __call__(self, rows: ArrayLike) -> np.ndarray:
         """μ(x) at each row."""
-        rows = as_sample(rows, "The rows", self.points.shape[1])
-        return kernel_sums(self.kernel, rows, self.points, self.weights)
+        return kernel_sums(self.kernel, self._rows(rows, "The rows"), self.points, self.weights)
 
     def expect(self, function: Callable[[np.ndarray], ArrayLike] | None = None) -> np.ndarray:
-        """E[f(X)] = ⟨f, μ⟩, for an f that gives a value or a row for each point. No f: E[X]."""
+        """E[f(X)] = ⟨f, μ⟩, for an f that gives a value or a row for each point. No f: E[X].
+
+        A kernel rule's weights sum only roughly to 1, so for its result this divides by their sum.
+        """
         values = np.asarray(self.points if function is None else function(self.points), float)
         if values.shape[:1] != self.weights.shape:
             raise ValueError(
                 f"The function must give a result for each of the {len(self.points):,} points, "
                 f"not an array of shape {values.shape}."
             )
-        return np.tensordot(self.weights, values, 1)
+        return np.tensordot(self.weights, values, 1) / self._total
 
     def inner(self, other: "Embedding") -> float:
         """⟨μ, ν⟩."""
         _check_comparable(self, other)
-        return float(other.weights @ self(other.points))
+        return float(other.weights @ self(other._like(self).points))
 
     def distance(self, other: "Embedding") -> float:
         """‖μ − ν‖, the biased MMD. Not its square."""
         return _distance(self.inner(other), self.inner(self), other.inner(other))
+
+    def _rows(self, rows: ArrayLike, name: str) -> np.ndarray:
+        return as_sample(in_order(rows, self._names, name), name, self.points.shape[1])
+
+    def _like(self, other: "Embedding", name: str = "The second sample") -> "Embedding":
+        """The same embedding, with its columns in the other's order."""
+        if self._names is None or other._names in (None, self._names):
+            return self
+        same = copy(self)
+        same.points = self.points[:, column_order(self._names, other._names or [], name)]
+        same._names = other._names
+        return same
+
+    def _with(self, points: np.ndarray, weights: np.ndarray, total: float = 1.0) -> "Embedding":
+        """Another embedding with the same kernel and columns. `expect` divides by `total`."""
+        other = copy(self)
+        other.points, other.weights, other._total = points, weights, total
+        return other
 
     def _vector(self, features: FeatureMap) -> np.ndarray:
         """Σᵢ aᵢ z(xᵢ), for a finite feature map z."""
@@ -72,19 +95,28 @@ class Embedding:
 class JointEmbedding:
     """C = Σᵢ aᵢ k(xᵢ, ·) ⊗ l(yᵢ, ·), from two embeddings whose points are paired.
 
-    The weights are 1/n unless given. `x` and `y` are then its marginals.
+    Unless given, the weights are those that x or y was made with, or else 1/n. `x` and `y` are then
+    its marginals.
     """
 
     def __init__(self, x: Embedding, y: Embedding, weights: ArrayLike | None = None) -> None:
+        if not isinstance(x, Embedding) or not isinstance(y, Embedding):
+            raise TypeError(
+                "Give two embeddings, as in JointEmbedding(Embedding(x), Embedding(y))."
+            )
         check_paired(x=x.points, y=y.points)
+        total = 1.0
+        if weights is None:
+            weighted = [one for one in (x, y) if (one.weights != 1 / len(one.weights)).any()] or [x]
+            if not np.array_equal(weighted[0].weights, weighted[-1].weights):
+                raise ValueError("x and y have different weights. Give the pairs' own as weights=.")
+            weights, total = weighted[0].weights, weighted[0]._total
         self.weights = as_weights(weights, len(x.points))
-        self.x = Embedding(x.points, self.weights, x.kernel)
-        self.y = Embedding(y.points, self.weights, y.kernel)
+        self.x, self.y = (one._with(one.points, self.weights, total) for one in (x, y))
 
     def __call__(self, x: ArrayLike, y: ArrayLike) -> np.ndarray:
         """C(x, y) at each pair of rows."""
-        x = as_sample(x, "x", self.x.points.shape[1])
-        y = as_sample(y, "y", self.y.points.shape[1])
+        x, y = self.x._rows(x, "x"), self.y._rows(y, "y")
         check_paired(x=x, y=y)
         values = np.empty(len(x))
         for part in strips(len(x), len(self.weights)):
@@ -96,7 +128,8 @@ class JointEmbedding:
         """⟨C, D⟩."""
         _check_comparable(self.x, other.x)
         _check_comparable(self.y, other.y)
-        return float(other.weights @ self(other.x.points, other.y.points))
+        x, y = other.x._like(self.x), other.y._like(self.y)
+        return float(other.weights @ self(x.points, y.points))
 
     def distance(self, other: "JointEmbedding") -> float:
         """‖C − D‖."""

@@ -1,5 +1,6 @@
 """The hidden Markov filter of Fukumizu, Song and Gretton (2013)."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Self
 
@@ -11,15 +12,20 @@ from sklearn.utils.validation import check_is_fitted
 
 from zsr_dask.embeddings.atoms import function_values
 from zsr_dask.embeddings.gaps import with_gaps
-from zsr_dask.embeddings.rules import conditioning, posterior_weights, second_regularization, span
+from zsr_dask.embeddings.labels import check_steps, column_names, in_order, one_row, row_times
+from zsr_dask.embeddings.rules import (
+    UNHEARD_OF,
+    conditioning,
+    posterior_weights,
+    second_regularization,
+    span,
+)
 from zsr_dask.embeddings.samples import as_sample, check_paired
 from zsr_dask.embeddings.spaces import FeatureMap, choose_kernel
 from zsr_dask.embeddings.validity import valid_weights
 from zsr_dask.kernels.functions import Kernel
 from zsr_dask.parameters import check_number
 
-# Posterior weights sum to about 1. Below this, the training run has nothing like the observation.
-_UNHEARD_OF = 1e-3
 # Directions of the features with less than this share of the variance only cost time.
 _NEGLIGIBLE = 1e-8
 
@@ -34,13 +40,13 @@ class KernelFilter(BaseEstimator):
     ----------
     kernel : {"rbf", "laplacian", "matern", "poly", "delta"}
     bandwidth : float or None
-        On states. None is their median distance.
+        On states, in standard deviations. None is their median distance.
     regularization : float
         λ of the sum rule.
     n_components : int or None
         The rank. None is the exact form, for up to 5,000 steps.
     observation_bandwidth : float or None
-        None is twice the observations' median distance.
+        In standard deviations. None is twice the observations' median distance.
     bayes_regularization : float or None
         λ′ of Bayes' rule. None is λ / 100n for n steps.
     seed : int
@@ -76,6 +82,8 @@ class KernelFilter(BaseEstimator):
     def fit(self, states: ArrayLike, observations: ArrayLike) -> Self:
         """Learn from one run. To join several, put a row of NaN between them."""
         check_number("regularization", self.regularization)
+        if self.observation_bandwidth is not None:
+            check_number("observation_bandwidth", self.observation_bandwidth)
         if self.kernel == "linear":
             raise ValueError(
                 "The linear kernel embeds a mean alone, and Bayes' rule needs a distribution. "
@@ -86,6 +94,7 @@ class KernelFilter(BaseEstimator):
         check_paired(states=x, observations=o)
         known, seen = (np.asarray(mask.all(axis=1)) for mask in (known, seen))
         moves, both = np.flatnonzero(known[:-1] & known[1:]), known & seen
+        _check_times(states, observations, moves)
         if min(len(moves), both.sum()) < 2:
             raise ValueError(
                 f"The run has {len(moves)} states with a next state, and {both.sum()} with a "
@@ -104,6 +113,7 @@ class KernelFilter(BaseEstimator):
         self._marginal = self._state_map(x[known]).mean(axis=0)
         self._states = x[both, 0] if np.ndim(states) == 1 else x[both]
         self._widths = x.shape[1], o.shape[1]
+        self._names = column_names(states), column_names(observations)
         return self
 
     def predict(
@@ -120,38 +130,43 @@ class KernelFilter(BaseEstimator):
         observation, if it is known. An observation with any NaN is skipped.
         """
         check_is_fitted(self, "_states")
+        if function is not None and not callable(function):
+            raise TypeError(f"function must be callable, not {function!r}. Did you mean start=?")
+        observations = in_order(observations, self._names[1], "observations")
         rows, seen = with_gaps(observations, "observations", self._widths[1])
+        check_steps(row_times(observations), "observations")
         values = function_values(function, self._states)
         embedding = self._marginal
         if start is not None:
-            state = as_sample(np.reshape(start, (1, -1)), "start", self._widths[0])
+            state = as_sample(one_row(start, self._names[0], "start"), "start", self._widths[0])
             embedding = self._advance(self._state_map(state)[0])
         steps = self._posteriors(embedding, rows, seen)
-        means = np.array([np.tensordot(weights, values, 1) for weights in steps])
+        means, used = zip(*((np.tensordot(w, values, 1), took) for w, took in steps), strict=True)
+        _warn_skipped(seen, sum(used))
         return np.clip(means, values.min(axis=0), values.max(axis=0))
 
     def _posteriors(
         self, embedding: np.ndarray, rows: np.ndarray, seen: np.ndarray
-    ) -> Iterator[np.ndarray]:
-        """The weights of the training states after each observation."""
+    ) -> Iterator[tuple[np.ndarray, bool]]:
+        """The weights of the training states after each observation, and whether it was used."""
         for row, known in zip(rows, seen, strict=True):
             # Negative weights in a prior grow from step to step. Those of a posterior are kept:
             # they let it be narrower than the kernel.
-            weights = valid_weights(self._to_paired @ embedding)
+            weights, used = valid_weights(self._to_paired @ embedding), False
             if known.all():
                 observed = self._observation_map(row[None])[0]
                 posterior = posterior_weights(self._observed, weights, observed, self._second)
-                if posterior.sum() > _UNHEARD_OF:
+                if used := bool(posterior.sum() > UNHEARD_OF):
                     weights = posterior / posterior.sum()
                     embedding = weights @ self._paired
-            yield weights
+            yield weights, used
             embedding = self._advance(embedding)
 
     def _advance(self, embedding: np.ndarray) -> np.ndarray:
         """The sum rule over (state, next state), scaled so that long gaps do not fade it."""
         weights = self._to_next @ embedding
         total = weights.sum()
-        return weights @ self._next / total if total > _UNHEARD_OF else self._marginal
+        return weights @ self._next / total if total > UNHEARD_OF else self._marginal
 
     def _features(self, sample: np.ndarray, bandwidth: float | None, medians: int) -> "_Features":
         scaler = StandardScaler().fit(sample)
@@ -160,6 +175,34 @@ class KernelFilter(BaseEstimator):
         if bandwidth is None:
             kernel = Kernel(kernel.name, medians * kernel.bandwidth)
         return _Features(scaler, span(scaled, kernel, self.n_components, self.seed), sample)
+
+
+def _check_times(states: ArrayLike, observations: ArrayLike, moves: np.ndarray) -> None:
+    first, second = row_times(states), row_times(observations)
+    ticks = [times.as_unit("us").asi8[moves] for times in (first, second) if times is not None]
+    if ticks and (ticks[0] != ticks[-1]).any():
+        raise ValueError(
+            "The states and the observations have different times. Line them up, as with "
+            "observations.reindex(states.index), or pass .to_numpy() to go by position."
+        )
+    check_steps(second if first is None else first, "the run", moves)
+
+
+def _warn_skipped(seen: np.ndarray, used: int) -> None:
+    """Gaps are expected. Readings that were there and counted for nothing are not."""
+    whole, some = seen.all(axis=1).sum(), seen.any(axis=1).sum()
+    if used < whole:
+        warnings.warn(
+            f"{whole - used:,} of {whole:,} observations are unlike any that training had in such "
+            "a state, so they were skipped. Check their units, or train on a wider run.",
+            stacklevel=3,
+        )
+    if 2 * whole < some:
+        warnings.warn(
+            f"{some - whole:,} of {some:,} observations lack a column, most often number "
+            f"{seen.sum(axis=0).argmin()}, so they were skipped. Fill it, or train without it.",
+            stacklevel=3,
+        )
 
 
 class _Features:

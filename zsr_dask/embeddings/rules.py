@@ -4,11 +4,14 @@ Each learns x given y from a joint embedding, and applies that to a prior on y. 
 result are raw: some may be negative, and their sum is near 1 only where the pairs cover the prior.
 """
 
+import warnings
+
 import numpy as np
 from numpy.typing import ArrayLike
 
 from zsr_dask.embeddings.core import Embedding, JointEmbedding
-from zsr_dask.embeddings.samples import as_sample, check_exact, check_shape
+from zsr_dask.embeddings.labels import one_row
+from zsr_dask.embeddings.samples import check_exact, check_shape
 from zsr_dask.embeddings.spaces import FeatureMap, choose_map
 from zsr_dask.kernels.functions import Kernel
 from zsr_dask.kernels.maps import Nystroem
@@ -16,6 +19,8 @@ from zsr_dask.parameters import check_number
 
 # The chain rule's result holds a row for each pair.
 MOST_PAIRS = 10_000_000
+# A rule's weights sum to about 1. Below this, the pairs have nothing like its input.
+UNHEARD_OF = 1e-3
 
 
 def sum_rule(
@@ -34,8 +39,9 @@ def sum_rule(
     >>> sum_rule(JointEmbedding(x, y), Embedding([0, 1], [0.8, 0.2]), 1e-8)([0, 1]).round(6)
     array([0.4, 0.6])
     """
-    features, operator = _given_y(joint, prior, regularization, n_components, seed)
-    return Embedding(joint.x.points, operator @ prior._vector(features), joint.x.kernel)
+    prior, features, operator = _given_y(joint, prior, regularization, n_components, seed)
+    weights = operator @ prior._vector(features)
+    return joint.x._with(joint.x.points, weights, _total(weights, "prior", joint.y))
 
 
 def chain_rule(
@@ -55,11 +61,11 @@ def chain_rule(
             f"The chain rule pairs each of {rows:,} rows with each of the prior's {points:,} "
             f"points, and takes at most {MOST_PAIRS:,} pairs. Give the prior fewer points."
         )
-    features, operator = _given_y(joint, prior, regularization, n_components, seed)
-    weights = operator @ (features(prior.points).T * prior.weights)
-    x = Embedding(np.repeat(joint.x.points, points, axis=0), kernel=joint.x.kernel)
-    y = Embedding(np.tile(prior.points, (rows, 1)), kernel=joint.y.kernel)
-    return JointEmbedding(x, y, weights.ravel())
+    prior, features, operator = _given_y(joint, prior, regularization, n_components, seed)
+    weights = (operator @ (features(prior.points).T * prior.weights)).ravel()
+    total = _total(weights, "prior", joint.y)
+    x = joint.x._with(np.repeat(joint.x.points, points, axis=0), weights, total)
+    return JointEmbedding(x, joint.y._with(np.tile(prior.points, (rows, 1)), weights, total))
 
 
 def bayes_rule(
@@ -77,12 +83,14 @@ def bayes_rule(
     D holds the weights of `sum_rule`, whose arguments these are. λ′ is `bayes_regularization`,
     by default λ / 100n for n pairs.
     """
-    x = as_sample(np.reshape(observed, (1, -1)), "The observed x", joint.x.points.shape[1])
-    before = sum_rule(joint, prior, regularization, n_components, seed).weights
+    prior, on_y, operator = _given_y(joint, prior, regularization, n_components, seed)
+    x = joint.x._rows(one_row(observed, joint.x._names, "The observed x"), "The observed x")
+    before = operator @ prior._vector(on_y)
+    _total(before, "prior", joint.y)
     second = second_regularization(bayes_regularization, regularization, len(before))
     features = span(joint.x.points, joint.x.kernel, n_components, seed)
     weights = posterior_weights(features(joint.x.points), before, features(x)[0], second)
-    return Embedding(joint.y.points, weights, joint.y.kernel)
+    return joint.y._with(joint.y.points, weights, _total(weights, "observation", joint.x, joint.y))
 
 
 def span(sample: np.ndarray, kernel: Kernel, n_components: int | None, seed: int) -> FeatureMap:
@@ -125,19 +133,34 @@ def second_regularization(given: float | None, first: float, rows: int) -> float
     return given
 
 
+def _total(weights: np.ndarray, what: str, *given: Embedding) -> float:
+    """What expectations are divided by. A sum of 0.99 would make 1,000 hPa into 990."""
+    if any(one.kernel.name == "linear" for one in given):
+        return 1.0  # It has no constant feature, so the sum means nothing.
+    if not 0.5 < (total := float(weights.sum())) < 1.5:
+        warnings.warn(
+            f"The result's weights sum to {total:.2g} rather than 1, so it is not to be trusted. "
+            f"Check that the pairs cover the {what}, and that the prior's weights sum to 1.",
+            stacklevel=3,
+        )
+    return total if total > UNHEARD_OF else np.nan
+
+
 def _given_y(
     joint: JointEmbedding,
     prior: Embedding,
     regularization: float,
     n_components: int | None,
     seed: int,
-) -> tuple[FeatureMap, np.ndarray]:
+) -> tuple[Embedding, FeatureMap, np.ndarray]:
+    """The prior in the joint's columns, the features of y, and their `conditioning`."""
     if not isinstance(joint, JointEmbedding) or not isinstance(prior, Embedding):
         raise TypeError(
             "A rule takes JointEmbedding(Embedding(x), Embedding(y)), then an Embedding on y."
         )
     check_number("regularization", regularization)
+    prior = prior._like(joint.y, "The prior")
     check_shape(prior.points.shape, "The prior", joint.y.points.shape[1])
     features = span(joint.y.points, joint.y.kernel, n_components, seed)
     counts = len(joint.weights) * joint.weights
-    return features, conditioning(features(joint.y.points), regularization, counts)
+    return prior, features, conditioning(features(joint.y.points), regularization, counts)

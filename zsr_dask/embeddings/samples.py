@@ -43,9 +43,10 @@ def check_shape(shape: tuple[int, ...], name: str, width: int | None = None) -> 
             f"{name} is empty: its shape is {shape}. Give at least one row and column."
         )
     if width is not None and shape[1] != width:
+        hint = " Give a single row as [row], or frame.iloc[[i]]." if shape == (width, 1) else ""
         raise ValueError(
             f"{name} has {shape[1]} columns where {width} are expected. Give every sample the same "
-            "columns, with one row per instance."
+            f"columns, with one row per instance.{hint}"
         )
 
 

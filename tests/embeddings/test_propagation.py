@@ -1,6 +1,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+import xarray as xr
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from sklearn.exceptions import ConvergenceWarning
@@ -79,6 +80,29 @@ def test_gaussian_gaps_are_filled_nearly_as_well_as_can_be(edges, most):
     filled = BeliefPropagation(edges).fit(X).infer(new * [1, np.nan, np.nan, 1]).mean
     assert np.array_equal(filled[:, ::3], new[:, ::3])
     assert np.linalg.norm(filled - new) < most * np.linalg.norm(best - new[:, 1:3])
+
+
+def test_a_neighbour_that_ran_in_one_season_is_as_good_as_it_is_on_those_rows_alone():
+    rng = np.random.default_rng(0)
+    a = rng.normal(size=4000)
+    X = np.column_stack([a, np.where(a < 0, a + 0.2 * rng.normal(size=4000), np.nan)])
+    with pytest.warns(UserWarning, match="from '1 to 0' were learned from an unusual part"):
+        model = BeliefPropagation([(0, 1)]).fit(X)
+    filled = model.infer([[np.nan, b] for b in (-2, -1, -0.5, np.nan)]).mean[:, 0]
+    assert filled == pytest.approx([*np.array([-2, -1, -0.5]) / 1.04, 0], abs=0.1)
+
+
+@pytest.mark.filterwarnings("error")
+def test_gaps_at_random_raise_no_warning():
+    X = np.random.default_rng(0).normal(size=(300, 4))
+    assert BeliefPropagation(RING).fit(np.where(X[::-1] > 0, X, np.nan)).nodes_ == [0, 1, 2, 3]
+
+
+def test_a_data_array_is_matched_by_name():
+    frame = pd.DataFrame({"a": [0, 0, 1, 1], "b": [5, 5, 7, 7]})
+    model = BeliefPropagation([("a", "b")], "delta", regularization=1e-8).fit(xr.DataArray(frame))
+    filled = model.infer(xr.DataArray(pd.DataFrame({"b": [np.nan], "a": 1}))).mean
+    assert filled.loc[0, "b"] == pytest.approx(7)
 
 
 def test_frames_are_matched_by_name():

@@ -79,6 +79,8 @@ def test_times_must_agree_and_go_forward_in_equal_steps(run):
         (lambda: model.fit(states, seen.shift(freq="8h")), "different times"),
         (lambda: model.fit(states, seen[::-1]), "different times"),
         (lambda: model.fit(states[::-1], seen[::-1]), "equal steps"),
+        (lambda: model.fit(states, seen).predict(seen.to_period()[::-1]), "equal steps"),
+        (lambda: model.fit(states, seen).predict(seen.resample("D").mean()), "1 days .* apart"),
         (lambda: model.fit(states, seen).predict(seen.iloc[[0, 1, 3]]), "01:00:00 is followed by"),
     ]:
         with pytest.raises(ValueError, match=message):
@@ -93,6 +95,12 @@ def test_months_clock_changes_and_joined_runs_are_equal_steps(run, step):
     labelled = KernelFilter(n_components=20).fit(states, seen.tz_convert("UTC"))
     plain = KernelFilter(n_components=20).fit(states.to_numpy(), seen.to_numpy())
     assert np.allclose(labelled.predict(seen[9:]), plain.predict(seen[9:].to_numpy()))
+
+
+def test_business_days_are_equal_steps(run):
+    states, seen = (one.set_axis(pd.bdate_range("2020", periods=200)) for one in run)
+    model = KernelFilter(n_components=20).fit(states, seen)
+    assert np.allclose(model.predict(seen[:9]), model.predict(seen[:9].to_numpy()))
 
 
 def test_a_dead_column_is_reported(run):

@@ -82,14 +82,20 @@ def test_gaussian_gaps_are_filled_nearly_as_well_as_can_be(edges, most):
     assert np.linalg.norm(filled - new) < most * np.linalg.norm(best - new[:, 1:3])
 
 
-def test_a_neighbour_that_ran_in_one_season_is_as_good_as_it_is_on_those_rows_alone():
+@pytest.mark.parametrize("slope", [1, -3])
+def test_a_monitor_that_ran_in_one_season_biases_no_belief(slope):
     rng = np.random.default_rng(0)
-    a = rng.normal(size=4000)
-    X = np.column_stack([a, np.where(a < 0, a + 0.2 * rng.normal(size=4000), np.nan)])
-    with pytest.warns(UserWarning, match="from '1 to 0' were learned from an unusual part"):
-        model = BeliefPropagation([(0, 1)]).fit(X)
-    filled = model.infer([[np.nan, b] for b in (-2, -1, -0.5, np.nan)]).mean[:, 0]
-    assert filled == pytest.approx([*np.array([-2, -1, -0.5]) / 1.04, 0], abs=0.1)
+    a, errors = rng.normal(size=4000), 0.2 * rng.normal(size=(2, 4000))
+    X = np.column_stack([a, np.where(a < 0, slope * (a + errors[0]), np.nan), a + errors.sum(0)])
+    with pytest.warns(UserWarning, match="records of '1' miss conditions"):
+        model = BeliefPropagation([(0, 1), (1, 2)]).fit(X)
+    levels, gaps = np.array([-2, -1, -0.5, 1]), np.full(4, np.nan)
+    beside = model.infer(np.column_stack([gaps, slope * levels, gaps])).mean[:, 0]
+    assert beside == pytest.approx(levels / 1.04, abs=0.15)
+    through = model.infer(np.column_stack([gaps, gaps, levels])).mean[:, 0]
+    assert through == pytest.approx(levels / 1.08, abs=0.15)
+    record_low = model.infer([[np.nan, slope * -9, np.nan]]).mean[0, 0]
+    assert record_low < -2
 
 
 @pytest.mark.filterwarnings("error")

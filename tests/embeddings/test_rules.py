@@ -1,11 +1,19 @@
 import numpy as np
 import pandas as pd
 import pytest
+import xarray as xr
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from sklearn.metrics.pairwise import rbf_kernel
 
-from zsr_dask.embeddings import Embedding, JointEmbedding, bayes_rule, chain_rule, sum_rule
+from zsr_dask.embeddings import (
+    Embedding,
+    JointEmbedding,
+    bayes_rule,
+    chain_rule,
+    mmd_squared,
+    sum_rule,
+)
 
 
 @settings(max_examples=15)
@@ -69,6 +77,29 @@ def test_expectations_do_not_depend_on_where_a_units_zero_is():
 
     assert means(1013) == pytest.approx(means(0), abs=1e-4)
     assert means(1013) == pytest.approx([1, 1, 3], abs=0.25)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_difference_of_priors_gives_a_difference_of_means():
+    y = np.random.default_rng(0).normal(size=300)
+    change = Embedding([1, 0], [1, -1])
+    found = sum_rule(JointEmbedding(Embedding(2 * y), Embedding(y)), change).expect()
+    assert found == pytest.approx(2, abs=0.05)
+
+
+def test_other_stations_and_times_are_compared_by_position():
+    hours = pd.date_range("2020", periods=40, freq="h")
+    table = pd.DataFrame(np.random.default_rng(0).normal(size=(40, 3)), hours, list("abc"))
+    array = xr.DataArray(table)
+    for first, second in (array[:, :2], array[:, 1:]), (array.T[:, :9], array.T[:, 9:18]):
+        assert mmd_squared(first, second) == pytest.approx(mmd_squared(first.values, second.values))
+    assert mmd_squared(array, array[:, ::-1]) < 1e-12
+    a, b = (Embedding(table[[name]], bandwidth=1) for name in "ab")
+    assert a.distance(b) == pytest.approx(a.distance(Embedding(table.b, bandwidth=1)))
+    posterior = bayes_rule(JointEmbedding(a, b), a, table.a[:1])
+    assert np.allclose(
+        posterior.weights, bayes_rule(JointEmbedding(a, b), a, table.a.iloc[0]).weights
+    )
 
 
 def test_the_linear_kernel_gives_ridge_regression():

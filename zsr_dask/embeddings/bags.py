@@ -14,7 +14,7 @@ from zsr_dask.cluster.runner import current_client, open_runner
 from zsr_dask.data.problem import Problem
 from zsr_dask.data.scanning import led_by, sample_features, scan_features
 from zsr_dask.embeddings.core import SUMMED_ROWS
-from zsr_dask.embeddings.labels import column_names, in_order
+from zsr_dask.embeddings.labels import column_names, in_order, other_columns
 from zsr_dask.embeddings.samples import as_sample, check_exact, check_shape, check_varying
 from zsr_dask.embeddings.spaces import Options, Space
 from zsr_dask.errors import listing
@@ -35,9 +35,14 @@ class ArrayBags:
         self.labels, self.client = pd.Index(list(arrays)), client
         self.arrays: list[Any] = []
         self.names: list[str] | None = None
+        order = None
         for label, values in arrays.items():
-            self.names = self.names or column_names(values)
-            values = in_order(values, self.names, _name(label))
+            if isinstance(values, pd.DataFrame) and values.columns.inferred_type == "string":
+                self.names = self.names or list(values.columns)
+                if sorted(values.columns) != sorted(self.names):
+                    raise other_columns(list(values.columns), self.names, _name(label))
+            order = self.names or order or column_names(values)
+            values = in_order(values, order)
             width = self.arrays[0].shape[1] if self.arrays else None
             self.arrays.append(as_rows(values, _name(label), width))
         self.width = self.arrays[0].shape[1]

@@ -17,6 +17,7 @@ from zsr_dask.embeddings.atoms import function_values
 from zsr_dask.embeddings.conditional_basis import choose_basis, searches_bandwidth
 from zsr_dask.embeddings.conditional_blocks import Blocks, Folding
 from zsr_dask.embeddings.conditional_sums import STRIP_ROWS, Conditional
+from zsr_dask.embeddings.labels import as_frame
 from zsr_dask.embeddings.samples import as_sample, check_exact, check_shape
 from zsr_dask.embeddings.spaces import check_map
 from zsr_dask.embeddings.validity import exceedances, quantiles
@@ -109,7 +110,7 @@ class ConditionalEmbedding(RegressorMixin, BaseEstimator):
             check_shape(X.shape, "X")
             validate_data(self, X, skip_check_array=True)
         else:
-            X, y = validate_data(self, X, y, dtype=np.float64, y_numeric=True)
+            X, y = validate_data(self, as_frame(X), y, dtype=np.float64, y_numeric=True)
         if (n_side := self.n_side or 0) >= X.shape[1]:
             raise ValueError(f"n_side is {n_side}, which leaves none of X's {X.shape[1]} columns.")
         if self.n_components is None:
@@ -165,7 +166,7 @@ class ConditionalEmbedding(RegressorMixin, BaseEstimator):
     def _answer(self, read: Callable[..., np.ndarray], X: Any, shape: tuple[int, ...]) -> Any:
         width = int(np.prod(shape))
         if not isinstance(X, da.Array):
-            X = validate_data(self, X, dtype=np.float64, reset=False)
+            X = validate_data(self, as_frame(X), dtype=np.float64, reset=False)
             return _by_strips(X, np.arange(len(X)), read, width).reshape(len(X), *shape)
         check_shape(_as_array(X, "X", 2).shape, "X", self.n_features_in_)
         numbers = da.arange(len(X), chunks=X.chunks[:1])[:, None]

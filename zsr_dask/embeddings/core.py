@@ -66,15 +66,14 @@ class Embedding:
         return _distance(self.inner(other), self.inner(self), other.inner(other))
 
     def _rows(self, rows: ArrayLike, name: str) -> np.ndarray:
-        return as_sample(in_order(rows, self._names, name), name, self.points.shape[1])
+        return as_sample(in_order(rows, self._names), name, self.points.shape[1])
 
-    def _like(self, other: "Embedding", name: str = "The second sample") -> "Embedding":
-        """The same embedding, with its columns in the other's order."""
-        if self._names is None or other._names in (None, self._names):
+    def _like(self, other: "Embedding", name: str | None = None) -> "Embedding":
+        """The same embedding, with its columns in the other's order. See `column_order`."""
+        if (order := column_order(self._names, other._names, name)) is None:
             return self
         same = copy(self)
-        same.points = self.points[:, column_order(self._names, other._names or [], name)]
-        same._names = other._names
+        same.points, same._names = self.points[:, order], other._names
         return same
 
     def _with(self, points: np.ndarray, weights: np.ndarray, total: float = 1.0) -> "Embedding":

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from zsr_dask.embeddings.labels import as_frame, column_names
 from zsr_dask.embeddings.samples import as_sample, check_paired, check_varying
 from zsr_dask.embeddings.spaces import Options, Space
 from zsr_dask.errors import unknown_name
@@ -12,19 +13,19 @@ from zsr_dask.errors import unknown_name
 
 def training_rows(estimator: Any, X: Any) -> np.ndarray:
     """X as floats. Its width and its columns' names are noted on the estimator."""
-    rows = validate_data(estimator, X, dtype=float, ensure_min_samples=2)
+    rows = validate_data(estimator, as_frame(X), dtype=float, ensure_min_samples=2)
     check_varying(rows, "X")
     return rows
 
 
 def new_rows(estimator: Any, X: Any) -> np.ndarray:
     check_is_fitted(estimator)
-    return validate_data(estimator, X, dtype=float, reset=False)
+    return validate_data(estimator, as_frame(X), dtype=float, reset=False)
 
 
 def same_columns(estimator: Any, X_test: Any) -> Any:
     """X_test, unless its columns have other names than those of X, or another order."""
-    names, known = getattr(X_test, "columns", None), getattr(estimator, "feature_names_in_", None)
+    names, known = column_names(X_test), getattr(estimator, "feature_names_in_", None)
     if names is not None and known is not None and list(names) != list(known):
         raise ValueError(f"X_test has the columns {list(names)} where X has {list(known)}.")
     return X_test

@@ -12,7 +12,14 @@ from sklearn.utils.validation import check_is_fitted
 
 from zsr_dask.embeddings.atoms import function_values
 from zsr_dask.embeddings.gaps import with_gaps
-from zsr_dask.embeddings.labels import check_steps, column_names, in_order, one_row, row_times
+from zsr_dask.embeddings.labels import (
+    check_step,
+    column_names,
+    in_order,
+    one_row,
+    row_times,
+    time_step,
+)
 from zsr_dask.embeddings.rules import (
     UNHEARD_OF,
     conditioning,
@@ -94,7 +101,7 @@ class KernelFilter(BaseEstimator):
         check_paired(states=x, observations=o)
         known, seen = (np.asarray(mask.all(axis=1)) for mask in (known, seen))
         moves, both = np.flatnonzero(known[:-1] & known[1:]), known & seen
-        _check_times(states, observations, moves)
+        self._step = _shared_step(states, observations, moves)
         if min(len(moves), both.sum()) < 2:
             raise ValueError(
                 f"The run has {len(moves)} states with a next state, and {both.sum()} with a "
@@ -134,7 +141,7 @@ class KernelFilter(BaseEstimator):
             raise TypeError(f"function must be callable, not {function!r}. Did you mean start=?")
         observations = in_order(observations, self._names[1], "observations")
         rows, seen = with_gaps(observations, "observations", self._widths[1])
-        check_steps(row_times(observations), "observations")
+        check_step(time_step(row_times(observations), "observations"), self._step)
         values = function_values(function, self._states)
         embedding = self._marginal
         if start is not None:
@@ -177,7 +184,7 @@ class KernelFilter(BaseEstimator):
         return _Features(scaler, span(scaled, kernel, self.n_components, self.seed), sample)
 
 
-def _check_times(states: ArrayLike, observations: ArrayLike, moves: np.ndarray) -> None:
+def _shared_step(states: ArrayLike, observations: ArrayLike, moves: np.ndarray) -> float | None:
     first, second = row_times(states), row_times(observations)
     ticks = [times.as_unit("us").asi8[moves] for times in (first, second) if times is not None]
     if ticks and (ticks[0] != ticks[-1]).any():
@@ -185,7 +192,7 @@ def _check_times(states: ArrayLike, observations: ArrayLike, moves: np.ndarray) 
             "The states and the observations have different times. Line them up, as with "
             "observations.reindex(states.index), or pass .to_numpy() to go by position."
         )
-    check_steps(second if first is None else first, "the run", moves)
+    return time_step(second if first is None else first, "the run", moves)
 
 
 def _warn_skipped(seen: np.ndarray, used: int) -> None:

@@ -7,7 +7,6 @@ from typing import Any, Self
 
 import numpy as np
 import pandas as pd
-import xarray as xr
 from scipy.special import ndtri
 from sklearn.base import BaseEstimator
 from sklearn.exceptions import ConvergenceWarning
@@ -15,17 +14,16 @@ from sklearn.utils.validation import check_is_fitted
 
 from zsr_dask.embeddings.atoms import choose_atoms, shares
 from zsr_dask.embeddings.gaps import with_gaps
-from zsr_dask.embeddings.labels import column_names
+from zsr_dask.embeddings.labels import as_frame
 from zsr_dask.embeddings.propagation_messages import (
     Edge,
     appearances,
-    coverage,
     density_ratio,
     normalised,
     propagate,
     schedule,
-    unrepresentative,
 )
+from zsr_dask.embeddings.propagation_records import extended
 from zsr_dask.embeddings.spaces import check_map, choose_kernel
 from zsr_dask.errors import listing, unknown_name
 from zsr_dask.kernels.maps import Nystroem
@@ -111,33 +109,32 @@ class BeliefPropagation(BaseEstimator):
     def fit(self, X: Any, y: None = None) -> Self:
         """Learn each edge from the rows in which both of its nodes are known."""
         self._check_params()
-        values, known = with_gaps(X := _table(X), "X")
+        values, known = with_gaps(X := as_frame(X), "X")
         nodes = list(X.columns if isinstance(X, pd.DataFrame) else range(values.shape[1]))
         edges = _numbered(self.edges, nodes)
         if empty := [node for a, node in enumerate(nodes) if not known[:, a].any()]:
             raise ValueError(f"X has no value of {listing(empty)}. Leave such columns out.")
+        for a, b in edges:
+            if not (known[:, a] & known[:, b]).any():
+                raise ValueError(f"No row has both {nodes[a]!r} and {nodes[b]!r}. Drop that edge.")
+        # The delta kernel's values are symbols, which lie on no line.
+        values, known, short = extended(values, known, [] if self.kernel == "delta" else edges)
+        if short:
+            warnings.warn(
+                f"The records of {listing(nodes[a] for a in short)} miss conditions that their "
+                "neighbours saw, as when a monitor ran in one season. They were extended along a "
+                "straight line, so beliefs in those conditions are extrapolations.",
+                stacklevel=2,
+            )
         described = [self._describe(values[known[:, a], a], node) for a, node in enumerate(nodes)]
         self._atoms, self._masses, features = zip(*described, strict=True)
-        ratios, self._coverages, partial = {}, {}, set()
+        ratios = {}
         for a, b in edges:
-            if not (both := known[:, a] & known[:, b]).any():
-                raise ValueError(f"No row has both {nodes[a]!r} and {nodes[b]!r}. Drop that edge.")
+            both = known[:, a] & known[:, b]
             first, second = (shares(values[both, end], self._atoms[end]) for end in (a, b))
             counts = (first.T @ second).toarray()
             ratios[a, b] = density_ratio(counts, features[a], features[b], self.regularization)
             ratios[b, a] = ratios[a, b].T
-            for sender, receiver, total in (a, b, counts.sum(axis=0)), (b, a, counts.sum(axis=1)):
-                sent, covered = values[both, sender], coverage(total, self._masses[receiver])
-                self._coverages[sender, receiver] = sent.min(), sent.max(), covered
-                if unrepresentative(total, self._masses[receiver]):
-                    partial.add(f"{nodes[sender]} to {nodes[receiver]}")
-        if partial:
-            warnings.warn(
-                f"The edges from {listing(sorted(partial))} were learned from an unusual part of "
-                "the second node's record, as when a monitor ran in one season. Trust them only "
-                "in such conditions.",
-                stacklevel=2,
-            )
         order, self._tree = schedule(edges, len(nodes))
         self._ratios = {edge: ratios[edge] for edge in order}
         powers = np.ones(len(edges))
@@ -152,7 +149,7 @@ class BeliefPropagation(BaseEstimator):
         """The belief about each NaN, given the other values in its row."""
         check_is_fitted(self, "nodes_")
         self._check_params()
-        framed = isinstance(X := _table(X), pd.DataFrame)
+        framed = isinstance(X := as_frame(X), pd.DataFrame)
         if framed and (odd := set(X.columns) ^ set(self.nodes_)):
             raise ValueError(
                 f"X must have the columns that fit had. They differ in {listing(odd)}."
@@ -189,12 +186,8 @@ class BeliefPropagation(BaseEstimator):
                 )
             logs.append(np.tile(np.log(mass), (np.sum(~known[:, a]), 1)))
         for (a, b), ratio in self._ratios.items():
-            seen = values[known[:, a] & ~known[:, b], a]
-            likelihood = shares(seen, self._atoms[a]) @ ratio
-            # Only a reading like those that the edge was learned from rules the other values out.
-            least, most, covered = self._coverages[a, b]
-            likelihood[(least <= seen) & (seen <= most)] *= covered
-            logs[b][known[~known[:, b], a]] += self._powers[a, b] * np.log(likelihood)
+            seen = shares(values[known[:, a] & ~known[:, b], a], self._atoms[a])
+            logs[b][known[~known[:, b], a]] += self._powers[a, b] * np.log(seen @ ratio)
         return logs
 
     def _describe(self, values: np.ndarray, node: Hashable) -> tuple[np.ndarray, ...]:
@@ -220,10 +213,6 @@ class BeliefPropagation(BaseEstimator):
         check_number("damping", self.damping, zero=True)
         if self.damping >= 1:
             raise ValueError(f"damping must be below 1, not {self.damping}.")
-
-
-def _table(X: Any) -> Any:
-    return X.to_pandas() if isinstance(X, xr.DataArray) and column_names(X) else X
 
 
 def _numbered(edges: Sequence[tuple[Hashable, Hashable]], nodes: list[Hashable]) -> list[Edge]:

@@ -41,23 +41,6 @@ def density_ratio(
     return ratio
 
 
-def coverage(counts: np.ndarray, mass: np.ndarray) -> np.ndarray:
-    """How well an edge's rows stand for each of a node's atoms, from nearly 0 to 1.
-
-    A monitor that ran only in winter says nothing sound about its neighbour's summer values, yet
-    their mass would outweigh the winter ones.
-
-    >>> coverage(np.array([6, 2, 0]), np.array([0.25, 0.5, 0.25])).round(6)
-    array([1. , 0.5, 0. ])
-    """
-    return np.clip(counts / counts.sum() / mass, _FLOOR, 1)
-
-
-def unrepresentative(counts: np.ndarray, mass: np.ndarray) -> bool:
-    """Whether an edge's rows have a CDF that is a tenth off the node's, beyond chance."""
-    return np.abs(np.cumsum(counts / counts.sum() - mass)).max() > 0.1 + 2 / np.sqrt(counts.sum())
-
-
 def schedule(edges: Sequence[Edge], nodes: int) -> tuple[list[Edge], bool]:
     """Each edge both ways, in an order that is exact on trees, and whether there is no loop."""
     ends = np.array(edges, np.int32).T

@@ -41,7 +41,7 @@ def sum_rule(
     """
     prior, features, operator = _given_y(joint, prior, regularization, n_components, seed)
     weights = operator @ prior._vector(features)
-    return joint.x._with(joint.x.points, weights, _total(weights, "prior", joint.y))
+    return joint.x._with(joint.x.points, weights, _total(weights, "prior", prior, joint.y))
 
 
 def chain_rule(
@@ -63,7 +63,7 @@ def chain_rule(
         )
     prior, features, operator = _given_y(joint, prior, regularization, n_components, seed)
     weights = (operator @ (features(prior.points).T * prior.weights)).ravel()
-    total = _total(weights, "prior", joint.y)
+    total = _total(weights, "prior", prior, joint.y)
     x = joint.x._with(np.repeat(joint.x.points, points, axis=0), weights, total)
     return JointEmbedding(x, joint.y._with(np.tile(prior.points, (rows, 1)), weights, total))
 
@@ -86,11 +86,13 @@ def bayes_rule(
     prior, on_y, operator = _given_y(joint, prior, regularization, n_components, seed)
     x = joint.x._rows(one_row(observed, joint.x._names, "The observed x"), "The observed x")
     before = operator @ prior._vector(on_y)
-    _total(before, "prior", joint.y)
+    _total(before, "prior", prior, joint.y)
     second = second_regularization(bayes_regularization, regularization, len(before))
     features = span(joint.x.points, joint.x.kernel, n_components, seed)
     weights = posterior_weights(features(joint.x.points), before, features(x)[0], second)
-    return joint.y._with(joint.y.points, weights, _total(weights, "observation", joint.x, joint.y))
+    return joint.y._with(
+        joint.y.points, weights, _total(weights, "observation", prior, joint.x, joint.y)
+    )
 
 
 def span(sample: np.ndarray, kernel: Kernel, n_components: int | None, seed: int) -> FeatureMap:
@@ -133,10 +135,12 @@ def second_regularization(given: float | None, first: float, rows: int) -> float
     return given
 
 
-def _total(weights: np.ndarray, what: str, *given: Embedding) -> float:
+def _total(weights: np.ndarray, what: str, prior: Embedding, *given: Embedding) -> float:
     """What expectations are divided by. A sum of 0.99 would make 1,000 hPa into 990."""
     if any(one.kernel.name == "linear" for one in given):
         return 1.0  # It has no constant feature, so the sum means nothing.
+    if abs(prior.weights.sum()) < UNHEARD_OF * np.abs(prior.weights).sum():
+        return 1.0  # A difference of two distributions gives a difference of means.
     if not 0.5 < (total := float(weights.sum())) < 1.5:
         warnings.warn(
             f"The result's weights sum to {total:.2g} rather than 1, so it is not to be trusted. "

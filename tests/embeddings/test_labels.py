@@ -12,6 +12,8 @@ def test_estimators_on_rows_refuse_swapped_columns(form):
     X, swapped = form(table), form(table[["b", "a"]])
     with pytest.raises(ValueError, match="X_test has the columns"):
         KMM().fit(X, swapped)
+    with pytest.raises(ValueError, match="X_test has the columns"):
+        KMM().fit(X, pd.DataFrame(table.to_numpy()))
     for model in KMM().fit(X, X), ConditionalEmbedding().fit(X, table.a):
         assert np.array_equal(model.predict(X), model.predict(table))
         with pytest.raises(ValueError, match="same order"):

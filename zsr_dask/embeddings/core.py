@@ -76,7 +76,7 @@ class Embedding:
         same.points, same._names = self.points[:, order], other._names
         return same
 
-    def _with(self, points: np.ndarray, weights: np.ndarray, total: float = 1.0) -> "Embedding":
+    def _with(self, points: np.ndarray, weights: np.ndarray, total: float) -> "Embedding":
         """Another embedding with the same kernel and columns. `expect` divides by `total`."""
         other = copy(self)
         other.points, other.weights, other._total = points, weights, total

@@ -25,7 +25,8 @@ def new_rows(estimator: Any, X: Any) -> np.ndarray:
 
 def same_columns(estimator: Any, X_test: Any) -> Any:
     """X_test, unless its columns have other names than those of X, or another order."""
-    names, known = column_names(X_test), getattr(estimator, "feature_names_in_", None)
+    names = getattr(X_test, "columns", column_names(X_test))
+    known = getattr(estimator, "feature_names_in_", None)
     if names is not None and known is not None and list(names) != list(known):
         raise ValueError(f"X_test has the columns {list(names)} where X has {list(known)}.")
     return X_test

@@ -18,7 +18,7 @@ import psutil
 from distributed import Client
 
 from zsr_dask.data.compass import POINTS
-from zsr_dask.data.ingest import ingest
+from zsr_dask.io.ingest import ingest
 
 PARTS = ["year", "month", "day", "hour"]
 OPTIONS = {"time": PARTS, "timezone": "Asia/Shanghai", "progress": False}

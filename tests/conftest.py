@@ -20,13 +20,21 @@ dask.config.refresh()
 LONGEST = ["test_end_to_end.py", "test_image.py", "test_safety.py", "test_beijing.py"]
 LONGEST += ["test_faults.py", "test_package.py", "test_rivals.py", "test_docs.py", "test_page.py"]
 
+TIERS = ["unit", "cluster", "system", "docs"]
+TIER_OF_FIXTURE = {"s3": "system", "real_data": "system", "client": "cluster"}
+
 
 def pytest_configure(config):
     # Otherwise xdist starts with the files that have the most tests.
     config.option.loadscopereorder = False
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    for item in items:
+        if not any(item.get_closest_marker(tier) for tier in TIERS):
+            needs = (tier for name, tier in TIER_OF_FIXTURE.items() if name in item.fixturenames)
+            item.add_marker(next(needs, "unit"))
     ranks = {name: rank for rank, name in enumerate(LONGEST)}
     items.sort(key=lambda item: ranks.get(item.path.name, len(ranks)))
 

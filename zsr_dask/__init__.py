@@ -1,15 +1,15 @@
 """Predict hourly readings at a site that has never had a monitor."""
 
 from zsr_dask.data.artificial import artificial_problem
-from zsr_dask.data.export import write_predictions
 from zsr_dask.data.features import Calendar, Wind
-from zsr_dask.data.grid import sample_grid
-from zsr_dask.data.ingest import ingest
 from zsr_dask.data.lags import Lags
 from zsr_dask.data.network import NetworkReadings
 from zsr_dask.data.problem import Problem
-from zsr_dask.data.store import describe_store, open_store, verify_store, write_store
 from zsr_dask.data.synthetic import synthetic_network
+from zsr_dask.io.export import write_predictions
+from zsr_dask.io.grid import sample_grid
+from zsr_dask.io.ingest import ingest
+from zsr_dask.io.store import describe_store, open_store, verify_store, write_store
 from zsr_dask.kernels.gram import gram
 from zsr_dask.models.baseline import Baseline
 from zsr_dask.models.conditional import ConditionalDSIL

@@ -24,6 +24,7 @@ FETCH = re.compile(r'<(?:img|link|script)\b[^>]*(?:src|href)="((?:https?:)?//[^"
 # The reference's heading for what each folder exports.
 HEADINGS = {
     "data": "Data",
+    "io": "Data",
     "models": "Models",
     "selection": "Evaluation",
     "report": "Plots",
@@ -36,7 +37,7 @@ RETURNED = {
         "selection.result.CrossValidationResult",
         "selection.search_result.SearchResult",
         "selection.outputs.ByOutput",
-        "data.ingest.summary.IngestSummary",
+        "io.ingest.summary.IngestSummary",
     ],
     embeddings: ["embeddings.permutations.PermutationResult", "embeddings.propagation.Beliefs"],
 }

@@ -4,7 +4,7 @@ import typer
 from typer.testing import CliRunner
 
 from zsr_dask.cli import stores
-from zsr_dask.data.store import open_store
+from zsr_dask.io.store import open_store
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from scipy.signal import lfilter
 
 import zsr_dask as zsr
 from zsr_dask import embeddings as emb
-from zsr_dask.archive import read_archive, write_archive
+from zsr_dask._archive import read_archive, write_archive
 
 FEATURES = ["temperature", "wind_speed"]
 

@@ -7,7 +7,7 @@ from sklearn.metrics.pairwise import rbf_kernel
 
 from benchmarks import planted
 from zsr_dask import embeddings as emb
-from zsr_dask.archive import read_archive, write_archive
+from zsr_dask._archive import read_archive, write_archive
 
 RNG = np.random.default_rng(0)
 X, NEW = RNG.normal(size=(60, 2)), RNG.normal(0.7, 0.7, size=(50, 2))

@@ -13,6 +13,7 @@ from dask.utils import format_bytes
 from distributed import Client
 
 from zsr_dask import __version__
+from zsr_dask._checks import listing
 from zsr_dask.cli.exits import explain
 from zsr_dask.cli.experiment import Experiment
 from zsr_dask.cluster.preflight import check_versions, check_visible
@@ -20,10 +21,9 @@ from zsr_dask.cluster.runner import open_runner
 from zsr_dask.data.fold import Fold
 from zsr_dask.data.loading import problem_batches
 from zsr_dask.data.problem import Problem
-from zsr_dask.data.store import open_store
-from zsr_dask.data.store.repository import is_remote, locate
 from zsr_dask.data.time_groups import TimeGroups
-from zsr_dask.errors import listing
+from zsr_dask.io.store import open_store
+from zsr_dask.io.store.repository import is_remote, locate
 from zsr_dask.models.reading import Reading, posed
 from zsr_dask.selection.grid import Grid, describe
 

@@ -6,12 +6,12 @@ from typing import Annotated
 import pandas as pd
 import typer
 
+from zsr_dask._checks import check_choice
 from zsr_dask.cli.connect import Scheduler, Workers, connect
 from zsr_dask.cli.experiment import read_contest
 from zsr_dask.cli.modelling import CheckpointFolder, ExperimentFile, Overwrite, check_output
 from zsr_dask.cli.tables import print_table
 from zsr_dask.models.svr import LOSSES
-from zsr_dask.parameters import check_choice
 from zsr_dask.selection import compare as selection
 from zsr_dask.selection.comparison import Comparison
 from zsr_dask.studies import accuracy, timing

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from zsr_dask.archive import write_whole
+from zsr_dask._archive import write_whole
 from zsr_dask.cli.connect import Scheduler, Workers, connect
 from zsr_dask.cli.experiment import read_experiment
 from zsr_dask.cli.modelling import (
@@ -17,7 +17,7 @@ from zsr_dask.cli.modelling import (
     run_experiment,
 )
 from zsr_dask.cli.tables import print_table
-from zsr_dask.data.store import open_store
+from zsr_dask.io.store import open_store
 from zsr_dask.report.new_sites import plot_diagnosis
 from zsr_dask.selection import diagnosis
 

@@ -8,11 +8,11 @@ import typer
 import xarray as xr
 from distributed import Client
 
-from zsr_dask.archive import write_whole
+from zsr_dask._archive import write_whole
 from zsr_dask.cli.tables import print_table
 from zsr_dask.data.averaging_times import counted_in
-from zsr_dask.data.export import as_text
 from zsr_dask.data.limits import Thresholds, limits_of
+from zsr_dask.io.export import as_text
 from zsr_dask.models.conditional import ConditionalDSIL, expected_count
 from zsr_dask.models.estimator import Estimator, together
 

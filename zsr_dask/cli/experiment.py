@@ -10,14 +10,14 @@ from typing import Any
 
 from sklearn.utils import all_estimators
 
+from zsr_dask._checks import unknown_name
 from zsr_dask.cluster.checkpoint import digest
 from zsr_dask.data.features import Calendar, Wind
 from zsr_dask.data.lags import Lags
 from zsr_dask.data.network import NetworkReadings
 from zsr_dask.data.problem import Problem
-from zsr_dask.data.store import open_store
 from zsr_dask.embeddings import BAHSIC, DICA, KMM, MeanEmbedder
-from zsr_dask.errors import unknown_name
+from zsr_dask.io.store import open_store
 from zsr_dask.models.baseline import Baseline
 from zsr_dask.models.conditional import ConditionalDSIL
 from zsr_dask.models.dsil import DSIL

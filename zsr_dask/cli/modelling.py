@@ -12,8 +12,8 @@ from zsr_dask.cli.connect import Scheduler, Workers, connect
 from zsr_dask.cli.exceeding import Period, Threshold, chances, read_thresholds, tell_counts
 from zsr_dask.cli.experiment import Experiment, read_experiment
 from zsr_dask.cli.tables import print_table, print_validation
-from zsr_dask.data.export import write_predictions
-from zsr_dask.data.store import open_store
+from zsr_dask.io.export import write_predictions
+from zsr_dask.io.store import open_store
 from zsr_dask.models.estimator import load_model
 from zsr_dask.selection.calibration import calibrate
 from zsr_dask.selection.grid import SelfTuning, describe

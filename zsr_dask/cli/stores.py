@@ -7,13 +7,13 @@ from typing import Annotated, Any, cast
 
 import typer
 
+from zsr_dask._checks import listing
 from zsr_dask.cli.connect import Scheduler, Workers, connect
-from zsr_dask.data.ingest import ingest as ingest_files
-from zsr_dask.data.ingest.sources import expand
-from zsr_dask.data.ingest.summary import IngestWarning
 from zsr_dask.data.periods import MIN_COVERAGE
-from zsr_dask.data.store import describe_store, open_store, verify_store
-from zsr_dask.errors import listing
+from zsr_dask.io.ingest import ingest as ingest_files
+from zsr_dask.io.ingest.sources import expand
+from zsr_dask.io.ingest.summary import IngestWarning
+from zsr_dask.io.store import describe_store, open_store, verify_store
 
 Store = Annotated[str, typer.Argument(help="The store: a folder or an s3:// URL.")]
 

@@ -8,7 +8,7 @@ from typing import Any
 import fsspec
 import numpy as np
 
-from zsr_dask.archive import PathLike, read_archive, write_archive
+from zsr_dask._archive import PathLike, read_archive, write_archive
 
 logger = logging.getLogger(__name__)
 

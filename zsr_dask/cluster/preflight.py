@@ -7,7 +7,7 @@ from importlib import import_module
 
 from distributed import Client
 
-from zsr_dask.errors import SHARE_THE_DATA, listing
+from zsr_dask._checks import SHARE_THE_DATA, listing
 
 # Tasks carry objects of these packages, which another release may misread.
 _PACKAGES = ["zsr_dask", "dask", "distributed", "numpy", "pandas", "scipy", "sklearn", "xarray"]

@@ -3,8 +3,8 @@
 import numpy as np
 from scipy.spatial.distance import cdist
 
+from zsr_dask._checks import check_choice, check_count
 from zsr_dask.data.problem import Problem
-from zsr_dask.parameters import check_choice, check_count
 
 
 def artificial_problem(

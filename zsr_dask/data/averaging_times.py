@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from zsr_dask.archive import archived
+from zsr_dask._archive import archived
 from zsr_dask.data.features import Columns, Feature
 from zsr_dask.data.periods import MIN_COVERAGE, Periods, periods, time_step
 

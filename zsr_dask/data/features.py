@@ -10,9 +10,9 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from zsr_dask.archive import archived
+from zsr_dask._archive import archived
+from zsr_dask._checks import check_timezone
 from zsr_dask.data.compass import to_degrees
-from zsr_dask.parameters import check_timezone
 
 Columns = Mapping[str, np.ndarray]
 

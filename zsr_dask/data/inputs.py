@@ -7,10 +7,10 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from zsr_dask.archive import archived
+from zsr_dask._archive import archived
+from zsr_dask._checks import listing, unknown_name
 from zsr_dask.data.features import Calendar, Columns, Feature
 from zsr_dask.data.learned import LearnedSide, SideMap
-from zsr_dask.errors import listing, unknown_name
 
 DIMS = ("target", "time")
 

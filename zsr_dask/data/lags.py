@@ -7,7 +7,7 @@ from numbers import Real
 import numpy as np
 import pandas as pd
 
-from zsr_dask.archive import archived
+from zsr_dask._archive import archived
 from zsr_dask.data.features import Columns, Feature, Variable, Wind
 
 

@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from zsr_dask._checks import check_choice, listing, unknown_name
 from zsr_dask.data.averaging_times import PERIODS, Clock
-from zsr_dask.errors import listing, unknown_name
-from zsr_dask.parameters import check_choice
 
 # One threshold or several, or those by the output's name.
 Thresholds = float | Sequence[float] | Mapping[str, float | Sequence[float]] | None

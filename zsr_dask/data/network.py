@@ -14,7 +14,8 @@ from dask.base import tokenize
 from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import Task, TaskRef
 
-from zsr_dask.archive import archived
+from zsr_dask._archive import archived
+from zsr_dask._checks import check_choice, check_count, listing
 from zsr_dask.cluster.runner import Runner
 from zsr_dask.data.features import Columns, Feature
 from zsr_dask.data.globe import check_coordinates, distances, positions
@@ -22,8 +23,6 @@ from zsr_dask.data.inputs import DIMS, as_grid, over_grid
 from zsr_dask.data.interpolation import KRIGED, inverse_distance, kriged
 from zsr_dask.data.learned import LearnedFeature
 from zsr_dask.data.units import check_units
-from zsr_dask.errors import listing
-from zsr_dask.parameters import check_choice, check_count
 
 if TYPE_CHECKING:
     from zsr_dask.data.problem import Problem

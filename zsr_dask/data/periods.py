@@ -8,9 +8,9 @@ import numpy as np
 import pandas as pd
 from scipy.sparse import csr_array
 
+from zsr_dask._checks import check_choice, check_share, check_timezone
 from zsr_dask.data.fold import Fold
 from zsr_dask.data.time_groups import Runs
-from zsr_dask.parameters import check_choice, check_share, check_timezone
 
 # The share of its times that a mean needs, as in the EU and US rules.
 MIN_COVERAGE = 0.75

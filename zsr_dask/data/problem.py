@@ -12,6 +12,7 @@ import xarray as xr
 from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator
 
+from zsr_dask._checks import check_timezone
 from zsr_dask.cluster.runner import Runner
 from zsr_dask.data.features import Feature, Variable
 from zsr_dask.data.globe import positions
@@ -20,7 +21,6 @@ from zsr_dask.data.learned import LearnedFeature, LearnedSide, in_fold
 from zsr_dask.data.network import NetworkReadings
 from zsr_dask.data.side import read_side, side_table
 from zsr_dask.data.units import check_units
-from zsr_dask.parameters import check_timezone
 
 
 class Problem:

@@ -8,11 +8,11 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from zsr_dask.archive import archived
+from zsr_dask._archive import archived
+from zsr_dask._checks import listing
 from zsr_dask.cluster.runner import Runner
 from zsr_dask.data.inputs import Inputs, find_variable
 from zsr_dask.data.learned import SideMap
-from zsr_dask.errors import listing
 
 # For each name, a value per target: float, or text in one spelling.
 SideTable = dict[str, np.ndarray]

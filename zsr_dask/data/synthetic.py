@@ -4,8 +4,8 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from zsr_dask._checks import check_count
 from zsr_dask.data.inputs import DIMS
-from zsr_dask.parameters import check_count
 
 _ZONE = "Europe/Madrid"
 _SETTINGS = {"urban": 14.0, "suburban": 6.0, "rural": 0.0}

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from zsr_dask.archive import archived
+from zsr_dask._archive import archived
+from zsr_dask._checks import listing
 from zsr_dask.cluster.runner import Runner
 from zsr_dask.data.problem import Problem
 from zsr_dask.data.scanning import sample_features
 from zsr_dask.embeddings.matching import KMM, Weighting
 from zsr_dask.embeddings.recipes import Recipe, varying
-from zsr_dask.errors import listing
 
 # A target whose rows all weighed nothing would have no mean.
 _LEAST_WEIGHT = 1e-3

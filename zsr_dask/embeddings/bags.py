@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 from distributed import Client
 
+from zsr_dask._checks import listing
 from zsr_dask.cluster.runner import current_client, open_runner
 from zsr_dask.data.problem import Problem
 from zsr_dask.data.scanning import led_by, sample_features, scan_features
@@ -17,7 +18,6 @@ from zsr_dask.embeddings.core import SUMMED_ROWS
 from zsr_dask.embeddings.labels import column_names, in_order, other_columns
 from zsr_dask.embeddings.samples import as_sample, check_exact, check_shape, check_varying
 from zsr_dask.embeddings.spaces import Options, Space
-from zsr_dask.errors import listing
 
 # Scales, bandwidths and landmarks are chosen from about this many rows.
 SAMPLED_ROWS = 5000

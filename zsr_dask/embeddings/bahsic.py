@@ -8,11 +8,11 @@ from sklearn.feature_selection import SelectorMixin
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
+from zsr_dask._checks import check_count, check_number
 from zsr_dask.embeddings.dependence import hsic_in
 from zsr_dask.embeddings.estimators import as_outputs, training_rows
 from zsr_dask.embeddings.samples import check_exact
 from zsr_dask.embeddings.spaces import Options
-from zsr_dask.parameters import check_count, check_number
 
 
 class BAHSIC(SelectorMixin, BaseEstimator):

@@ -8,7 +8,8 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from zsr_dask.archive import archived
+from zsr_dask._archive import archived
+from zsr_dask._checks import listing
 from zsr_dask.cluster.runner import Runner
 from zsr_dask.data.features import Feature
 from zsr_dask.data.learned import LearnedSide, SideMap, in_fold
@@ -19,7 +20,6 @@ from zsr_dask.embeddings.embedders import MeanEmbedder
 from zsr_dask.embeddings.recipes import Recipe, own_features
 from zsr_dask.embeddings.seasons import lopsided, seasons
 from zsr_dask.embeddings.spaces import Options, Space
-from zsr_dask.errors import listing
 
 # Models standardise each column, which would raise a faint component to the rank of the first.
 _EXPLAINED, _MOST_COLUMNS = 0.95, 8

@@ -7,10 +7,10 @@ from scipy.optimize import quadratic_assignment
 from sklearn.base import BaseEstimator, ClusterMixin
 from sklearn.cluster import KMeans
 
+from zsr_dask._checks import check_count
 from zsr_dask.embeddings.estimators import training_rows
 from zsr_dask.embeddings.samples import as_sample
 from zsr_dask.embeddings.spaces import Options
-from zsr_dask.parameters import check_count
 
 _STARTS = 10
 

@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from zsr_dask._checks import check_choice, check_count, check_number
 from zsr_dask.data.problem import Problem
 from zsr_dask.embeddings.atoms import function_values
 from zsr_dask.embeddings.conditional_basis import choose_basis, searches_bandwidth
@@ -22,7 +23,6 @@ from zsr_dask.embeddings.samples import as_sample, check_exact, check_shape
 from zsr_dask.embeddings.spaces import check_map
 from zsr_dask.embeddings.validity import exceedances, quantiles
 from zsr_dask.kernels.functions import KERNELS
-from zsr_dask.parameters import check_choice, check_count, check_number
 
 # The exact form holds a square matrix of this many rows for each fold, at 72 MB each.
 EXACT_ROWS = 3000

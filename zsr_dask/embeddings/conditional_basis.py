@@ -6,7 +6,7 @@ from functools import cache
 import numpy as np
 from sklearn.preprocessing import StandardScaler
 
-from zsr_dask.archive import archived
+from zsr_dask._archive import archived
 from zsr_dask.embeddings.atoms import choose_atoms
 from zsr_dask.embeddings.conditional_sums import Basis, Sums
 from zsr_dask.embeddings.spaces import choose_kernel, choose_map

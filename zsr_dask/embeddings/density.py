@@ -10,6 +10,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.mixture import GaussianMixture
 from sklearn.utils.validation import check_is_fitted
 
+from zsr_dask._checks import check_count, check_number
 from zsr_dask.embeddings.bags import SAMPLED_ROWS
 from zsr_dask.embeddings.estimators import new_rows, training_rows
 from zsr_dask.embeddings.gaussians import (
@@ -22,7 +23,6 @@ from zsr_dask.embeddings.gaussians import (
 from zsr_dask.embeddings.programs import simplex_program
 from zsr_dask.embeddings.samples import check_shape
 from zsr_dask.embeddings.spaces import Options
-from zsr_dask.parameters import check_count, check_number
 
 _MOST_CANDIDATES = 2000
 # Each of the default candidates is fitted to about this many rows for each column, or more.

@@ -7,11 +7,11 @@ import numpy as np
 from scipy.linalg import eigh
 from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
 
-from zsr_dask.archive import archived
+from zsr_dask._archive import archived
+from zsr_dask._checks import check_choice, check_count, check_number
 from zsr_dask.embeddings.estimators import Outputs, as_labels, explained, new_rows, training_rows
 from zsr_dask.embeddings.spaces import Options, Space
 from zsr_dask.kernels.maps import strips
-from zsr_dask.parameters import check_choice, check_count, check_number
 
 # y may explain fewer directions than are wanted. This share of x's own variance orders the rest.
 _FILL = 1e-4

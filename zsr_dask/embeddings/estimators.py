@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from zsr_dask._checks import unknown_name
 from zsr_dask.embeddings.labels import as_frame, column_names
 from zsr_dask.embeddings.samples import as_sample, check_paired, check_varying
 from zsr_dask.embeddings.spaces import Options, Space
-from zsr_dask.errors import unknown_name
 
 
 def training_rows(estimator: Any, X: Any) -> np.ndarray:

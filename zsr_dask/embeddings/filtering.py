@@ -10,6 +10,7 @@ from sklearn.base import BaseEstimator
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.validation import check_is_fitted
 
+from zsr_dask._checks import check_number
 from zsr_dask.embeddings.atoms import function_values
 from zsr_dask.embeddings.gaps import with_gaps
 from zsr_dask.embeddings.labels import (
@@ -31,7 +32,6 @@ from zsr_dask.embeddings.samples import as_sample, check_paired
 from zsr_dask.embeddings.spaces import FeatureMap, choose_kernel
 from zsr_dask.embeddings.validity import valid_weights
 from zsr_dask.kernels.functions import Kernel
-from zsr_dask.parameters import check_number
 
 # Directions of the features with less than this share of the variance only cost time.
 _NEGLIGIBLE = 1e-8

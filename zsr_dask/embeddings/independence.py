@@ -8,6 +8,7 @@ import numpy as np
 from distributed import Client
 from scipy.sparse import csr_array
 
+from zsr_dask._checks import unknown_name
 from zsr_dask.data.problem import Problem
 from zsr_dask.embeddings.bags import TargetBags, sample_size
 from zsr_dask.embeddings.dependence import Witness, as_variables, from_means, spaces_of
@@ -21,7 +22,6 @@ from zsr_dask.embeddings.permutations import (
     pvalue,
 )
 from zsr_dask.embeddings.spaces import Options, Space
-from zsr_dask.errors import unknown_name
 
 # Permuting this many groups of rows is as valid as permuting each row, and as powerful. It costs
 # one product for each pair of groups, however many permutations there are.

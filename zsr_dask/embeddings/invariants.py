@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from zsr_dask.archive import archived
+from zsr_dask._archive import archived
+from zsr_dask._checks import check_count
 from zsr_dask.cluster.runner import Runner
 from zsr_dask.data.features import Columns, Feature
 from zsr_dask.data.learned import LearnedFeature, in_fold
@@ -13,7 +14,6 @@ from zsr_dask.data.problem import Problem
 from zsr_dask.data.scanning import sample_features
 from zsr_dask.embeddings.dica import DICA, Projection
 from zsr_dask.embeddings.recipes import Recipe, own_features, varying
-from zsr_dask.parameters import check_count
 
 # Each target's embedding needs rows of its own, or chance would pass for its difference.
 _TARGET_ROWS, _MOST_ROWS = 500, 50_000

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from zsr_dask.errors import listing
+from zsr_dask._checks import listing
 
 Names = list[Any] | None
 

@@ -11,12 +11,12 @@ from sklearn.base import BaseEstimator
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.validation import check_is_fitted
 
+from zsr_dask._checks import check_choice, check_count, check_number
 from zsr_dask.embeddings.estimators import Outputs, new_rows, same_columns, training_rows
 from zsr_dask.embeddings.matching import FITTED_ROWS
 from zsr_dask.embeddings.samples import EXACT_ROWS, as_sample, check_paired, check_varying
 from zsr_dask.embeddings.spaces import Options, Space
 from zsr_dask.kernels.maps import Nystroem
-from zsr_dask.parameters import check_choice, check_count, check_number
 
 # W, B and β vary along the principal components of y's features that have this share of the first.
 _SMOOTH = 1e-3

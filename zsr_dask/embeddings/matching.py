@@ -10,12 +10,12 @@ from sklearn.base import BaseEstimator
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.validation import check_is_fitted
 
-from zsr_dask.archive import archived
+from zsr_dask._archive import archived
+from zsr_dask._checks import check_number
 from zsr_dask.embeddings.bags import ArrayBags, sample_size
 from zsr_dask.embeddings.embedders import mean_vectors
 from zsr_dask.embeddings.estimators import Outputs, explained, new_rows, same_columns, training_rows
 from zsr_dask.embeddings.spaces import Options, Space
-from zsr_dask.parameters import check_number
 
 # The low-rank forms fit their weight function to at most this many rows.
 FITTED_ROWS = 20_000

@@ -8,10 +8,10 @@ from scipy.sparse.csgraph import laplacian, minimum_spanning_tree
 from scipy.spatial.distance import cdist
 from sklearn.base import BaseEstimator
 
+from zsr_dask._checks import check_count
 from zsr_dask.embeddings.estimators import as_outputs, training_rows
 from zsr_dask.embeddings.programs import semidefinite_program
 from zsr_dask.embeddings.spaces import Options
-from zsr_dask.parameters import check_count
 
 # The program's time grows with the sixth power of its rank.
 _MOST_RANK, _MOST_ROWS, _MOST_ENTRIES = 50, 2000, 20_000_000

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from zsr_dask.parameters import check_count
+from zsr_dask._checks import check_count
 
 # By default a Problem's times are cut into this many blocks: about the fewest, and so the longest,
 # that cost a test little power.

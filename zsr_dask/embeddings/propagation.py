@@ -12,6 +12,7 @@ from sklearn.base import BaseEstimator
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.validation import check_is_fitted
 
+from zsr_dask._checks import check_choice, check_count, check_number, listing, unknown_name
 from zsr_dask.embeddings.atoms import choose_atoms, shares
 from zsr_dask.embeddings.gaps import with_gaps
 from zsr_dask.embeddings.labels import as_frame
@@ -25,9 +26,7 @@ from zsr_dask.embeddings.propagation_messages import (
 )
 from zsr_dask.embeddings.propagation_records import extended
 from zsr_dask.embeddings.spaces import check_map, choose_kernel
-from zsr_dask.errors import listing, unknown_name
 from zsr_dask.kernels.maps import Nystroem
-from zsr_dask.parameters import check_choice, check_count, check_number
 
 
 @dataclass(frozen=True)

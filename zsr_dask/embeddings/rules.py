@@ -9,13 +9,13 @@ import warnings
 import numpy as np
 from numpy.typing import ArrayLike
 
+from zsr_dask._checks import check_number
 from zsr_dask.embeddings.core import Embedding, JointEmbedding
 from zsr_dask.embeddings.labels import one_row
 from zsr_dask.embeddings.samples import check_exact, check_shape
 from zsr_dask.embeddings.spaces import FeatureMap, choose_map
 from zsr_dask.kernels.functions import Kernel
 from zsr_dask.kernels.maps import Nystroem
-from zsr_dask.parameters import check_number
 
 # The chain rule's result holds a row for each pair.
 MOST_PAIRS = 10_000_000

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from zsr_dask.errors import listing
+from zsr_dask._checks import listing
 
 # An exact form holds a few square matrices of this many rows, at 200 MB each.
 EXACT_ROWS = 5000

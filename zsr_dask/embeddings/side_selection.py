@@ -6,7 +6,8 @@ import numpy as np
 import xarray as xr
 from scipy.linalg import hadamard
 
-from zsr_dask.archive import archived
+from zsr_dask._archive import archived
+from zsr_dask._checks import check_count
 from zsr_dask.cluster.runner import Runner
 from zsr_dask.data.learned import LearnedSide, SideMap, in_fold
 from zsr_dask.data.problem import Problem
@@ -14,7 +15,6 @@ from zsr_dask.data.scanning import scan_features
 from zsr_dask.data.side import SideEncoder
 from zsr_dask.embeddings.bahsic import BAHSIC
 from zsr_dask.embeddings.recipes import Recipe
-from zsr_dask.parameters import check_count
 
 
 @archived("SelectedSide")

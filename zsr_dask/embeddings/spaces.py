@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from zsr_dask.archive import archived
+from zsr_dask._archive import archived
+from zsr_dask._checks import check_choice, check_count, check_number
 from zsr_dask.embeddings.samples import check_exact
 from zsr_dask.kernels.functions import KERNELS, Kernel
 from zsr_dask.kernels.maps import Fourier, Nystroem, strips
 from zsr_dask.kernels.sampling import distinct_sample
-from zsr_dask.parameters import check_choice, check_count, check_number
 
 APPROXIMATIONS = ["nystroem", "cholesky", "fourier"]
 # A map's own matrices are square in its width.

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 from distributed import Client
 
+from zsr_dask._checks import check_choice
 from zsr_dask.embeddings.mmd import TwoSamples
 from zsr_dask.embeddings.permutations import (
     PROBLEM_BLOCKS,
@@ -17,7 +18,6 @@ from zsr_dask.embeddings.permutations import (
 )
 from zsr_dask.embeddings.spaces import Options, Space
 from zsr_dask.kernels.maps import strips
-from zsr_dask.parameters import check_choice
 
 # Dealing out more blocks of the shorter sample than this adds time and no power.
 _ENOUGH_BLOCKS = 250

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.spatial.distance import cdist, pdist
 
-from zsr_dask.archive import archived
-from zsr_dask.parameters import check_choice
+from zsr_dask._archive import archived
+from zsr_dask._checks import check_choice
 
 KERNELS = ["linear", "rbf", "laplacian", "matern", "poly", "delta"]
 

@@ -12,8 +12,8 @@ from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import Alias, Task, TaskRef
 from numpy.typing import ArrayLike
 
+from zsr_dask._checks import check_choice
 from zsr_dask.kernels.formulas import FORMULAS
-from zsr_dask.parameters import check_choice
 
 # 32 MiB a block: large enough to hide the scheduler's overhead, small enough for a 1 GB worker.
 _AUTO_ROWS = 2048

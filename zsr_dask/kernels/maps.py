@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.linalg import lapack, solve_triangular
 
-from zsr_dask.archive import archived
+from zsr_dask._archive import archived
 from zsr_dask.kernels.functions import Kernel
 
 # Kernel values that stay in the processor's cache while they are worked on.

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Self
 
+from zsr_dask._checks import check_choice, check_number
 from zsr_dask.kernels.quadratic import pair_count
 from zsr_dask.models.fits import Fit, Outcome
 from zsr_dask.models.learner import Route
@@ -15,7 +16,6 @@ from zsr_dask.models.svr import (
     choose_solver,
     gram_bytes,
 )
-from zsr_dask.parameters import check_choice, check_number
 from zsr_dask.solvers.blocks import Program
 
 

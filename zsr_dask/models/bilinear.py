@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from zsr_dask.archive import archived
+from zsr_dask._archive import archived
 from zsr_dask.cluster.memory import reserve
 from zsr_dask.kernels.formulas import with_constant
 from zsr_dask.kernels.gram import assemble, gram

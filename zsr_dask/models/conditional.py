@@ -10,6 +10,7 @@ import xarray as xr
 from dask.utils import format_bytes
 from numpy.typing import ArrayLike
 
+from zsr_dask._checks import check_choice, check_count, check_number
 from zsr_dask.cluster.passes import FAN_IN
 from zsr_dask.data.averaging_times import PERIODS, Clock
 from zsr_dask.data.features import Feature
@@ -27,7 +28,6 @@ from zsr_dask.models.fits import Fit, Outcome
 from zsr_dask.models.learner import Route
 from zsr_dask.models.sites import Sites
 from zsr_dask.models.subset import Subset
-from zsr_dask.parameters import check_choice, check_count, check_number
 from zsr_dask.solvers.blocks import Program
 
 

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from zsr_dask.archive import archived
+from zsr_dask._archive import archived
 from zsr_dask.data.averaging_times import PERIODS, Clock, Days
 from zsr_dask.data.features import Calendar
 from zsr_dask.data.inputs import Inputs

@@ -10,6 +10,7 @@ import pandas as pd
 import xarray as xr
 from sklearn.base import clone
 
+from zsr_dask._checks import check_choice, check_count, check_number
 from zsr_dask.data.problem import Problem
 from zsr_dask.embeddings.aiming import Matching
 from zsr_dask.embeddings.matching import KMM
@@ -30,7 +31,6 @@ from zsr_dask.models.svr import (
     gram_bytes,
     sums_bytes,
 )
-from zsr_dask.parameters import check_choice, check_count, check_number
 from zsr_dask.solvers.blocks import Program
 from zsr_dask.solvers.by_target import on_changed
 from zsr_dask.solvers.moments import measured

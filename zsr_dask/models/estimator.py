@@ -13,7 +13,8 @@ from sklearn.base import BaseEstimator, RegressorMixin, clone
 from sklearn.exceptions import ConvergenceWarning, NotFittedError
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
-from zsr_dask.archive import PathLike, read_archive, write_archive
+from zsr_dask._archive import PathLike, read_archive, write_archive
+from zsr_dask._checks import check_count, listing, unknown_name
 from zsr_dask.cluster.cache import Batch, BatchCache
 from zsr_dask.cluster.runner import LocalRunner, open_runner
 from zsr_dask.data.blocking import plain_blocks
@@ -22,14 +23,12 @@ from zsr_dask.data.fold import Fold
 from zsr_dask.data.inputs import Inputs
 from zsr_dask.data.problem import Problem, column_names
 from zsr_dask.data.time_groups import TimeGroups
-from zsr_dask.errors import listing, unknown_name
 from zsr_dask.models.fits import Fit
 from zsr_dask.models.learner import Learner
 from zsr_dask.models.reading import Reading, posed
 from zsr_dask.models.subset import Subset
 from zsr_dask.models.trained import Trained
 from zsr_dask.models.trainer import Trainer, View
-from zsr_dask.parameters import check_count
 
 # The estimators that a model file may name.
 ESTIMATORS: dict[str, type["Estimator"]] = {}

@@ -6,7 +6,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from zsr_dask.archive import archived
+from zsr_dask._archive import archived
+from zsr_dask._checks import check_number
 from zsr_dask.data.features import Feature
 from zsr_dask.data.network import InverseDistance, NetworkReadings
 from zsr_dask.data.problem import Problem
@@ -14,7 +15,6 @@ from zsr_dask.models.estimator import Estimator
 from zsr_dask.models.fits import Fit, LinearFit, Outcome
 from zsr_dask.models.learner import Route
 from zsr_dask.models.subset import Subset
-from zsr_dask.parameters import check_number
 from zsr_dask.solvers.blocks import Program
 
 

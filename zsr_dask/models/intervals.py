@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 import xarray as xr
 
-from zsr_dask.archive import archived
-from zsr_dask.parameters import check_level
+from zsr_dask._archive import archived
+from zsr_dask._checks import check_level
 
 _PROBABILITIES = np.linspace(0, 1, 1001)
 _MOST_BINS, _LEAST_ROWS = 12, 400

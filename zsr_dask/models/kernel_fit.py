@@ -7,7 +7,7 @@ from typing import Self
 
 import numpy as np
 
-from zsr_dask.archive import archived
+from zsr_dask._archive import archived
 from zsr_dask.cluster.checkpoint import digest
 from zsr_dask.kernels.formulas import with_constant
 from zsr_dask.kernels.functions import Kernel

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from zsr_dask.archive import archived
+from zsr_dask._archive import archived
 from zsr_dask.data.blocking import plain_blocks
 from zsr_dask.kernels.formulas import with_constant
 from zsr_dask.models.fits import Fit, LinearFit

@@ -10,7 +10,7 @@ from functools import partial
 import numpy as np
 from dask.utils import format_bytes
 
-from zsr_dask.archive import archived
+from zsr_dask._archive import archived
 from zsr_dask.cluster.memory import reserve
 from zsr_dask.kernels.quadratic import pair_count, pair_products, quadratic_form, quadratic_kernel
 from zsr_dask.models.fits import Fit, LinearFit, Outcome

@@ -7,7 +7,7 @@ from typing import Self
 
 import numpy as np
 
-from zsr_dask.archive import archived
+from zsr_dask._archive import archived
 from zsr_dask.data.network import KRIGED_COLUMN
 from zsr_dask.embeddings.aiming import Aim
 from zsr_dask.models.fits import Fit

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.spatial.distance import cdist
 
-from zsr_dask.archive import archived
+from zsr_dask._archive import archived
+from zsr_dask._checks import check_choice
 from zsr_dask.models.fits import Fit, LinearFit
 from zsr_dask.models.per_target import PerTargetEstimator
 from zsr_dask.models.subset import Subset
 from zsr_dask.models.svr import check_finite
-from zsr_dask.parameters import check_choice
 
 _METRICS = {"euclidean": "euclidean", "manhattan": "cityblock"}
 # Distances held at one time.

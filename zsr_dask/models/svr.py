@@ -8,8 +8,8 @@ from typing import Any, cast
 import numpy as np
 from dask.utils import format_bytes
 
+from zsr_dask._checks import check_choice, check_count, check_number
 from zsr_dask.models.estimator import Estimator
-from zsr_dask.parameters import check_choice, check_count, check_number
 from zsr_dask.solvers.blocks import Program
 from zsr_dask.solvers.design import Design, Scaling, penalised
 from zsr_dask.solvers.dual import solve_kernel_ridge, solve_svr

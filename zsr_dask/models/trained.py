@@ -11,7 +11,8 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from zsr_dask.archive import archived
+from zsr_dask._archive import archived
+from zsr_dask._checks import listing
 from zsr_dask.cluster.runner import LocalRunner, open_runner
 from zsr_dask.data.features import Calendar
 from zsr_dask.data.globe import positions
@@ -19,7 +20,6 @@ from zsr_dask.data.inputs import Inputs, as_grid, with_targets
 from zsr_dask.data.network import Network
 from zsr_dask.data.side import SideEncoder, SideTable, side_table
 from zsr_dask.data.units import check_units
-from zsr_dask.errors import listing
 from zsr_dask.models.applicability import applicability, remote
 from zsr_dask.models.fits import Fit
 from zsr_dask.models.intervals import Calibration

@@ -10,13 +10,13 @@ from dask.base import tokenize
 from dask.utils import format_bytes
 from sklearn.base import clone, is_regressor
 
-from zsr_dask.archive import PathLike
+from zsr_dask._archive import PathLike
+from zsr_dask._checks import check_choice
 from zsr_dask.cluster.memory import reserve
 from zsr_dask.models.estimator import Estimator
 from zsr_dask.models.fits import Fit, Outcome
 from zsr_dask.models.learner import Route
 from zsr_dask.models.subset import Subset
-from zsr_dask.parameters import check_choice
 from zsr_dask.solvers.blocks import Program, Query
 from zsr_dask.solvers.working_set import all_rows
 

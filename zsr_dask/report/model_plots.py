@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from distributed import Client
 
-from zsr_dask.errors import unknown_name
+from zsr_dask._checks import unknown_name
 from zsr_dask.report import style
 from zsr_dask.report.style import Axes
 from zsr_dask.selection.baselines import MODEL, baselines

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from zsr_dask.errors import unknown_name
+from zsr_dask._checks import unknown_name
 from zsr_dask.report import style
 from zsr_dask.report.parts import Options, Plot, Section, Table
 from zsr_dask.report.style import Axes

@@ -6,8 +6,8 @@ from typing import Any
 
 import pandas as pd
 
+from zsr_dask._checks import listing
 from zsr_dask.data.periods import local_time
-from zsr_dask.errors import listing
 from zsr_dask.report.exceedances import exceedances
 from zsr_dask.report.model_plots import plot_importance, plot_tuning, tuned_parameters
 from zsr_dask.report.new_sites import new_sites

@@ -10,11 +10,11 @@ from distributed import Client
 from sklearn.base import clone
 from sklearn.model_selection import ParameterGrid
 
+from zsr_dask._checks import check_count
 from zsr_dask.data.problem import Problem
 from zsr_dask.models.dsil import DSIL
 from zsr_dask.models.estimator import Estimator
 from zsr_dask.models.subset import Subset
-from zsr_dask.parameters import check_count
 from zsr_dask.selection.calibration import calibrate
 from zsr_dask.selection.folds import ZeroShotKFold
 from zsr_dask.selection.grid import Grid, SelfTuning, describe

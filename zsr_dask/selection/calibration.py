@@ -10,14 +10,13 @@ import xarray as xr
 from distributed import Client
 from sklearn.base import clone
 
+from zsr_dask._checks import check_level, listing
 from zsr_dask.cluster.runner import Runner, open_runner
 from zsr_dask.data.fold import Fold
 from zsr_dask.data.problem import Problem
-from zsr_dask.errors import listing
 from zsr_dask.models.estimator import Estimator
 from zsr_dask.models.intervals import Calibration
 from zsr_dask.models.reading import posed
-from zsr_dask.parameters import check_level
 from zsr_dask.selection.folds import Splitter, ZeroShotKFold, check_splitter
 from zsr_dask.selection.grid import Grid
 from zsr_dask.selection.nesting import Plan, run_plans

@@ -11,13 +11,13 @@ from typing import Any
 import pandas as pd
 from distributed import Client
 
-from zsr_dask.archive import PathLike
+from zsr_dask._archive import PathLike
+from zsr_dask._checks import listing, unknown_name
 from zsr_dask.cluster.checkpoint import Checkpoint, digest
 from zsr_dask.cluster.progress import progress_bar
 from zsr_dask.cluster.runner import open_runner
 from zsr_dask.data.loading import fingerprint
 from zsr_dask.data.problem import Problem
-from zsr_dask.errors import listing, unknown_name
 from zsr_dask.models.estimator import Estimator
 from zsr_dask.models.wrapper import SklearnRegressor, as_estimator, parameter_names
 from zsr_dask.selection.comparison import Comparison

@@ -7,8 +7,8 @@ import fsspec
 import numpy as np
 import pandas as pd
 
-from zsr_dask.archive import PathLike
-from zsr_dask.errors import listing
+from zsr_dask._archive import PathLike
+from zsr_dask._checks import listing
 from zsr_dask.selection import markup
 from zsr_dask.selection.ranks import Friedman, critical_difference, friedman, rank
 

@@ -8,10 +8,10 @@ import pandas as pd
 import xarray as xr
 from distributed import Client
 
+from zsr_dask._checks import listing
 from zsr_dask.cluster.runner import open_runner
 from zsr_dask.data.problem import Problem
 from zsr_dask.data.scanning import scan_features
-from zsr_dask.errors import listing
 from zsr_dask.selection.resemblance import Nearness, by_description, by_weather
 
 _MOST_PAIRS = 10_000_000

@@ -16,7 +16,7 @@ from zsr_dask.data.fold import Fold
 from zsr_dask.data.inputs import DIMS, over_grid
 from zsr_dask.data.limits import Limit
 from zsr_dask.data.problem import Problem
-from zsr_dask.data.store.batches import submit_batches
+from zsr_dask.io.store.batches import submit_batches
 from zsr_dask.models.conditional import ConditionalDSIL
 from zsr_dask.models.reading import posed
 from zsr_dask.selection.grid import Grid

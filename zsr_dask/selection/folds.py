@@ -8,9 +8,9 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
+from zsr_dask._checks import check_choice, check_count
 from zsr_dask.data.fold import Fold
 from zsr_dask.data.problem import Problem
-from zsr_dask.parameters import check_choice, check_count
 from zsr_dask.selection.time_blocks import Length, beyond_gap, time_blocks
 
 # The positions to train on and to test on, along one dimension.

@@ -9,7 +9,7 @@ import numpy as np
 from sklearn.base import clone
 from sklearn.model_selection import ParameterGrid
 
-from zsr_dask.errors import unknown_name
+from zsr_dask._checks import unknown_name
 from zsr_dask.models.estimator import Estimator
 from zsr_dask.models.learner import Route, attempt
 from zsr_dask.models.subset import Subset

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 import pandas as pd
 
-from zsr_dask.data.export import as_text
+from zsr_dask.io.export import as_text
 
 _MEAN_RANK = "mean rank"
 _LATEX = str.maketrans(

@@ -10,13 +10,13 @@ import numpy as np
 import pandas as pd
 from sklearn.base import clone
 
-from zsr_dask.archive import PathLike
+from zsr_dask._archive import PathLike
+from zsr_dask._checks import listing
 from zsr_dask.cluster.checkpoint import Checkpoint, digest
 from zsr_dask.cluster.runner import Runner
 from zsr_dask.data.loading import fingerprint
 from zsr_dask.data.problem import Problem
 from zsr_dask.data.time_groups import TimeGroups
-from zsr_dask.errors import listing
 from zsr_dask.models.estimator import Estimator, warn_unconverged
 from zsr_dask.models.reading import Reading
 from zsr_dask.models.subset import Subset

@@ -8,11 +8,11 @@ import numpy as np
 import xarray as xr
 from distributed import Client
 
+from zsr_dask._checks import listing
 from zsr_dask.cluster.runner import open_runner
 from zsr_dask.data.inputs import DIMS, as_grid
-from zsr_dask.data.store.batches import Consumer, submit_batches
 from zsr_dask.data.units import check_units
-from zsr_dask.errors import listing
+from zsr_dask.io.store.batches import Consumer, submit_batches
 
 
 def pair(observed: xr.DataArray, predicted: xr.DataArray) -> xr.Dataset:

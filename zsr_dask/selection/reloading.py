@@ -4,7 +4,7 @@ from typing import Any
 
 import xarray as xr
 
-from zsr_dask.archive import PathLike, read_archive
+from zsr_dask._archive import PathLike, read_archive
 from zsr_dask.selection.outputs import ByOutput
 from zsr_dask.selection.result import CrossValidationResult
 from zsr_dask.selection.saving import KIND

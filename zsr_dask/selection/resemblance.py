@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from zsr_dask._checks import listing
 from zsr_dask.cluster.runner import Runner
 from zsr_dask.data.problem import Problem
 from zsr_dask.data.scanning import led_by, scan_features
@@ -18,7 +19,6 @@ from zsr_dask.embeddings.recipes import own_features
 from zsr_dask.embeddings.seasons import lopsided, seasons
 from zsr_dask.embeddings.side_selection import SelectedSide
 from zsr_dask.embeddings.spaces import Options, Space
-from zsr_dask.errors import listing
 from zsr_dask.models.applicability import applicability, dissimilarities, whisker
 
 _RANK, _DRAWS, _BLOCK = 200, 20, 168

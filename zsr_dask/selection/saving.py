@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from zsr_dask.archive import archived
-from zsr_dask.errors import without_secrets
+from zsr_dask._archive import archived
+from zsr_dask._checks import without_secrets
 from zsr_dask.models.estimator import Estimator, load_model
 from zsr_dask.selection.folds import Fold
 from zsr_dask.selection.setup import Record

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from distributed import Client
 
-from zsr_dask.archive import PathLike
+from zsr_dask._archive import PathLike
 from zsr_dask.cluster.runner import open_runner
 from zsr_dask.data.problem import Problem
 from zsr_dask.models.estimator import Estimator

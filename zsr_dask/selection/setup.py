@@ -13,16 +13,16 @@ import xarray as xr
 from distributed import Client
 from sklearn.base import BaseEstimator
 
-from zsr_dask.archive import archived
+from zsr_dask._archive import archived
+from zsr_dask._checks import listing, without_secrets
 from zsr_dask.cluster.checkpoint import digest
 from zsr_dask.cluster.runner import open_runner
 from zsr_dask.data.features import Variable
 from zsr_dask.data.inputs import Inputs, as_grid, over_grid
 from zsr_dask.data.problem import Problem
 from zsr_dask.data.side import read_side
-from zsr_dask.data.store import open_store
-from zsr_dask.data.store.batches import submit_batches
-from zsr_dask.errors import listing, without_secrets
+from zsr_dask.io.store import open_store
+from zsr_dask.io.store.batches import submit_batches
 from zsr_dask.selection.folds import Splitter, ZeroShotKFold
 from zsr_dask.selection.grid import GridSpec
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 from sklearn.cluster import KMeans
 
+from zsr_dask._checks import check_choice, check_number
 from zsr_dask.data.globe import check_coordinates, distances, positions
 from zsr_dask.data.problem import Problem
-from zsr_dask.parameters import check_choice, check_number
 from zsr_dask.selection.folds import Sides, ZeroShotKFold
 
 

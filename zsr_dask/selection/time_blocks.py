@@ -6,7 +6,7 @@ from numbers import Integral
 import numpy as np
 import pandas as pd
 
-from zsr_dask.parameters import check_count
+from zsr_dask._checks import check_count
 
 # A duration such as "3D", or a number of steps.
 Length = str | timedelta | int

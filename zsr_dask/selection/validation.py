@@ -7,10 +7,10 @@ import numpy as np
 import pandas as pd
 from distributed import Client
 
-from zsr_dask.archive import PathLike
+from zsr_dask._archive import PathLike
+from zsr_dask._checks import listing
 from zsr_dask.cluster.runner import open_runner
 from zsr_dask.data.problem import Problem
-from zsr_dask.errors import listing
 from zsr_dask.models.estimator import Estimator
 from zsr_dask.models.reading import posed
 from zsr_dask.selection.folds import Fold, Splitter, ZeroShotKFold, check_splitter

@@ -1,7 +1,0 @@
-"""The store: zarr arrays over (target, time) in an Icechunk repository."""
-
-from zsr_dask.data.store.health import describe_store, verify_store
-from zsr_dask.data.store.reading import open_store
-from zsr_dask.data.store.writing import write_store
-
-__all__ = ["describe_store", "open_store", "verify_store", "write_store"]

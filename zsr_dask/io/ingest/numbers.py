@@ -1,0 +1,184 @@
+"""Cells to numbers: gaps, decimal commas, grouped thousands and sentinels."""
+
+import re
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from zsr_dask.io.ingest.sheet import NARROW, Block, Sheet, distinct
+
+GAPS = {
+    *["", "-", "--", "---", "----", "–", "—", ".", "..", "?", "#n/a", "#na", "<na>", "missing"],
+    *["n.a.", "n/a", "na", "nan", "no data", "no_data", "nodata", "none", "null", "not available"],
+}
+_COMMONEST_GAPS = pa.array(["", "NA"])
+_PLAIN = re.compile(r"[-+.\deE]*|NA|NaN")
+_NINES = [99, 99.9, 99.99, 999, 999.9, 999.99, 9999, 9999.9, 9999.99, 99999, 99999.9, 999999]
+_OTHER_CODES = [-200, -888, -990, -7777, -8888, -9900, -9990, -32767, -32768, 32767]
+_SENTINELS = {*(-n for n in _NINES), *_NINES[3:], *_OTHER_CODES}
+
+_GROUP_MARK = {".": ",", ",": "."}  # for each decimal mark
+_SPACED = re.compile(r"[+-]?\d{1,3}([ '’]\d{3})+([.,]\d+)?")
+_WHOLE = re.compile(r"[+-]?\d+(e[+-]?\d+)?", re.IGNORECASE | re.ASCII)
+_SPELLINGS = {
+    mark: re.compile(
+        rf"[+-]?((\d+[{mark}]\d*|[{mark}]\d+)(e[+-]?\d+)?"
+        rf"|[1-9]\d?\d?([{group}]\d{{3}})+([{mark}]\d*)?)",
+        re.IGNORECASE | re.ASCII,
+    )
+    for mark, group in _GROUP_MARK.items()
+}
+
+
+@dataclass
+class Cells:
+    """A column as numbers. Where `text` is set, the cell is neither a number nor a gap."""
+
+    values: np.ndarray
+    text: np.ndarray
+
+
+def meanings(text: str) -> dict[str, float]:
+    """The number that a text spells under each decimal mark. A whole number needs no mark.
+
+    >>> meanings("1,5"), meanings("1,234"), meanings("12"), meanings("<5")
+    ({',': 1.5}, {'.': 1234.0, ',': 1.234}, {'': 12.0}, {})
+    """
+    text = (text if text.isascii() else text.translate(NARROW).replace("−", "-")).removeprefix("'")
+    if _SPACED.fullmatch(text):
+        text = re.sub("[ '’]", "", text)
+    if _WHOLE.fullmatch(text):
+        return {"": float(text)}
+    return {
+        mark: float(text.replace(group, "").replace(mark, "."))
+        for mark, group in _GROUP_MARK.items()
+        if _SPELLINGS[mark].fullmatch(text)
+    }
+
+
+class NumberReader:
+    """Reads the numeric columns of one table, and remembers the decimal marks that it has seen."""
+
+    def __init__(self, sheet: Sheet, decimal: str | None, missing: list[str]) -> None:
+        self._sheet, self._decimal = sheet, decimal
+        self._marks: dict[int, set[str]] = {}
+        self._gaps = GAPS | {text.strip().casefold() for text in missing}
+        self._sentinels = [n for text in missing for n in list(meanings(text).values())[:1]]
+
+    def read(self, block: Block, columns: list[int]) -> dict[int, Cells]:
+        read = self._cast_all(block, columns)
+        spelt = {column: self._spell(block, column) for column in columns if column not in read}
+        if any("," in found for _, _, options in spelt.values() for found in options):
+            # With commas about, a point elsewhere is evidence, and may group thousands.
+            texts = [c for c in columns if c not in spelt and _is_text(block.columns[c])]
+            spelt |= {column: self._spell(block, column) for column in texts}
+        read |= {column: self._choose(block, column, *spelt[column]) for column in spelt}
+        for found in read.values():
+            found.text |= np.isinf(found.values)
+            found.values[found.text] = np.nan
+            for sentinel in self._sentinels:  # It may have passed through single precision.
+                found.values[np.isin(found.values, [sentinel, float(np.float32(sentinel))])] = (
+                    np.nan
+                )
+        return {column: read[column] for column in columns}
+
+    def _cast_all(self, block: Block, columns: list[int]) -> dict[int, Cells]:
+        """The quick way, for the columns that hold only plain numbers."""
+        commas = self._decimal == "," or any("," in marks for marks in self._marks.values())
+        plain = not commas and (self._sheet.separator != ";" or self._decimal == ".")
+        texts = [c for c in columns if block.columns[c].type == pa.string()]
+        hopeful = [c for c in texts if plain and _PLAIN.fullmatch(str(block.columns[c][0]))]
+        groups = [
+            [c] for c in columns if c not in texts and (plain or not _is_text(block.columns[c]))
+        ]
+        read: dict[int, Cells] = {}
+        # All at once if they allow it, since in a small file the calls cost more than the cells.
+        for group in (groups := [*groups, *filter(None, [hopeful])]):
+            values = _cast(pa.concat_arrays([block.columns[column] for column in group]))
+            if values is not None:
+                rows = zip(group, values.reshape(len(group), -1), strict=True)
+                read |= {column: Cells(row, np.zeros(len(row), bool)) for column, row in rows}
+            elif len(group) > 1:
+                groups.extend([column] for column in group)
+        return read
+
+    def _spell(
+        self, block: Block, column: int
+    ) -> tuple[np.ndarray, list[str], list[dict[str, float]]]:
+        codes, texts = distinct(block.columns[column])
+        options = [{"": np.nan} if t.casefold() in self._gaps else meanings(t) for t in texts]
+        marks = self._marks.setdefault(column, set())
+        marks.update(*(found for found in options if len(found) == 1 and "" not in found))
+        return codes, texts, options
+
+    def _choose(
+        self,
+        block: Block,
+        column: int,
+        codes: np.ndarray,
+        texts: list[str],
+        options: list[dict[str, float]],
+    ) -> Cells:
+        values = np.full(len(texts), np.nan)
+        whole = any(abs(found.get("", np.nan)) < 1000 and found[""] != 0 for found in options)
+        for code, (text, found) in enumerate(zip(texts, options, strict=True)):
+            if len(found) == 1:
+                (values[code],) = found.values()
+            elif found:
+                mark = self._decimal or self._infer(column, "," if "," in text else ".", whole)
+                if mark is None:
+                    raise ValueError(
+                        f"{self._sheet.at(block.lines[codes == code][0], column)}: {text!r} "
+                        f"is {found['.']:g} with decimal='.' and {found[',']:g} with decimal=','. "
+                        "Pass the one that applies."
+                    )
+                values[code] = found[mark]
+        return Cells(values[codes], np.array([not found for found in options], bool)[codes])
+
+    def _infer(self, column: int, written: str, whole: bool) -> str | None:
+        """The decimal mark for a cell such as 1,234, if its column or its table settles it."""
+        if own := self._marks[column]:
+            return min(own) if len(own) == 1 else None
+        others, semicolons = set().union(*self._marks.values()), self._sheet.separator == ";"
+        if others == {written}:
+            return written
+        if others:  # Among smaller whole numbers it groups thousands. Alone it may be a latitude.
+            return min(others) if len(others) == 1 and (whole or written == ",") else None
+        if semicolons:
+            return None if whole else written
+        return "." if written == "." else None
+
+
+def _cast(column: pa.Array) -> np.ndarray | None:
+    if _is_text(column):
+        column = pc.if_else(pc.is_in(column, _COMMONEST_GAPS), pa.scalar(None, column.type), column)
+    try:
+        return column.cast(pa.float64(), safe=False).to_numpy(False, writable=True)
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
+        return None
+
+
+def _is_text(column: pa.Array) -> bool:
+    return pa.types.is_string(column.type) or pa.types.is_large_string(column.type)
+
+
+def suspects(values: np.ndarray) -> list[float]:
+    """The extremes that are customary codes for a gap, and lie well apart from the other values.
+
+    >>> suspects(np.array([3, -999, 8, -9999])), suspects(np.array([999, 1001.5]))
+    ([-9999.0, -999.0], [])
+    """
+    found = []
+    for extreme in (np.fmin.reduce, np.fmax.reduce):
+        rest = values.astype(float, copy=False)
+        while round(value := float(extreme(rest, initial=np.nan)), 2) in _SENTINELS or (
+            abs(value) >= 1e20
+        ):
+            rest = rest[rest != value]
+            nearest = extreme(rest, initial=np.nan)
+            if abs(nearest - value) < abs(value) / 4 or (np.isnan(nearest) and 0 < value < 9999):
+                break
+            found.append(value)
+    return list(dict.fromkeys(found))

@@ -1,0 +1,137 @@
+"""The second pass: one station's staged records become one series for each variable."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from zsr_dask.io.ingest.averaging import Averaging
+from zsr_dask.io.ingest.options import Duplicates
+from zsr_dask.io.ingest.staging import Piece, fetch
+from zsr_dask.io.ingest.summary import Tally
+from zsr_dask.io.store.merging import ConflictError, Readings, Writer, Written, agree
+from zsr_dask.io.store.stamps import spell
+
+
+@dataclass(frozen=True)
+class Rules:
+    """How records become readings."""
+
+    variables: frozenset[str]
+    directions: frozenset[str]
+    duplicates: Duplicates
+    averaging: Averaging | None
+
+
+def write_stations(
+    writer: Writer, stations: list[tuple[int, list[Piece]]], rules: Rules
+) -> tuple[Written, Tally]:
+    """Write each station to its row of the store, holding one station in memory at a time."""
+    tally = Tally()
+    current: list[Piece] = []
+
+    def rows() -> Iterator[tuple[int, Readings]]:
+        for row, pieces in stations:
+            current[:] = pieces
+            yield row, _readings(current, rules, tally)
+
+    try:
+        return writer.write(rows()), tally
+    except ConflictError as error:
+        pieces = [piece for piece in current if error.variable in piece.names]
+        raise ValueError(f"{place_of(pieces, error.stamp)}: {error}") from None
+
+
+def place_of(pieces: list[Piece], stamp: int) -> str:
+    """The file and line of a record at this stamp, or failing that the file."""
+    for piece in pieces:
+        (records,) = fetch([piece])
+        if (found := records.stamps == stamp).any():
+            return f"{piece.origin} {records.lines[found.argmax()]}"
+    return pieces[0].origin.rpartition(",")[0]
+
+
+def _readings(pieces: list[Piece], rules: Rules, tally: Tally) -> Readings:
+    fetched = fetch(pieces)
+    holders: dict[str, list[tuple[int, int]]] = {}
+    for number, piece in enumerate(pieces):
+        for position, name in enumerate(piece.names):
+            if name in rules.variables:
+                holders.setdefault(name, []).append((number, position))
+    readings, sources = {}, {}
+    sorts: dict[tuple[int, ...], tuple[np.ndarray, np.ndarray, bool]] = {}
+    for name, parts in holders.items():
+        numbers = tuple(number for number, _ in parts)
+        if numbers not in sorts:  # Variables from the same rows are sorted once.
+            stamps = np.concatenate([fetched[number].stamps for number in numbers])
+            order = np.argsort(stamps, kind="stable")
+            sorts[numbers] = stamps[order], order, bool(np.diff(stamps[order]).all())
+        stamps, order, distinct = sorts[numbers]
+        values = np.concatenate([fetched[number].values[at] for number, at in parts])[order]
+        if not distinct:
+            lines = np.concatenate([fetched[number].lines for number in numbers])[order]
+            owners = np.repeat(numbers, [len(fetched[n].stamps) for n in numbers])[order]
+            rows = _Rows(name, pieces, stamps, values, lines, owners)
+            stamps, values = rows.collapse(rules, tally)
+        readings[name] = stamps, values
+        sources[name] = [(pieces[number].origin, fetched[number].stamps) for number in numbers]
+    if rules.averaging is None:
+        return readings
+    return rules.averaging.apply(readings, sources, rules.directions, tally)
+
+
+@dataclass
+class _Rows:
+    """One variable at one station, in order of time, with some stamps repeated."""
+
+    name: str
+    pieces: list[Piece]
+    stamps: np.ndarray
+    values: np.ndarray
+    lines: np.ndarray
+    owners: np.ndarray
+
+    def collapse(self, rules: Rules, tally: Tally) -> tuple[np.ndarray, np.ndarray]:
+        kept = np.flatnonzero(~np.isnan(self.values))
+        stamps, values = self.stamps[kept], self.values[kept]
+        if not len(kept):
+            return stamps, values
+        fresh = np.diff(stamps, prepend=stamps[0] - 1) > 0
+        starts, group = np.flatnonzero(fresh), np.cumsum(fresh) - 1
+        differs = ~agree(values[starts][group], values)
+        rule = rules.duplicates
+        if differs.any() and rule == "error":
+            raise self._conflict(kept[starts[group[differs]]], kept[differs])
+        tally.readings_dropped["exact duplicate"] += int((~fresh & ~differs).sum())
+        tally.readings_dropped["conflicting duplicate"] += int(differs.sum())
+        chosen = values[np.append(starts[1:], len(values)) - 1 if rule == "last" else starts]
+        if rule == "mean" and differs.any():
+            # Each distinct value counts once, so a file given twice does not tilt the mean.
+            owner, value = np.unique(np.stack([group, values], axis=1), axis=0).T
+            owner = owner.astype(np.int64)
+            if self.name in rules.directions:
+                east, north = (np.bincount(owner, f(np.radians(value))) for f in (np.sin, np.cos))
+                means = np.degrees(np.arctan2(east, north)).round(9) % 360
+            else:
+                means = np.bincount(owner, value) / np.bincount(owner)
+            chosen = np.where(np.bincount(group, differs) > 0, means, chosen)
+        return stamps[starts], chosen
+
+    def _conflict(self, firsts: np.ndarray, seconds: np.ndarray) -> ValueError:
+        def shown(at: int) -> str:
+            return (
+                f"{self.values[at]:.15g} ({self.pieces[self.owners[at]].origin} {self.lines[at]})"
+            )
+
+        target = self.pieces[0].target
+        examples = "".join(
+            f"\n  {spell(self.stamps[first])}: {shown(first)} and {shown(second)}"
+            for first, second in zip(firsts[:3], seconds, strict=False)
+        )
+        if self.pieces[self.owners[seconds[0]]].names.count(self.name) > 1:
+            return ValueError(f"Several columns are named {self.name!r}. Rename them.{examples}")
+        return ValueError(
+            f"{self.name!r}{f' at {target!r}' if target else ''} has conflicting duplicates, "
+            f"{len(seconds):,} in all:{examples}\nPick a rule with duplicates='first', 'last' or "
+            "'mean'. If another column tells these rows apart, add it to target= or time=."
+        )

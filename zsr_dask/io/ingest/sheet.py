@@ -1,0 +1,178 @@
+"""A table from any kind of file: a header, and blocks of rows that know their line numbers."""
+
+import re
+import unicodedata
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from zsr_dask._checks import unknown_name
+from zsr_dask.data.units import looks_like_units
+from zsr_dask.io.export import from_text
+
+HEAD_LINES = 200
+MAX_COLUMNS = 20_000
+BLOCK_CELLS = 2**20
+# East Asian keyboards type ASCII at full width.
+NARROW = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)}
+
+# Quotes that the CSV reader leaves, and ="007", which keeps a spreadsheet from dropping zeros.
+_QUOTED = re.compile(r"""=?(["'])(.*)\1""")
+
+# Sets of column names. The header is a row that holds every name of one set.
+Wanted = Sequence[Sequence[str]]
+
+
+class NoHeaderError(ValueError):
+    """A table lacks the columns asked for."""
+
+
+@dataclass
+class Block:
+    columns: list[pa.Array]
+    lines: np.ndarray
+    short: frozenset[int] = frozenset()  # lines with fewer cells than the header
+
+    def where(self, keep: np.ndarray) -> "Block":
+        if keep.all():
+            return self
+        mask = pa.array(keep)
+        return Block([column.filter(mask) for column in self.columns], self.lines[keep], self.short)
+
+    def row(self, position: int) -> list[str]:
+        return [clean(column[position].as_py()) for column in self.columns]
+
+
+@dataclass
+class Sheet:
+    source: str
+    names: list[str]
+    blocks: Callable[[], Iterator[Block]]
+    title: str = ""
+    separator: str = ""
+    line_word: str = "line"
+    # The names of what holds the table: a worksheet, a member of an archive, a file.
+    holders: list[str] = field(default_factory=list)
+    units: dict[int, str] = field(default_factory=dict)
+    side: list[int] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        if len(self.names) > MAX_COLUMNS:
+            raise ValueError(f"{self.source} has more than {MAX_COLUMNS:,} columns. Split it.")
+        self.names = _uncommented([clean(name) for name in self.names])
+
+    def at(self, line: int, *columns: int) -> str:
+        """A place in the file, for a message."""
+        names = " and ".join(repr(self.names[column] or column + 1) for column in columns)
+        return f"{self.source}, {self.line_word} {line}" + (f", column {names}" if names else "")
+
+    def find(self, name: str) -> int | None:
+        """The column with this name: as spelt, else in any case, else followed by units."""
+        if not name:  # pandas writes an index with no name.
+            return 0 if self.names[:1] == [""] else None
+        for spell in (clean, fold, lambda text: fold(split_units(text)[0])):
+            wanted = clean(name) if spell is clean else fold(name)
+            found = [at for at, other in enumerate(self.names) if spell(other) == wanted]
+            if len(found) > 1:
+                raise ValueError(f"{self.source} has several columns named {name!r}. Rename them.")
+            if found:
+                return found[0]
+        return None
+
+    def column(self, name: str) -> int:
+        if (found := self.find(name)) is None:
+            error = unknown_name("column", name, filter(None, self.names))
+            raise ValueError(f"{self.source}: {error}")
+        return found
+
+
+def clean(cell: object) -> str:
+    """A cell's text without stray spaces, quotes or invisible marks."""
+    text = "" if cell is None else " ".join(str(cell).split())
+    if not text.isascii():
+        text = unicodedata.normalize("NFC", re.sub("[\ufeff\u200b]", "", text)).strip()
+    if text.endswith(('"', "'")) and (quoted := _QUOTED.fullmatch(text)):
+        return quoted[2].strip()
+    return text
+
+
+def fold(name: object) -> str:
+    return clean(name).translate(NARROW).casefold()
+
+
+def split_units(name: str) -> tuple[str, str | None]:
+    """A column's name, and the units in brackets after it.
+
+    >>> split_units("NO2 [µg/m3]"), split_units("CO(GT)")
+    (('NO2', 'µg/m3'), ('CO(GT)', None))
+    """
+    match = re.fullmatch(r"(.+?)[ _]*[(\[]([^()\[\]]+)[)\]]", name)
+    return (match[1], match[2].strip()) if match and looks_like_units(match[2]) else (name, None)
+
+
+def _uncommented(header: list[str]) -> list[str]:
+    """A header without the # that some programs put before it."""
+    return [re.sub(r"^# ?(?=\w)", "", name) for name in header[:1]] + header[1:]
+
+
+def unbracketed(units: str) -> str:
+    return units[1:-1].strip() if units[:1] + units[-1:] in ("()", "[]") else units
+
+
+def distinct(column: pa.Array) -> tuple[np.ndarray, list[str]]:
+    """A code for each cell and the text of each code, so that text is handled once per value."""
+    encoded = pc.dictionary_encode(column, null_encoding="encode")
+    texts = encoded.dictionary.cast(pa.large_string()).to_pylist()
+    return encoded.indices.to_numpy(), [clean(text) for text in texts]
+
+
+def labels(columns: Sequence[pa.Array]) -> tuple[np.ndarray, list[str]]:
+    """Like `distinct`, for names. Several columns make one name, joined by hyphens."""
+    codes, names = distinct(columns[0])
+    names = [from_text(name) for name in names]
+    for column in columns[1:]:
+        more, parts = labels([column])
+        pairs, codes = np.unique(codes.astype(np.int64) * len(parts) + more, return_inverse=True)
+        halves = [(names[pair // len(parts)], parts[pair % len(parts)]) for pair in pairs]
+        names = ["-".join(half) if all(half) else "" for half in halves]
+    merged: dict[str, tuple[int, str]] = {}
+    recode = [merged.setdefault(fold(name), (len(merged), name))[0] for name in names]
+    return np.array(recode, np.int64)[codes], [name for _, name in merged.values()]
+
+
+def pick_header(rows: Iterable[tuple[int, list[str]]], wanted: Wanted) -> int | None:
+    """The number of the row that is the header. A title such as "Date,2020-01-01" is not."""
+    ranked = []
+    for number, row in rows:
+        cells = _uncommented([fold(cell) for cell in row])
+        names = {*cells, *(split_units(cell)[0] for cell in cells)}
+        if any(names.issuperset(map(fold, choice)) for choice in wanted):
+            numeric = sum(cell[:1].isdigit() for cell in cells)
+            ranked.append((-sum(map(bool, cells)), numeric, number))
+    return min(ranked)[2] if ranked else None
+
+
+def no_header(source: str, rows: Sequence[list[str]], wanted: Wanted) -> NoHeaderError:
+    """Name the first missing column, against the row that looks most like a header."""
+    filled = [[cell for cell in map(clean, row) if cell] for row in rows]
+    if not any(filled):
+        return NoHeaderError(f"{source} is empty.")
+    asked = {fold(name) for name in wanted[0]}
+    guess = max(filled, key=lambda row: (len(asked.intersection(map(fold, row))), len(row)))
+    absent = [name for name in wanted[0] if fold(name) not in map(fold, guess)]
+    error = unknown_name("column", (absent or wanted[0])[0], [cell[:60] for cell in guess])
+    return NoHeaderError(f"{source}: {error}")
+
+
+def headless(place: str, cell: str) -> ValueError:
+    return ValueError(
+        f"{place}: {cell!r} has no header above it. Name the column, or quote the cell of this "
+        "row that holds a separator or a decimal comma."
+    )
+
+
+def title_of(rows: Iterable[list[str]]) -> str:
+    return "\n".join(filter(None, (clean(" ".join(row)) for row in rows)))

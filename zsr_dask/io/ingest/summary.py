@@ -1,0 +1,63 @@
+"""The account that an ingest gives of itself."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from zsr_dask._checks import listing
+
+
+class IngestWarning(UserWarning):
+    """Something in the files was stored as written, and may not mean what it says."""
+
+
+@dataclass
+class IngestSummary:
+    """What `ingest` read, kept and dropped, and why. A reading is one value in a row."""
+
+    files: int = 0
+    rows_read: int = 0
+    rows_dropped: Counter[str] = field(default_factory=Counter)
+    readings_added: int = 0
+    readings_replaced: int = 0
+    readings_dropped: Counter[str] = field(default_factory=Counter)
+    text_columns: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def rows_kept(self) -> int:
+        return self.rows_read - self.rows_dropped.total()
+
+    def __str__(self) -> str:
+        def reasons(dropped: Counter[str]) -> str:
+            causes = ", ".join(f"{count:,} {reason}" for reason, count in dropped.most_common())
+            return f"{dropped.total():,} dropped" + (f" ({causes})" if causes else "")
+
+        replaced = f"{self.readings_replaced:,} replaced, " if self.readings_replaced else ""
+        lines = [
+            f"Files: {self.files:,}",
+            f"Rows: {self.rows_read:,} read, {self.rows_kept:,} kept, {reasons(self.rows_dropped)}",
+            f"Readings: {self.readings_added:,} added, {replaced}{reasons(self.readings_dropped)}",
+        ]
+        if self.text_columns:
+            lines.append(f"Columns of text, not stored: {listing(self.text_columns, most=20)}")
+        return "\n".join(lines + [f"Warning: {warning}" for warning in self.warnings])
+
+
+@dataclass
+class Tally:
+    """One task's share of the summary."""
+
+    rows_read: int = 0
+    rows_dropped: Counter[str] = field(default_factory=Counter)
+    readings_dropped: Counter[str] = field(default_factory=Counter)
+    # By topic, so that a thousand files with one fault give one warning.
+    warnings: dict[str, str] = field(default_factory=dict)
+
+    def warn(self, topic: str, message: str) -> None:
+        self.warnings.setdefault(topic, message)
+
+    def add(self, other: "Tally") -> None:
+        self.rows_read += other.rows_read
+        self.rows_dropped += other.rows_dropped
+        self.readings_dropped += other.readings_dropped
+        self.warnings = self.warnings | other.warnings | self.warnings

@@ -1,0 +1,147 @@
+"""The time columns of a table, to seconds on the clock that they were written by."""
+
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from zsr_dask.io.ingest import dates
+from zsr_dask.io.ingest.options import DAY
+from zsr_dask.io.ingest.sheet import Block, Sheet, distinct, fold
+
+_PARTS = ["year", "month", "day", "hour", "minute", "second"]
+_NEVER = np.iinfo(np.int64).min
+
+
+@dataclass
+class Times:
+    seconds: np.ndarray
+    utc: np.ndarray  # whether an offset has made the stamp UTC
+    valid: np.ndarray
+
+
+class TimeReader:
+    """Reads the stamps of one table, which has one order of day and month throughout."""
+
+    def __init__(self, sheet: Sheet, names: list[str], dayfirst: bool | None) -> None:
+        if all(fold(name) in _PARTS for name in names):
+            names = sorted(names, key=lambda name: _PARTS.index(fold(name)))
+        self.columns = [sheet.column(name) for name in names]
+        self._sheet, self.dayfirst = sheet, dayfirst
+        # A date is one column or three. What follows it is the hour, the minute and the second.
+        self._date_width = 3 if len(names) > 2 and fold(names[2])[:3] != "min" else 1
+
+    def read(self, block: Block) -> Times:
+        cells = [block.columns[column] for column in self.columns]
+        times = _native(cells[0]) if self._date_width == 1 else None
+        times = times or self._spelt(block)
+        # Midnight takes two values in UTC where the clocks change.
+        if cells[self._date_width :] and len(np.unique(times.seconds[times.valid] % DAY)) > 2:
+            raise ValueError(
+                f"{self._sheet.source}: {self._sheet.names[self.columns[0]]!r} already holds the "
+                "time of day. Name only that column in time=."
+            )
+        for column, unit in zip(cells[self._date_width :], (None, 60, 1), strict=False):
+            codes, texts = distinct(column)
+            if unit is None:
+                # In a time-of-day column, a spreadsheet puts a day of its own choosing.
+                texts = [re.sub(r"^1(899-12-3[01]|900-01-01) ", "", text) for text in texts]
+                found = [
+                    c if t else None for c, t in zip(dates.parse_clocks(texts), texts, strict=True)
+                ]
+            else:
+                whole = [re.fullmatch(r"([0-5]?\d)(\.0)?", text) for text in texts]
+                found = [(int(match[1]) * unit, False) if match else None for match in whole]
+            _add(times, found, codes)
+        return times
+
+    def _date_cells(self, block: Block) -> tuple[np.ndarray, list[str], list[str]]:
+        cells = [block.columns[column] for column in self.columns[: self._date_width]]
+        if len(cells) > 1:
+            parts = [pc.utf8_trim(cell.cast(pa.string()), ' \t"\xa0') for cell in cells]
+            codes, texts = distinct(pc.binary_join_element_wise(*parts, "|"))
+            return codes, texts, [""] * len(texts)
+        codes, texts = distinct(cells[0])
+        halves = [dates.split_stamp(text.removeprefix("'")) for text in texts]
+        return codes, [date for date, _ in halves], [clock for _, clock in halves]
+
+    def _spelt(self, block: Block) -> Times:
+        codes, days, clocks = self._date_cells(block)
+        both = [dates.parse_date(day) for day in days]
+        self._refuse_year_first(block, codes, days, both)
+        if self.dayfirst is None and any(first != second for first, second in both):
+            self.dayfirst = self._settle()
+        chosen = [pair[self.dayfirst is False] for pair in both]
+        seconds = np.array([_NEVER if day is None else day for day in chosen], np.int64)[codes]
+        utc = np.array([dates.is_unix_time(day) for day in days], bool)[codes]
+        times = Times(seconds, utc, seconds != _NEVER)
+        known = {clock: code for code, clock in enumerate(dict.fromkeys(clocks))}
+        recode = np.array([known[clock] for clock in clocks], np.int64)
+        _add(times, dates.parse_clocks(list(known)), recode[codes])
+        return times
+
+    def _refuse_year_first(
+        self, block: Block, codes: np.ndarray, days: list[str], both: list[dates.Date]
+    ) -> None:
+        """Refuse dates that lie years apart with the year last, and days apart with it first."""
+        read = [code for code, pair in enumerate(both) if pair[0] is not None]
+        first: list[Any] = [dates.as_year_first(days[code]) for code in read]
+        last: list[Any] = [both[code][0] for code in read]
+        if first and None not in first and 10 * np.ptp(first) < np.ptp(last):
+            place = self._sheet.at(block.lines[np.argmax(codes == read[0])], self.columns[0])
+            raise ValueError(
+                f"{place}: {days[read[0]]!r} may begin with the year, which dayfirst cannot say. "
+                "Save the dates with four-digit years."
+            )
+
+    def _settle(self) -> bool:
+        """Whether days come first, by the dates in the whole table that fit only one order."""
+        votes, example = {True: 0, False: 0}, ""
+        for block in self._sheet.blocks():
+            codes, days, _ = self._date_cells(block)
+            for code, day in enumerate(days):
+                first, second = dates.parse_date(day)
+                if first != second and not example:
+                    line = block.lines[np.argmax(codes == code)]
+                    example = f"{self._sheet.at(line, self.columns[0])}: {day!r}"
+                if (first is None) != (second is None) and not dates.may_start_with_year(day):
+                    votes[second is None] += 1
+            if abs(votes[True] - votes[False]) > 1:
+                break
+        if votes[True] == votes[False]:
+            raise ValueError(
+                f"{example} may have the day or the month first, and the file does not settle "
+                "which. Pass dayfirst=True (--dayfirst) or dayfirst=False (--monthfirst)."
+            )
+        return votes[True] > votes[False]
+
+
+def _native(column: pa.Array) -> Times | None:
+    """The quick way, for a column that is typed as time or is ISO 8601 throughout."""
+    if pa.types.is_timestamp(column.type):
+        kinds = [pa.timestamp("ms", column.type.tz)]
+    elif pa.types.is_date(column.type) or column.type in (pa.string(), pa.large_string()):
+        kinds = [pa.timestamp("ms"), pa.timestamp("ms", "UTC")]
+        # Without seconds, an offset may be the end of a period: 04:00-05:00.
+        kinds = kinds[:1] if len(str(column[0])) == len("2020-01-01 04:00-05:00") else kinds
+    else:
+        return None
+    for kind in kinds:
+        with suppress(pa.ArrowInvalid):
+            column[:1].cast(kind, safe=False)
+            stamps = column.cast(kind, safe=False).cast(pa.int64())
+            seconds = (stamps.fill_null(0).to_numpy() + 500) // 1000
+            valid = stamps.is_valid().to_numpy(False, writable=True)
+            return Times(seconds, np.full(len(seconds), kind.tz is not None), valid)
+    return None
+
+
+def _add(times: Times, clocks: list[dates.Clock | None], codes: np.ndarray) -> None:
+    table = np.array([(*clock, True) if clock else (0, 0, 0) for clock in clocks], np.int64)
+    times.seconds += table[:, 0][codes]
+    times.utc |= table[:, 1].astype(bool)[codes]
+    times.valid &= table[:, 2].astype(bool)[codes]

@@ -1,10 +1,15 @@
+import json
+from zipfile import ZipFile
+
 import numpy as np
 import pandas as pd
 import pytest
+import xarray as xr
 from hypothesis import given
 from hypothesis import strategies as st
 
 import zsr_dask as zsr
+from zsr_dask._archive import read_archive, write_archive
 
 
 @given(st.integers(0, 99), st.integers(1, 5), st.integers(1, 9), st.sampled_from(["h", "30min"]))
@@ -46,3 +51,28 @@ def test_the_defaults_apply_only_when_nothing_is_asked_for():
     assert zsr.Lags("a").names == ("a_lag_1", "a_mean_24")
     assert zsr.Lags("a", lags=[2]).names == ("a_lag_2",)
     assert zsr.Lags("a", windows=["7D"]).names == ("a_mean_168",)
+
+
+def mean_of_two(lags, values):
+    time = pd.date_range("2021", periods=len(values), freq="h")
+    return lags.derive({lags.sources[0]: np.array([values])}, time)[0][0].tolist()
+
+
+def test_a_direction_is_averaged_round_the_circle():
+    assert mean_of_two(zsr.Lags("wd", windows=2), [350, 30, 990]) == [350, 10, 30]
+    assert mean_of_two(zsr.Lags("wd", windows=2), ["NW", "NE"]) == [315, 0]
+
+
+def test_saved_lags_remember_their_directions(tmp_path):
+    data = xr.Dataset({"a": ("time", [0], {"standard_name": "wind_from_direction"})})
+    write_archive(tmp_path / "new", "model", zsr.Lags("a", windows=2).for_data(data))
+    loaded = read_archive(tmp_path / "new", "model").for_data(data.drop_attrs())
+    assert mean_of_two(loaded, [350, 30]) == [350, 10]
+
+
+def test_lags_saved_before_directions_give_what_they_gave(tmp_path):
+    lags = {"class": "Lags", "map": {"variables": ["wd"], "lags": [], "windows": [2]}}
+    with ZipFile(tmp_path / "old", "w") as archive:
+        archive.writestr("index.json", json.dumps({"kind": "model", "format": 1, "content": lags}))
+    loaded = read_archive(tmp_path / "old", "model").for_data(xr.Dataset({"wd": ("time", [0])}))
+    assert mean_of_two(loaded, [350, 30]) == [350, 190]

@@ -1,17 +1,21 @@
 """Features that look back in time."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import partial
 from numbers import Real
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
+import xarray as xr
 
 from zsr_dask._archive import archived
+from zsr_dask.data.compass import is_direction, to_bearing, to_degrees, to_vectors
 from zsr_dask.data.features import Columns, Feature, Variable, Wind
 
 
-@archived("Lags")
+@archived("Lags2")
 @dataclass(frozen=True)
 class Lags(Feature):
     """Earlier values of some variables, and their rolling means.
@@ -25,6 +29,8 @@ class Lags(Feature):
     variables : names or `Wind`, one or a list
     lags : how long before each time to take the value
     windows : the spans to average over, ending with each time. A mean needs half of its readings.
+    circular : the variables that are directions, whose means go round the circle: 350° and 10°
+        give 0°. By default, those that their attributes or their names show to be directions.
 
     Examples
     --------
@@ -35,6 +41,7 @@ class Lags(Feature):
     variables: Sequence[str | Wind]
     lags: Sequence[float | str] = ()
     windows: Sequence[float | str] = ()
+    circular: Sequence[str] | None = field(default=None, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         variables = _listed(self.variables)
@@ -47,6 +54,19 @@ class Lags(Feature):
         if not self.lags and not self.windows:
             object.__setattr__(self, "lags", (1,))
             object.__setattr__(self, "windows", (24,))
+        if self.circular is not None:
+            object.__setattr__(self, "circular", _listed(self.circular))
+
+    def for_data(self, data: xr.Dataset) -> "Lags":
+        """A copy that remembers which of its variables are directions in this Dataset."""
+        return replace(self, circular=self._circular(data))
+
+    def _circular(self, data: xr.Dataset | None = None) -> tuple[str, ...]:
+        if self.circular is not None:
+            return tuple(self.circular)
+        attrs = {} if data is None else {name: v.attrs for name, v in data.variables.items()}
+        names = [one for one in self.variables if isinstance(one, str)]
+        return tuple(name for name in names if is_direction(name, attrs.get(name)))
 
     @property
     def _features(self) -> list[Feature]:
@@ -58,7 +78,7 @@ class Lags(Feature):
 
     @property
     def directions(self) -> tuple[str, ...]:
-        return tuple(name for feature in self._features for name in feature.directions)
+        return *self._circular(), *(name for one in self._features for name in one.directions)
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -71,13 +91,20 @@ class Lags(Feature):
         order = np.argsort(clock)
         ticks, back = clock[order], np.argsort(order)
         step = np.median(np.diff(ticks)) if len(ticks) > 1 else hour
-        derived = []
-        for feature in self._features:
+        derived, directions = [], self._circular()
+        for variable, feature in zip(self.variables, self._features, strict=True):
+            circular = variable in directions
             for column in feature.derive(columns, time):
-                values = np.broadcast_to(column, (len(column), len(ticks)))[:, order].astype(float)
-                derived += [_lagged(values, ticks, float(lag) * hour) for lag in self.lags]
-                derived += [_mean(values, ticks, float(w) * hour, step) for w in self.windows]
+                values = np.broadcast_to(column, (len(column), len(ticks)))[:, order]
+                values = to_vectors(to_degrees(values)) if circular else values.astype(float)
+                made = [_lagged(values, ticks, float(lag) * hour) for lag in self.lags]
+                made += [_mean(values, ticks, float(w) * hour, step) for w in self.windows]
+                derived += map(to_bearing, made) if circular else made
         return [column[:, back] for column in derived]
+
+
+# Files with this name were saved by models that averaged every variable as a plain number.
+archived("Lags")(cast(Any, partial(Lags, circular=())))
 
 
 def _lagged(values: np.ndarray, ticks: np.ndarray, lag: float) -> np.ndarray:
@@ -94,7 +121,7 @@ def _mean(values: np.ndarray, ticks: np.ndarray, window: float, step: float) -> 
 
     count = sums(present)
     enough = (count > 0) & (2 * count * step >= window)
-    return sums(np.where(present, values, 0)) / np.where(enough, count, np.nan)
+    return np.where(enough, sums(np.where(present, values, 0)) / np.maximum(count, 1), np.nan)
 
 
 def _listed(value: object) -> tuple:

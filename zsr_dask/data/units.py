@@ -6,7 +6,7 @@ import unicodedata
 _SYNONYMS = {
     "degc": ["c", "°c", "oc", "celsius", "degcelsius"],
     "degf": ["f", "°f", "fahrenheit", "degfahrenheit"],
-    "deg": ["°", "degtrue", "degt", "degcompass"],
+    "deg": ["°", "degtrue", "degt", "degcompass", "degfromnorth", "grad", "grados"],
     "k": ["kelvin", "degk"],
     "hpa": ["mb", "mbar", "millibar", "millibars"],
     "%": ["percent", "pct"],
@@ -18,6 +18,7 @@ _SYNONYMS = {
 }
 _USUAL = {other: usual for usual, others in _SYNONYMS.items() for other in others}
 _PLAIN = {*_SYNONYMS, "mm", "cm", "km", "ft", "pa", "kpa", "inhg", "mmhg", "bar", "atm", "mph"}
+_PLAIN |= {"rad", "radian", "radians"}
 
 
 def normal_form(units: str) -> str:

@@ -3,14 +3,14 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
-from zsr_dask.cli import stores
+from zsr_dask.cli import ingesting, stores
 from zsr_dask.io.store import open_store
 
 
 @pytest.fixture
 def zsr(client):
     app = typer.Typer()
-    for command in [stores.ingest, stores.info, stores.verify]:
+    for command in [ingesting.ingest, stores.info, stores.verify]:
         app.command()(command)
 
     def run(command, *arguments):

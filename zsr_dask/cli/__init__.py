@@ -10,13 +10,22 @@ from typing import Annotated, Any
 import typer
 
 from zsr_dask import __version__
-from zsr_dask.cli import comparing, demo, diagnosing, doctor, modelling, reporting, stores
+from zsr_dask.cli import (
+    comparing,
+    demo,
+    diagnosing,
+    doctor,
+    ingesting,
+    modelling,
+    reporting,
+    stores,
+)
 from zsr_dask.cli.exits import explain
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 _COMMANDS: list[Any] = [
     demo.demo,
-    stores.ingest,
+    ingesting.ingest,
     stores.info,
     stores.verify,
     modelling.evaluate,

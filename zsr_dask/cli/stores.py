@@ -1,129 +1,14 @@
-"""The commands that make and inspect a store."""
+"""The commands that inspect a store."""
 
-import re
-import warnings
-from functools import partial
-from typing import Annotated, Any, cast
+from typing import Annotated
 
 import typer
 
 from zsr_dask._checks import listing
 from zsr_dask.cli.connect import Scheduler, Workers, connect
-from zsr_dask.data.periods import MIN_COVERAGE
-from zsr_dask.io.ingest import ingest as ingest_files
-from zsr_dask.io.ingest.sources import expand
-from zsr_dask.io.ingest.summary import IngestWarning
 from zsr_dask.io.store import describe_store, open_store, verify_store
 
 Store = Annotated[str, typer.Argument(help="The store: a folder or an s3:// URL.")]
-
-
-def _option(panel: str, help: str, *names: str) -> Any:
-    return typer.Option(*names, help=help, rich_help_panel=panel, show_default=False)
-
-
-_sites, _time, _layout, _values, _store = (
-    partial(_option, panel) for panel in ["Stations", "Time", "Layout", "Values", "Store"]
-)
-Text = str | None
-Several = list[str] | None
-
-
-def _split(given: Several) -> list[str]:
-    """An option may be repeated, or list its values between commas."""
-    return [part.strip() for text in given or () for part in text.split(",")]
-
-
-def _pairs(given: Several) -> dict[str, str]:
-    halves = (text.partition("=") for text in _split(given))
-    return {old.strip(): (new or old).strip() for old, _, new in halves}
-
-
-def ingest(
-    paths: Annotated[
-        list[str],
-        typer.Argument(
-            metavar="[FILES]... STORE", help="Files, folders, globs or URLs; then the store."
-        ),
-    ],
-    sites: Annotated[Text, _sites("Site table: a row of side information per site.")] = None,
-    site_column: Annotated[Text, _sites("Its column of names, if not --target.")] = None,
-    side: Annotated[Several, _sites("Columns to keep as side information.")] = None,
-    target: Annotated[Several, _sites("Column naming the station (default: station).")] = None,
-    target_name: Annotated[Text, _sites("The station, if no column names it.")] = None,
-    target_pattern: Annotated[Text, _sites("Regex finding it in the file's name or title.")] = None,
-    shared: Annotated[bool, _sites("One series for all sites.", "--shared")] = False,
-    time: Annotated[Several, _time("Column, or columns such as date,hour (default: time).")] = None,
-    timezone: Annotated[Text, _time("The stations' zone, such as Europe/Madrid.")] = None,
-    clock: Annotated[Text, _time("Zone of the stamps, if not --timezone.")] = None,
-    dayfirst: Annotated[
-        bool | None, _time("Order in 01/02/2020.", "--dayfirst/--monthfirst")
-    ] = None,
-    hour_ending: Annotated[bool, _time("Stamps end their period.", "--hour-ending")] = False,
-    step: Annotated[Text, _time("Average onto this step, such as 1h.")] = None,
-    min_coverage: Annotated[float, _time("Share of a step with readings.")] = MIN_COVERAGE,
-    wind: Annotated[Several, _time("SPEED,DIRECTION to average as a vector.")] = None,
-    variables: Annotated[Several, _layout("Variables to keep: NAME or OLD=NEW.")] = None,
-    variable: Annotated[Text, _layout("Long: the column naming the variable.")] = None,
-    value: Annotated[Text, _layout("Long: the column of readings.")] = None,
-    wide: Annotated[Text, _layout("A column per station: their variable, or its column.")] = None,
-    hours: Annotated[Several, _layout("A row per day: the hour columns, such as 'H??'.")] = None,
-    units: Annotated[Several, _values("VARIABLE=UNITS, or the column of units.")] = None,
-    missing: Annotated[Several, _values("A number or word that marks a gap. Repeatable.")] = None,
-    flag: Annotated[Several, _values("Validity columns.")] = None,
-    valid: Annotated[Several, _values("Flags of the readings to keep.")] = None,
-    encoding: Annotated[str, _values("Text encoding (default: utf-8).")] = "utf-8",
-    decimal: Annotated[Text, _values("Decimal mark, if the file cannot settle it.")] = None,
-    duplicates: Annotated[str, _values("If they differ: error, first, last or mean.")] = "error",
-    append: Annotated[bool, _store("Add to the store if it exists.", "--append")] = False,
-    on_conflict: Annotated[
-        str, _store("If it holds another value: error, keep, replace.")
-    ] = "error",
-    scheduler: Scheduler = None,
-    workers: Workers = None,
-) -> None:
-    """Read station files into a store."""
-    *files, store = paths
-    if not files and not sites:
-        raise ValueError("Name the files to read, and then the store.")
-    expand([*files, *filter(None, [sites])])  # A wrong path is reported before a cluster starts.
-    with connect(scheduler, workers) as client, warnings.catch_warnings():
-        warnings.simplefilter("ignore", IngestWarning)  # The summary repeats them.
-        summary = ingest_files(
-            files,
-            store,
-            sites=sites,
-            site_column=site_column,
-            side=_split(side),
-            target=_split(target) or "station",
-            target_name=target_name,
-            target_pattern=target_pattern,
-            shared=shared,
-            time=_split(time) or "time",
-            timezone=timezone,
-            clock=clock,
-            dayfirst=dayfirst,
-            hour_ending=hour_ending,
-            variables=_pairs(variables),
-            variable=variable,
-            value=value,
-            wide=wide,
-            hours=_split(hours),
-            units=units[0] if units and "=" not in units[0] else _pairs(units),
-            missing=[part for text in missing or () for part in re.split(r",(?!\d)", text)],
-            flag=_split(flag),
-            valid=_split(valid),
-            encoding=encoding,
-            decimal=decimal,
-            step=step,
-            min_coverage=min_coverage,
-            wind=_split(wind),
-            duplicates=cast(Any, duplicates),
-            append=append,
-            on_conflict=cast(Any, on_conflict),
-            client=client,
-        )
-    typer.echo(summary)
 
 
 def info(store: Store) -> None:

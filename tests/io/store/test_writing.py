@@ -151,3 +151,51 @@ def test_a_failed_first_write_leaves_nothing(network, store):
     with pytest.raises(ValueError, match="infinite"):
         write_store(network.assign(NO2=network.NO2 * np.inf), store)
     assert not store.exists()
+
+
+def series(name, values, start="2020-01-01", freq="h", **attrs):
+    time = pd.date_range(start, periods=len(values), freq=freq)
+    return xr.Dataset({name: ("time", np.array(values, float), attrs)}, {"time": time})
+
+
+def test_a_shared_series_or_side_information_can_come_alone(network, store, load):
+    write_store(network.drop_vars(["sun", "lon"]), store)
+    write_store(network[["sun"]], store, append=True)
+    write_store(network[["lon"]], store, append=True)
+    xr.testing.assert_identical(load(store), network)
+
+
+@pytest.mark.parametrize("steps", [("h", "D"), ("3D", "h")])
+def test_days_and_hours_do_not_share_a_variable(store, steps):
+    write_store(series("NO2", [1, 2, 3], freq=steps[0]), store)
+    with pytest.raises(ValueError, match="one value a day"):
+        write_store(series("NO2", [1, 2, 3], "2021", steps[1]), store, append=True)
+
+
+@pytest.mark.parametrize("minutes", [30, 15])
+def test_weather_is_interpolated_to_hours_that_begin_elsewhere(store, load, minutes):
+    write_store(series("NO2", [1, 2, 3], f"2020-01-01 00:{minutes}"), store)
+    weather = series("t2m", [0, 60, 120, 180]).merge(series("wd", [350, 10, 350, 10]))
+    for _ in range(2):
+        write_store(weather.chunk(time=2), store, append=True)
+    assert load(store).t2m.values.tolist() == [minutes, minutes + 60, minutes + 120]
+    assert np.cos(np.radians(load(store).wd)).min() > 0.99
+    with pytest.raises(ValueError, match="no row would have both"):
+        write_store(series("NO2", [1, 2, 3], "2021"), store, append=True)
+
+
+def test_new_units_do_not_label_stored_readings(store, load):
+    write_store(series("NO2", [22]).merge(series("O3", [np.nan])), store)
+    with pytest.raises(ValueError, match=r"no units.*units=\{'NO2': 'ppm'\}"):
+        write_store(series("NO2", [0.01], "2021", units="ppm"), store, append=True)
+    write_store(series("O3", [0.01], "2021", units="ppm"), store, append=True)
+    assert load(store).O3.units == "ppm"
+
+
+def test_a_code_is_no_direction_and_radiation_is_no_code(store, load):
+    write_store(series("wd", [360, 990]), store)
+    np.testing.assert_array_equal(load(store).wd, [360, np.nan])
+    with pytest.raises(ValueError, match="is_direction=0"):
+        write_store(series("DIR", range(0, 900, 20)), store, append=True)
+    write_store(series("DIR", range(0, 900, 20), is_direction=0), store, append=True)
+    assert load(store).DIR.max() == 880

@@ -4,13 +4,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
-import pandas as pd
 
 from zsr_dask.io.ingest.options import DAY, HOUR
 from zsr_dask.io.ingest.sheet import Sheet
 from zsr_dask.io.ingest.summary import Tally
-
-_NEVER = np.iinfo(np.int64).min  # NaT
+from zsr_dask.io.store.merging import skipped_hour
+from zsr_dask.io.store.stamps import NEVER, to_utc, usual_step
 
 
 @dataclass
@@ -36,31 +35,11 @@ class Records:
         return Records(self.target, self.names, *parts)
 
 
-def to_utc(
-    wall: np.ndarray, zone: str, summer: np.ndarray | bool = True, skipped: str = "NaT"
-) -> np.ndarray:
-    index = pd.DatetimeIndex(wall.astype("M8[s]"))
-    local = index.tz_localize(zone, ambiguous=np.full(len(wall), summer), nonexistent=skipped)
-    return local.tz_convert(None).to_numpy("M8[s]").astype(np.int64)
-
-
 def _both_ways(wall: np.ndarray, zone: str, skipped: str) -> np.ndarray:
     """The earlier and the later UTC time of each stamp. They differ in a repeated hour."""
     summer = np.arange(2 * len(wall)) < len(wall)
     first, second = to_utc(np.tile(wall, 2), zone, summer, skipped).reshape(2, -1)
     return np.stack([np.minimum(first, second), np.maximum(first, second)])
-
-
-def to_wall(utc: np.ndarray, zone: str) -> np.ndarray:
-    local = pd.DatetimeIndex(utc.astype("M8[s]"), tz="UTC").tz_convert(zone)
-    return local.tz_localize(None).to_numpy("M8[s]").astype(np.int64)
-
-
-def usual_step(stamps: np.ndarray) -> int | None:
-    """The commonest interval between stamps, which may be in any order."""
-    steps = np.diff(np.sort(stamps))
-    values, counts = np.unique(steps[steps > 0], return_counts=True)
-    return int(values[counts.argmax()]) if len(values) else None
 
 
 class Localiser:
@@ -88,20 +67,16 @@ class Localiser:
         early, late, alone = np.where(
             records.utc, records.stamps - period, self._options(records, period)
         )
-        lost = (early == _NEVER) & ~np.isnan(records.values).all(0)
+        lost = (early == NEVER) & ~np.isnan(records.values).all(0)
         if lost.any():
-            raise ValueError(
-                f"{self._sheet.at(records.lines[lost.argmax()])}: there was no "
-                f"{records.stamps[lost.argmax()].astype('M8[s]')} in {self._zone}, because the "
-                "clocks went forward. If the file keeps standard time all year, name its zone "
-                "with clock=, such as 'UTC', or 'Etc/GMT-1' for one hour ahead of UTC."
-            )
+            place = self._sheet.at(records.lines[lost.argmax()])
+            raise skipped_hour(place, records.stamps[lost.argmax()], self._zone)
         if (twice := early != late).any():
             waiting = records.take(twice), np.stack([early, late, alone])[:, twice]
             self._waiting.setdefault(key, []).append(waiting)
             self._forward += int((np.diff(records.stamps) > 0).sum())
             self._backward += int((np.diff(records.stamps) < 0).sum())
-        records, keep = replace(records, stamps=early), ~twice & (early != _NEVER)
+        records, keep = replace(records, stamps=early), ~twice & (early != NEVER)
         return records if keep.all() else records.take(keep)
 
     def _options(self, records: Records, period: int) -> np.ndarray:
@@ -117,7 +92,7 @@ class Localiser:
             # Some agencies number the hour by its start plus one, others read the clock at its end.
             ends = _both_ways(wall, self._zone, "NaT")
             repeated = ends[0] != ends[1]
-            use = repeated | ((early == _NEVER) & (ends[0] != _NEVER))
+            use = repeated | ((early == NEVER) & (ends[0] != NEVER))
             early, late = np.where(use, ends - period, [early, late])
             alone = np.where(repeated, early, late)
         self._last = period, wall, np.stack([early, late, alone])

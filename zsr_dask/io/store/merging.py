@@ -11,7 +11,7 @@ import numpy as np
 from zsr_dask.io.store import chunks
 from zsr_dask.io.store.repository import find_repository, is_remote, reaching
 from zsr_dask.io.store.snapshot import Chunk, Series, Snapshot, open_snapshot, unseen
-from zsr_dask.io.store.stamps import Stamps, spell
+from zsr_dask.io.store.stamps import NEVER, Stamps, spell, to_utc
 
 OnConflict = Literal["error", "keep", "replace"]
 
@@ -44,6 +44,16 @@ def agree(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     return np.abs(first - second) <= precision * np.abs(first)
 
 
+def skipped_hour(place: str, stamp: int, zone: str) -> ValueError:
+    """The error for a reading at a local time that never was."""
+    return ValueError(
+        f"{place}: there was no {np.datetime64(int(stamp), 's')} in {zone}, because the clocks "
+        "went forward. If the stamps mark the end of each hour, as hours 1 to 24 do, ingest the "
+        "files with hour_ending=True. If they keep standard time all year, name that zone with "
+        "clock=, such as 'UTC', or 'Etc/GMT-1' for one hour ahead of UTC."
+    )
+
+
 @dataclass(frozen=True)
 class Writer:
     """All that a task needs to write its rows."""
@@ -58,6 +68,8 @@ class Writer:
     length: int
     moved: bool  # whether stored readings change their position along time
     on_conflict: OnConflict
+    # The zone that the stored stamps turn out to be in, if this write converts them to UTC.
+    stored_clock: str | None = None
 
     def write(self, rows: Iterable[tuple[int, Readings]]) -> Written:
         """Merge readings into whole rows. No two tasks may share a row."""
@@ -141,11 +153,16 @@ class Writer:
             held = {c: np.empty(self.length, self.series[c[0]].dtype) for c in touched}
             base.read(list(held), list(held.values()))
             return held
-        held, positions = {}, np.searchsorted(time, base.time)
+        stamps = to_utc(base.time, self.stored_clock) if self.stored_clock else base.time
+        held, real = {}, stamps != NEVER
+        positions = np.searchsorted(time, stamps[real])
         for name, series in base.series.items():
             if row < len(base.targets) and base.counts[name][row].any():
                 laid = np.full((-(-len(time) // self.length), self.length), np.nan, series.dtype)
-                laid.ravel()[positions] = base.read_span(name, row, 0, len(positions))
+                values = base.read_span(name, row, 0, len(stamps))
+                if len(lost := base.time[~real & ~np.isnan(values)]):
+                    raise skipped_hour(f"The stored {name!r}", lost[0], str(self.stored_clock))
+                laid.ravel()[positions] = values[real]
                 held |= {(name, row, number): values for number, values in enumerate(laid)}
         return held
 

@@ -6,12 +6,11 @@ import os
 from collections.abc import Callable
 from dataclasses import fields, is_dataclass
 from typing import Any, TypeVar
-from uuid import uuid4
-from zipfile import BadZipFile, ZipFile
+from zipfile import ZipFile
 
-import fsspec
 import numpy as np
-from fsspec.implementations.local import LocalFileSystem
+
+from zsr_dask._files import filesystem, replacing
 
 FORMAT = 1
 
@@ -46,35 +45,27 @@ def write_archive(path: PathLike, kind: str, content: Any) -> None:
 
 
 def write_whole(path: PathLike, content: bytes) -> None:
-    """Write to a path or URL. A reader sees the old file or the new one, never a part."""
-    files, final = fsspec.url_to_fs(os.fspath(path), use_listings_cache=False)
-    if not isinstance(files, LocalFileSystem):
-        files.pipe_file(final, content)
-        return
-    files.makedirs(files._parent(final), exist_ok=True)
-    partial = f"{final}.{uuid4().hex[:8]}.partial"
-    try:
-        files.pipe_file(partial, content)
-        os.replace(partial, final)  # noqa: PTH105
-    finally:
-        if files.exists(partial):
-            files.rm_file(partial)
+    """Write to a path or URL. Even after a power cut, it holds the old file or the new one."""
+    with replacing(path) as file:
+        file.write(content)
 
 
 def read_archive(path: PathLike, kind: str) -> Any:
-    """The content of an archive of this kind."""
-    with fsspec.open(os.fspath(path), expand=False, use_listings_cache=False) as file:
-        try:
-            with ZipFile(file) as archive:
-                index = json.loads(archive.read("index.json"))
-                if index["kind"] != kind:
-                    raise ValueError(f"it holds a {index['kind']}")
-                if index["format"] <= FORMAT:
-                    return _decode(index["content"], archive)
-        except (BadZipFile, EOFError, KeyError, TypeError, ValueError) as error:
-            raise ValueError(
-                f"{path} is not a zsr-dask {kind}, or it is damaged ({error})."
-            ) from None
+    """Return the content of an archive. Raises ValueError if it is damaged or of another kind."""
+    files, name = filesystem(path)
+    # Read first, so that a failing disk or network is not taken for damage.
+    with files.open(name, "rb") as file:
+        start = file.read(2)
+        data = start + file.read() if start == b"PK" else start
+    try:
+        with ZipFile(io.BytesIO(data)) as archive:
+            index = json.loads(archive.read("index.json"))
+            if index["kind"] != kind:
+                raise ValueError(f"it holds a {index['kind']}")
+            if index["format"] <= FORMAT:
+                return _decode(index["content"], archive)
+    except Exception as error:  # Damage to a zip's own records gives errors of a dozen types.
+        raise ValueError(f"{path} is not a zsr-dask {kind}, or it is damaged ({error}).") from None
     raise ValueError(
         f"{path} has format {index['format']}, and this release reads up to {FORMAT}. "
         "Upgrade zsr-dask."

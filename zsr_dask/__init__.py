@@ -9,7 +9,7 @@ from zsr_dask.data.synthetic import synthetic_network
 from zsr_dask.io.export import write_predictions
 from zsr_dask.io.grid import sample_grid
 from zsr_dask.io.ingest import ingest
-from zsr_dask.io.store import describe_store, open_store, verify_store, write_store
+from zsr_dask.io.store import describe_store, open_store, prune_store, verify_store, write_store
 from zsr_dask.kernels.gram import gram
 from zsr_dask.models.baseline import Baseline
 from zsr_dask.models.conditional import ConditionalDSIL
@@ -81,6 +81,7 @@ __all__ = [
     "plot_series",
     "plot_station_means",
     "plot_tuning",
+    "prune_store",
     "sample_grid",
     "scores",
     "search",

@@ -4,7 +4,7 @@ import ctypes
 import os
 import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -88,16 +88,20 @@ def s3_unavailable(url: str, reason: str) -> ConnectionError:
     )
 
 
-def filesystem(url: str | os.PathLike[str]) -> tuple[Any, str]:
-    """The fsspec file system of a path or URL, and the path in it. Listings are never cached."""
+def filesystem(url: str | os.PathLike[str], asynchronous: bool = False) -> tuple[Any, str]:
+    """The fsspec file system of a path or URL, and the path in it. Listings are never cached.
+
+    zarr needs S3's to be `asynchronous`.
+    """
     url = os.fspath(url)
-    if url.startswith("s3://"):
-        return _s3_files(s3_settings(), s3_timeout()), url.removeprefix("s3://").rstrip("/")
-    return fsspec.url_to_fs(url, use_listings_cache=False)
+    if not url.startswith("s3://"):
+        return fsspec.url_to_fs(url, use_listings_cache=False)
+    files = _s3_files(s3_settings(), s3_timeout(), asynchronous)
+    return files, url.removeprefix("s3://").rstrip("/")
 
 
 @lru_cache(maxsize=4)
-def _s3_files(settings: S3Settings, timeout: float) -> Any:
+def _s3_files(settings: S3Settings, timeout: float, asynchronous: bool) -> Any:
     from aiobotocore.session import AioSession
     from botocore import exceptions
 
@@ -132,6 +136,7 @@ def _s3_files(settings: S3Settings, timeout: float) -> Any:
     return fsspec.filesystem(
         "s3",
         session=session,
+        asynchronous=asynchronous,
         endpoint_url=settings.endpoint,
         client_kwargs={"region_name": settings.region, "verify": settings.authority},
         config_kwargs=limits | {"retries": {"total_max_attempts": 1}},
@@ -170,10 +175,11 @@ def replacing(url: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
     if not isinstance(files, LocalFileSystem):
         upload = files.open(final, "wb", autocommit=False)
         try:
-            with upload:
-                yield upload
+            yield upload
+            upload.close()
             upload.commit()
         except BaseException:
+            upload.closed = True  # Closing would send what is left.
             with suppress(OSError):
                 upload.discard()
             raise
@@ -190,6 +196,26 @@ def replacing(url: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
         partial.unlink(missing_ok=True)
 
 
+def remove(files: Any, path: str) -> None:
+    """Delete a file or a whole folder, if it is there. Its name is never taken for a pattern."""
+    with suppress(FileNotFoundError):
+        if isinstance(files, LocalFileSystem):
+            files.rm(path, recursive=True)
+        else:
+            remove_files(files, files.find(path))
+
+
+def remove_files(files: Any, paths: Iterable[str]) -> None:
+    """Delete some files."""
+    in_parallel(files.rm_file, paths)
+
+
+def in_parallel(function: Callable[[Any], object], items: Iterable[Any]) -> None:
+    """Call a function that mostly waits, for a disk or a server, on each item."""
+    with ThreadPoolExecutor(16) as threads:
+        list(threads.map(function, items))
+
+
 def make_folder(folder: Path) -> None:
     """Make a folder and any missing parents, so that they survive a power cut."""
     missing = [path for path in (folder, *folder.parents) if not path.exists()]
@@ -200,8 +226,7 @@ def make_folder(folder: Path) -> None:
 def sync(paths: Iterable[Path]) -> None:
     """Wait until the disk holds these files' contents, and these folders' lists of names."""
     # A file system serves syncs that wait together with one write to its journal.
-    with ThreadPoolExecutor(16) as threads:
-        list(threads.map(_sync, paths))
+    in_parallel(_sync, paths)
 
 
 def _sync(path: Path) -> None:

@@ -6,7 +6,7 @@ import pytest
 import xarray as xr
 
 from zsr_dask.io.ingest import ingest
-from zsr_dask.io.store import chunks, open_store
+from zsr_dask.io.store import open_store, transaction
 
 
 @pytest.fixture
@@ -17,7 +17,14 @@ def store(tmp_path):
 @pytest.fixture
 def short_chunks(monkeypatch):
     """Chunks of 16 steps, so that small stores have several along time."""
-    monkeypatch.setattr(chunks, "LENGTH", 16)
+    for limit in "SHORTEST_CHUNK", "LONGEST_CHUNK":
+        monkeypatch.setattr(transaction, limit, 16)
+
+
+@pytest.fixture
+def few_readings(monkeypatch):
+    """Even a small store keeps its recent readings apart, as a large one does."""
+    monkeypatch.setattr(transaction, "FEW", 2)
 
 
 @pytest.fixture

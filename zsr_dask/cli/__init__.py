@@ -1,6 +1,7 @@
 """The `zsr` command."""
 
 import gc
+import io
 import logging
 import signal
 import sys
@@ -17,10 +18,11 @@ from zsr_dask.cli import (
     doctor,
     ingesting,
     modelling,
+    pruning,
     reporting,
     stores,
 )
-from zsr_dask.cli.exits import explain
+from zsr_dask.cli.exits import explain, stop_on_signal
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 _COMMANDS: list[Any] = [
@@ -28,6 +30,7 @@ _COMMANDS: list[Any] = [
     ingesting.ingest,
     stores.info,
     stores.verify,
+    pruning.prune,
     modelling.evaluate,
     reporting.report,
     diagnosing.diagnose,
@@ -72,8 +75,12 @@ def main() -> None:
     for always in "progress", "checkpoint":
         logging.getLogger(f"zsr_dask.cluster.{always}").setLevel(logging.INFO)
     warnings.showwarning = _show_warning
+    # Windows gives a pipe its own code page, which cannot spell every station's name.
+    for stream in sys.stdout, sys.stderr:
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
     # A container's first process ignores SIGTERM unless it has a handler.
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    signal.signal(signal.SIGTERM, stop_on_signal)
     try:
         app()
     except Exception as error:

@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
-import fsspec
 import numpy as np
 from dask.utils import format_bytes
 from distributed import Client
 
 from zsr_dask import __version__
 from zsr_dask._checks import listing
+from zsr_dask._files import filesystem, names_in
 from zsr_dask.cli.exits import explain
 from zsr_dask.cli.experiment import Experiment
 from zsr_dask.cluster.preflight import check_versions, check_visible
@@ -61,9 +61,7 @@ def writable(client: Client, folder: str) -> str:
     location = locate(folder)
     if is_remote(location):
         # Some servers make a missing bucket at the first write, which would hide a misspelling.
-        files, path = fsspec.url_to_fs(location)
-        bucket, _, prefix = path.partition("/")
-        files.call_s3("list_objects_v2", Bucket=bucket, Prefix=f"{prefix}/", MaxKeys=1)
+        names_in(location)
     else:
         # Write beside a folder that is yet to be made, so as to leave nothing behind.
         location = str(next(p for p in [Path(location), *Path(location).parents] if p.exists()))
@@ -134,7 +132,7 @@ def _read(location: str, name: str) -> None:
 def _probe(folder: str) -> Iterator[str]:
     """The name of a small file that is in the folder for the time being."""
     name = f".zsr-doctor-{uuid4().hex}"
-    files, path = fsspec.url_to_fs(f"{folder}/{name}", use_listings_cache=False)
+    files, path = filesystem(f"{folder}/{name}")
     files.pipe_file(path, b"zsr doctor")
     try:
         yield name
@@ -143,7 +141,7 @@ def _probe(folder: str) -> Iterator[str]:
 
 
 def _write_beside(folder: str, name: str) -> None:
-    files, path = fsspec.url_to_fs(f"{folder}/{name}", use_listings_cache=False)
+    files, path = filesystem(f"{folder}/{name}")
     with _probe(folder):
         if not files.exists(path):
             raise ValueError("it is not shared. Use S3, or a file system that they all mount.")

@@ -1,19 +1,28 @@
 """What an error means to whoever ran the command: a message, and a code to act on."""
 
-import re
+import os
 import sys
+import threading
 from concurrent.futures import CancelledError
 
 from distributed import KilledWorker
 from distributed.comm.core import CommClosedError
 
+from zsr_dask._files import S3_ADVICE, is_busy
+from zsr_dask.io.store.repository import BusyStoreError
+
 CHECK_FAILED, BAD_INPUT, UNREACHABLE, WORKERS_KILLED = 1, 2, 3, 4
 
-_S3_ADVICE = "Check the bucket's name and the AWS_* environment variables."
-# Icechunk and the store have one type for all their errors. This is how they word passing ones.
-_PASSING = re.compile(
-    "dispatch failure|SlowDown|ServiceUnavailable|InternalError|RequestTimeout|Another writer"
-)
+# How long the command may take to tidy up after SIGTERM. Kubernetes allows 30 seconds.
+_GRACE_SECONDS = 10
+
+
+def stop_on_signal(number: int, _: object) -> None:
+    """End the command, soon, even if one of its threads is waiting for a server."""
+    deadline = threading.Timer(_GRACE_SECONDS, os._exit, [128 + number])
+    deadline.daemon = True
+    deadline.start()
+    sys.exit(128 + number)
 
 
 def explain(error: BaseException) -> tuple[int, str] | None:
@@ -27,8 +36,7 @@ def explain(error: BaseException) -> tuple[int, str] | None:
     gone = isinstance(error, OSError) and str(error).startswith("Timed out trying to connect")
     if gone or isinstance(error, CommClosedError | CancelledError):
         return UNREACHABLE, "The connection to the cluster was lost. Run the command again."
-    passing = isinstance(error, ValueError) and _PASSING.search(str(error))
-    if passing or isinstance(error, ConnectionError | TimeoutError):
+    if isinstance(error, BusyStoreError | ConnectionError | TimeoutError):
         return UNREACHABLE, str(error)
     if from_s3 := _explain_s3(error):
         return from_s3
@@ -48,8 +56,8 @@ def _explain_s3(error: BaseException) -> tuple[int, str] | None:
     for cause in error, error.__cause__:
         if isinstance(cause, boto.ClientError):
             status = cause.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
-            if status >= 500 or status == 429:
+            if is_busy(status):
                 return UNREACHABLE, f"S3 is failing or busy: {error}. Run the command again."
     if any(isinstance(e, boto.BotoCoreError | boto.ClientError) for e in (error, error.__cause__)):
-        return BAD_INPUT, f"S3 refused: {str(error).rstrip('.')}. {_S3_ADVICE}"
+        return BAD_INPUT, f"S3 refused: {str(error).rstrip('.')}. {S3_ADVICE}"
     return None

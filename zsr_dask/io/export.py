@@ -1,27 +1,45 @@
 """Writing predictions to CSV or to a plain zarr folder."""
 
+import csv
+import io
 import os
 import re
+import warnings
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import Any
-from uuid import uuid4
 
-import fsspec
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.csv
 import xarray as xr
 import zarr
 from distributed import Client
 
+from zsr_dask._files import (
+    exchange,
+    filesystem,
+    in_parallel,
+    make_folder,
+    names_in,
+    partial_name,
+    remove,
+    remove_files,
+    replacing,
+    sync,
+)
 from zsr_dask.cluster.runner import Runner, current_client, open_runner
 from zsr_dask.io.store.batches import submit_batches
-from zsr_dask.io.store.reading import SPAN, is_plain
-from zsr_dask.io.store.repository import is_remote, locate
-from zsr_dask.io.store.snapshot import FORMAT, unseen
+from zsr_dask.io.store.reading import SPAN, ZARR_METADATA, is_plain, plain_store
+from zsr_dask.io.store.repository import is_remote, locate, unseen
 
+# The version of a zarr folder of predictions.
+FORMAT = 1
 _CSV_ROWS = 2**20
+_NEEDS_QUOTES = re.compile(r'[,"\r\n]')
 
 # What a spreadsheet would run as a formula, or turn into a number, a date or a truth value.
 _MONTHS = "jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec"
@@ -53,46 +71,63 @@ def write_predictions(
     overwrite: bool = False,
     client: Client | None = None,
 ) -> None:
-    """Write (target, time) values, lazy or not, to a `.csv` file or a `.zarr` folder.
+    """Write predictions, lazy or not, to a CSV file or a zarr folder.
 
-    The path may be an s3:// URL. What is already there stays until the new values are complete.
+    What is already at the path stays until the new values are complete and safely stored.
+
+    Parameters
+    ----------
+    predictions
+        Values over (target, time). Their coordinates, such as `applicable`, `lon` and `lat`, are
+        written too: in a CSV file, as the last columns.
+    path
+        A local path or an s3:// URL that ends in `.csv` or `.zarr`.
+    overwrite
+        Whether to replace what is there. A store is never replaced.
+    client
+        The Dask client whose workers compute. By default the current one, or else this process.
+
+    Examples
+    --------
+    >>> import tempfile
+    >>> values = xr.DataArray([[41.5]], {"target": ["007"], "time": [pd.Timestamp("2024")]})
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     write_predictions(values.rename("NO2"), f"{folder}/no2.csv")
+    ...     Path(folder, "no2.csv").read_text().split()
+    ['target,time,NO2', "'007,2024-01-01T00:00:00Z,41.5"]
     """
     location = locate(path)
     kind = location.rpartition(".")[2].lower()
     if kind not in ("csv", "zarr"):
         raise ValueError(f"Cannot tell the format of {location}: end the name in .csv or .zarr.")
     data = _as_dataset(predictions)
-    files, final = fsspec.url_to_fs(location, use_listings_cache=False)
-    if files.exists(final):
+    files, final = filesystem(location)
+    if names_in(location) and is_remote(location) and _is_unfinished(location):
+        remove(files, final)
+    elif files.exists(final):
         if not overwrite:
             raise FileExistsError(
                 f"{location} already exists. Overwrite it, or choose another path."
             )
-        if files.isdir(final) and not is_plain(location):
+        if files.isdir(final) and not (kind == "zarr" and is_plain(location)):
             raise FileExistsError(
                 f"{location} is a store or another folder, so it is not replaced."
             )
-    suffix = f".{uuid4().hex[:8]}.partial"
+    if kind == "csv":
+        _write_csv(data, location, current_client(client))
+        return
+    draft = partial_name(location)
     try:
-        if kind == "csv":
-            with fsspec.open(location + suffix, "wt", encoding="utf-8", newline="") as file:
-                for number, frame in enumerate(_frames(data, current_client(client))):
-                    frame.to_csv(file, index=False, header=number == 0)
-        else:
-            with open_runner(client) as runner:
-                _write_zarr(data, location + suffix, runner)
-            if files.exists(final):
-                files.rm(final, recursive=True)
-        if kind == "zarr" and is_remote(location):
-            # Object by object: some servers list folders as empty objects, but cannot copy them.
-            found = files.find(final + suffix, detail=True)
-            parts = [name for name in found if found[name]["size"]]
-            files.copy(parts, [final + name.removeprefix(final + suffix) for name in parts])
-        else:
-            files.mv(final + suffix, final)
-    finally:
-        with suppress(FileNotFoundError):
-            files.rm(final + suffix, recursive=True)
+        with open_runner(client) as runner:
+            _write_zarr(data, draft, _unused_separator(location), runner)
+        _put_in_place(draft, location)
+    except ConnectionError:
+        raise  # Tidying would wait for S3 all over again.
+    except BaseException:
+        with suppress(OSError):
+            remove(*filesystem(draft))
+        raise
+    remove(*filesystem(draft))
 
 
 def _as_dataset(predictions: xr.DataArray | xr.Dataset) -> xr.Dataset:
@@ -110,39 +145,99 @@ def _as_dataset(predictions: xr.DataArray | xr.Dataset) -> xr.Dataset:
 
 
 def _over_both(data: xr.Dataset) -> dict[str, xr.Variable]:
-    return {str(name): array.variable for name, array in data.data_vars.items() if array.ndim == 2}
+    return {str(name): variable for name, variable in data.variables.items() if variable.ndim == 2}
 
 
-def _frames(data: xr.Dataset, client: Client | None) -> Iterator[pd.DataFrame]:
-    """The rows of the file, a bounded number at a time."""
-    time: Any = data["time"].values
-    if time.dtype.kind == "M":
-        time = np.datetime_as_string(time, unit="s", timezone="UTC").astype(object)
-    size = max(1, _CSV_ROWS // max(len(time), 1))
+def _write_csv(data: xr.Dataset, location: str, client: Client | None) -> None:
+    others = [name for name, c in data.coords.items() if c.dims and name not in data.dims]
+    names = ["target", "time", *data.data_vars, *others]
+    header = io.StringIO()
+    csv.writer(header, lineterminator="\n").writerow(map(as_text, names))
+    with replacing(location) as file:
+        file.write(header.getvalue().encode())
+        for table, quoted in _tables(data, names, client):
+            # pyarrow quotes all text or none.
+            style = "needed" if quoted else "none"
+            rows = pa.BufferOutputStream()
+            options = pyarrow.csv.WriteOptions(include_header=False, quoting_style=style)
+            pyarrow.csv.write_csv(table, rows, options)
+            file.write(memoryview(rows.getvalue()))
+
+
+def _tables(
+    data: xr.Dataset, names: list[Any], client: Client | None
+) -> Iterator[tuple[pa.Table, bool]]:
+    """The file's rows, a bounded number at a time, and whether any of their text needs quotes."""
+    steps = data.sizes["time"]
+    size = max(1, _CSV_ROWS // max(steps, 1))
+    # What is the same for every target is put into words once.
+    data = data.assign_coords(time=data["time"])  # A plain index has no coordinate.
+    fixed = [name for name in names if "target" not in data[name].dims]
+    cells = {name: _cells(data[name].compute(scheduler=client or "sync")) for name in fixed}
     for start in range(0, data.sizes["target"], size):
-        part = data.isel(target=slice(start, start + size)).compute(scheduler=client or "sync")
-        for position, label in enumerate(part["target"].values):
-            columns = {"target": as_text(label), "time": time}
-            for name, array in part.isel(target=position).data_vars.items():
-                values = np.broadcast_to(array.values, len(time))
-                text = values.dtype.kind in "OUT"
-                columns[as_text(name)] = (
-                    pd.Series(values).map(as_text, na_action="ignore") if text else values
-                )
-            yield pd.DataFrame(columns)
+        part = data.drop_vars(fixed).isel(target=slice(start, start + size))
+        part = part.compute(scheduler=client or "sync")
+        cells |= {name: _cells(part[name]) for name in names if name not in fixed}
+        targets = part.sizes["target"]
+        positions = {
+            (): lambda count: np.zeros(count * steps, np.int32),
+            ("target",): lambda count: np.arange(count, dtype=np.int32).repeat(steps),
+            ("time",): lambda count: np.tile(np.arange(steps, dtype=np.int32), count),
+        }
+        columns = []
+        for name in names:
+            column, dims = cells[name][0], data[name].dims
+            columns.append(column.take(positions[dims](targets)) if len(dims) < 2 else column)
+        yield pa.table(columns, list(map(str, names))), any(own[1] for own in cells.values())
 
 
-def _write_zarr(data: xr.Dataset, location: str, runner: Runner) -> None:
-    variables = _over_both(data)
-    frame = data.drop_vars(variables).assign_attrs(zsr_format=FORMAT)
-    frame.compute().to_zarr(location, mode="w-", consolidated=False, zarr_format=3)
-    group = zarr.open_group(location, mode="r+")
+def _cells(array: xr.DataArray) -> tuple[pa.Array, bool]:
+    """An array's values as cells, in one column, and whether any of them needs quotes."""
+    values = array.values.ravel()
+    if values.dtype.kind == "b":
+        return pa.array(["False", "True"]).take(values.view(np.int8)), False
+    if values.dtype.kind in "iuf":
+        numbers = pa.array(
+            values.astype("f4") if values.dtype == "f2" else values, from_pandas=True
+        )
+        # A number that will be repeated is spelled only once.
+        return numbers if array.ndim == 2 else numbers.cast(pa.string()), False
+    codes, distinct = pd.factorize(values)
+    if array.name == "time" and isinstance(index := array.to_index(), pd.DatetimeIndex):
+        utc = (index.tz_convert(None) if index.tz else index).to_numpy()
+        return pa.array(np.datetime_as_string(utc, unit="s", timezone="UTC").tolist()), False
+    if values.dtype.kind in "mM":
+        words = list(pd.Index(distinct).astype(str))
+    else:
+        words = [as_text(word.decode() if isinstance(word, bytes) else word) for word in distinct]
+    column = pa.array(words, pa.string()).take(pa.array(codes, mask=codes < 0))
+    return column, any(map(_NEEDS_QUOTES.search, words))
+
+
+def _write_zarr(data: xr.Dataset, location: str, separator: str, runner: Runner) -> None:
+    if not is_remote(location):
+        make_folder(Path(location).parent)
+    variables, store = _over_both(data), plain_store(location)
+    keys: Any = {"name": "default", "configuration": {"separator": separator}}
+    frame = data.drop_vars(variables).assign_attrs(zsr_format=FORMAT).compute()
+    frame.to_zarr(
+        store,
+        mode="w-",
+        consolidated=False,
+        zarr_format=3,
+        write_empty_chunks=True,  # Then a chunk that is absent is known to be lost.
+        encoding={name: {"chunk_key_encoding": keys} for name in frame.variables},
+    )
+    group = zarr.open_group(store, mode="r+")
+    if coordinates := [str(name) for name in data.coords if name not in data.dims]:
+        group.attrs["coordinates"] = " ".join(name for name in coordinates if " " not in name)
     for name, variable in variables.items():
         group.create_array(
             name,
             shape=variable.shape,
-            dtype=variable.dtype,
+            dtype=str if variable.dtype.kind in "OUT" else variable.dtype,
             chunks=(1, max(1, min(SPAN, variable.shape[1]))),
+            chunk_key_encoding=keys,
             fill_value=np.nan if variable.dtype.kind == "f" else None,
             dimension_names=("target", "time"),
             attributes={key: np.asarray(value).tolist() for key, value in variable.attrs.items()},
@@ -155,4 +250,107 @@ def _write_block(location: str, start: int, blocks: dict[str, np.ndarray]) -> No
     if not is_plain(location):
         raise unseen(location)
     for name, block in blocks.items():
-        zarr.open_array(location, path=name, mode="r+")[start : start + len(block)] = block
+        array = zarr.open_array(plain_store(location), path=name, mode="r+")
+        # A chunk of False flags is left out, as one of gaps is: most flags are rarely set.
+        array = array.with_config({"write_empty_chunks": block.dtype.kind in "iu"})
+        array[start : start + len(block)] = block
+
+
+def _unused_separator(location: str) -> str:
+    """A separator for chunks' names that the zarr folder at this location does not use."""
+    if "zarr.json" not in names_in(location):
+        return "/"
+    with suppress(ValueError):
+        for _, array in zarr.open_group(plain_store(location, read_only=True), mode="r").arrays():
+            return "." if "/" in array.metadata.encode_chunk_key((0,)) else "/"
+    return "/"
+
+
+def _is_unfinished(location: str) -> bool:
+    """Whether a folder holds only the chunks of a first write that was killed as it moved them."""
+    names = set() if is_plain(location) else _contents(location)
+    return bool(names) and all(re.fullmatch(r"[^/]+/c(/\d+)*", name) for name in names)
+
+
+def _put_in_place(draft: str, location: str) -> None:
+    """Make a complete zarr folder the one at `location`. What is left at `draft` can be deleted."""
+    if is_remote(location):
+        _switch_metadata(draft, location)
+        return
+    final = Path(location)
+    sync([Path(draft), *Path(draft).rglob("*")])
+    if not final.exists():
+        Path(draft).rename(final)
+    elif not exchange(draft, location):
+        if final.is_file():
+            final.unlink()
+        _switch_metadata(draft, location)
+    sync([final.parent])
+
+
+def _switch_metadata(draft: str, location: str) -> None:
+    """Replace a zarr folder where folders cannot be swapped, as on S3, Windows and NFS.
+
+    The new chunks have names of their own, so they go in beside the old. Then one file, the
+    group's consolidated metadata, switches every array at once.
+    """
+    (files, source), (_, final) = filesystem(draft), filesystem(location)
+    new, old = _contents(draft), _contents(location)
+    arrays = {name for name in new if name.endswith("/zarr.json")}
+    chunks = new - arrays - {"zarr.json"}
+    separator = "/" if _unused_separator(draft) == "." else "."
+    # A killed write's chunks would show through where the new values are gaps.
+    stray = {name for name in old - new if re.fullmatch(rf"[^/]+/c(\{separator}\d+)+", name)}
+    remove_files(files, [f"{final}/{name}" for name in stray])
+    if is_remote(location):
+        in_parallel(lambda name: files.cp_file(f"{source}/{name}", f"{final}/{name}"), chunks)
+    else:
+        for name in chunks:
+            Path(final, name).parent.mkdir(parents=True, exist_ok=True)
+            Path(source, name).replace(Path(final, name))
+        sync([Path(final), *filter(Path.is_dir, Path(final).rglob("*"))])
+
+    def publish(name: str) -> None:
+        with replacing(f"{location}/{name}") as file:
+            file.write(files.cat_file(f"{source}/{name}"))
+
+    plain = files.cat_file(f"{source}/zarr.json")
+    _consolidate(draft)
+    # A reader that ignores consolidated metadata then sees some variables missing, never a mixture.
+    outdated = {name for name in old if name.partition("/")[2] in ZARR_METADATA}
+    if "zarr.json" in old:
+        _consolidate(location)
+        if _same_frame(draft, location):
+            outdated.clear()
+    remove_files(files, [f"{final}/{name}" for name in outdated])
+    publish("zarr.json")
+    in_parallel(publish, arrays)
+    with replacing(f"{location}/zarr.json") as file:
+        file.write(plain)
+    for name in {name.partition("/")[0] for name in old} - {n.partition("/")[0] for n in new}:
+        remove(files, f"{final}/{name}")
+    remove_files(files, [f"{final}/{name}" for name in _contents(location) - new])
+
+
+def _same_frame(first: str, second: str) -> bool:
+    """Whether two consolidated folders differ in the values of one variable at most."""
+    with suppress(ValueError, KeyError):
+        one, other = (xr.open_zarr(plain_store(url, True), chunks=None) for url in (first, second))
+        big = _over_both(one).keys() | _over_both(other).keys()
+        return len(big) == 1 and one.drop_vars(big).equals(other.drop_vars(big))
+    return False
+
+
+def _contents(location: str) -> set[str]:
+    files, path = filesystem(location)
+    # Some S3 servers list folders as empty objects.
+    found = files.find(path, detail=True).items()
+    return {name.removeprefix(f"{path}/") for name, facts in found if facts["size"]}
+
+
+def _consolidate(location: str) -> None:
+    store = plain_store(location)
+    if zarr.open_group(store, mode="r").metadata.consolidated_metadata is None:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Consolidated metadata")
+            zarr.consolidate_metadata(store)

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from zsr_dask.io.ingest import ingest
-from zsr_dask.io.store import chunks, verify_store
+from zsr_dask.io.store import transaction, verify_store
 from zsr_dask.io.store.reading import find_snapshot
 
 CELLS = st.dictionaries(
@@ -32,7 +32,8 @@ def test_any_split_in_any_order_gives_the_same_store(load, cells, daily):
         columns=["station", "time", "NO2", "O3", "NO2 part", "O3 part"],
     )
     options = {"timezone": "Europe/Madrid", "append": True}
-    with tempfile.TemporaryDirectory() as root, patch.object(chunks, "LENGTH", 16):
+    short = patch.multiple(transaction, SHORTEST_CHUNK=16, LONGEST_CHUNK=16)
+    with tempfile.TemporaryDirectory() as root, short:
         path, whole, split = (Path(root, name) for name in ["rows.csv", "whole", "split"])
         rows.iloc[:, :4].to_csv(path, index=False)
         ingest(path, whole, **options)

@@ -10,8 +10,8 @@ import xarray as xr
 import zarr
 
 from tests.pages import ROOT, blocks
-from zsr_dask.io.store import describe_store, open_store, verify_store, write_store
-from zsr_dask.io.store.snapshot import open_snapshot
+from zsr_dask.io.store import describe_store, open_store, prune_store, verify_store, write_store
+from zsr_dask.io.store.reading import open_snapshot
 
 
 def recipe(word):
@@ -52,39 +52,66 @@ def test_an_open_dataset_does_not_change(network, store):
     assert open_store(store).NO2.data.name != before.NO2.data.name
 
 
-def test_the_recipes_work_without_this_package(network, tmp_path, monkeypatch, short_chunks, load):
+def test_the_recipe_works_without_this_package(network, tmp_path, monkeypatch, few_readings):
     monkeypatch.chdir(tmp_path)
-    write_store(network.isel(target=[1, 2]), "network.zarr")
+    write_store(network.isel(target=[1, 2], time=slice(1, 39)), "network.zarr")
     write_store(network, "network.zarr", append=True)
     names = {}
-    exec(recipe("open_zarr"), names)
+    exec(recipe("icechunk.Repository"), names)
     found = names["data"].compute()
+    assert names["recent"].count() > 0
     xr.testing.assert_equal(found.drop_vars("setting"), network.drop_vars("setting"))
     assert found.setting.values.tolist() == ["urban", "rural", ""]
 
-    write_store(network[["NO2"]] * 2, "network.zarr", append=True, on_conflict="replace")
-    versions = len(list(Path("network.zarr/snapshots").iterdir()))
-    exec(recipe("garbage_collect").replace("days=7", "days=0"), names)
-    assert len(list(Path("network.zarr/snapshots").iterdir())) < versions
-    xr.testing.assert_equal(load("network.zarr").NO2, network.NO2 * 2)
-    assert verify_store("network.zarr").empty
 
-
-def test_a_store_of_format_1_still_opens_and_grows(network, store, load):
+def test_a_store_of_format_1_still_opens_and_grows(network, store, load, few_readings):
     shutil.copytree(ROOT / "tests/samples/store-format-1", store)
     data = load(store)
     assert data.NO2.values.tolist() == [[1, 2, 3], [4, 5, 6]]
     assert data.setting.values.tolist() == ["urban", "rural"]
     assert (data.timezone, str(data.time.values[2])[:16]) == ("Europe/Madrid", "2019-12-31T23:00")
+    assert verify_store(store).empty
+    for hours in slice(1), slice(None):
+        write_store(network.isel(time=hours), store, append=True)
+        xr.testing.assert_equal(load(store).NO2[:, 3:], network.NO2[:, hours])
+    assert load(store).NO2[:2, :3].values.tolist() == [[1, 2, 3], [4, 5, 6]]
+    assert verify_store(store).empty
+
+
+def test_a_store_of_format_2_still_opens_and_grows(network, store, load):
+    shutil.copytree(ROOT / "tests/samples/store-format-2", store)
+    expected = np.arange(2 * 302.0).reshape(2, 302)
+    expected[1, 7] = -1
+    np.testing.assert_array_equal(load(store).NO2, expected)
     write_store(network, store, append=True)
+    np.testing.assert_array_equal(load(store).NO2[:2, :302], expected)
+    assert verify_store(store).empty
+
+
+def test_a_store_in_icechunks_format_2_is_used_or_explained(network, store, load):
+    shutil.copytree(ROOT / "tests/samples/store-icechunk-2", store)
+    if icechunk.__version__.startswith("1."):
+        for use in [open_store, lambda path: write_store(network, path, append=True)]:
+            with pytest.raises(ValueError, match=r"Icechunk's format 2.*Python 3\.12"):
+                use(store)
+        return
+    write_store(network, store, append=True)
+    assert prune_store(store).versions == 1
+    assert load(store).NO2[:2, :3].values.tolist() == [[1, 2, 3], [4, 5, 6]]
     xr.testing.assert_equal(load(store).NO2[:, 3:], network.NO2)
+
+
+def test_a_new_store_has_the_format_that_icechunk_1_reads(network, store):
+    write_store(network, store)
+    assert (store / "refs").is_dir()
+    assert not (store / "repo").exists()
 
 
 def test_a_newer_format_is_refused(network, store):
     write_store(network, store)
-    edit(store, lambda group: group.attrs.update(zsr_format=2))
+    edit(store, lambda group: group.attrs.update(zsr_format=3))
     for use in [open_store, lambda path: write_store(network, path, append=True)]:
-        with pytest.raises(ValueError, match=r"has format 2.*Upgrade"):
+        with pytest.raises(ValueError, match=r"has format 3.*Upgrade"):
             use(store)
 
 
@@ -96,6 +123,34 @@ def test_a_plain_zarr_folder_opens(network, store, load, zarr_format):
     assert describe_store(store).readings.to_dict() == {"NO2": 90, "TEMP": 120, "sun": 40}
     with pytest.raises(FileExistsError, match="plain zarr folder"):
         write_store(network, store, append=True)
+
+
+@pytest.mark.parametrize(
+    ("zarr_format", "packing", "lost"),
+    [
+        (3, {"dtype": "int16", "scale_factor": 0.1, "_FillValue": -9999}, "NO2/c/0/0"),
+        (3, {"dtype": "int16", "_FillValue": -9999, "shards": (1, 40)}, "NO2/c/0/0"),
+        (3, {"_FillValue": -9999.0, "fill_value": 0.0}, "NO2/c/0/0"),
+        (2, {"_FillValue": None}, "NO2/0.0"),
+        (3, {}, "time/c/0"),
+        (3, {}, "target/c/0"),
+    ],
+)
+def test_a_lost_chunk_of_plain_zarr_is_never_made_up(
+    network, store, load, zarr_format, packing, lost
+):
+    encoding = {"NO2": packing | {"chunks": (1, 40)}}
+    network[["NO2"]].to_zarr(store, consolidated=False, zarr_format=zarr_format, encoding=encoding)
+    xr.testing.assert_allclose(load(store).NO2, network.NO2, atol=0.5)
+    (store / lost).unlink()
+    with pytest.raises(ValueError, match=f"the chunk {lost} is not there"):
+        load(store)
+
+
+def test_a_lost_chunk_of_plain_floats_reads_as_gaps(network, store, load):
+    network[["NO2"]].chunk(target=1).to_zarr(store, consolidated=False)
+    (store / "NO2/c/0/0").unlink()
+    assert load(store).NO2.count("time").values.tolist() == [0, 10, 40]
 
 
 def test_what_is_no_store_is_named_and_not_created(tmp_path, file):

@@ -41,12 +41,13 @@ for request in sys.stdin:
 """
 
 
-@pytest.fixture(params=["disk", "s3"])
+@pytest.fixture(params=["disk", pytest.param("s3", marks=pytest.mark.system)])
 def location(request, store):
     return str(store) if request.param == "disk" else request.getfixturevalue("s3").url()
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork and SIGKILL")
+@pytest.mark.system
 def test_an_append_killed_at_any_moment_loses_nothing(location, tmp_path, load):
     moments = 6 if location.startswith("s3://") else 20
     hours = pd.date_range("2020-01-01", periods=24 * (moments + 2), freq="h", unit="ns")
@@ -125,7 +126,8 @@ def test_files_store_and_predictions_on_s3(s3, s3_client, network, load, monkeyp
 
     monkeypatch.setattr(s3_client, "submit", record)
     write_predictions(network.NO2, f"{folder}/files/no2.csv")
-    ingest(f"{folder}/files/*.csv", f"{folder}/store", target="target", client=s3_client)
+    options = {"target": "target", "units": {"NO2": "µg/m3"}, "timezone": network.timezone}
+    ingest(f"{folder}/files/*.csv", f"{folder}/store", client=s3_client, **options)
     write_store(network.chunk(target=1), f"{folder}/store", append=True, client=s3_client)
     data = open_store(f"{folder}/store")
     xr.testing.assert_identical(data.compute(scheduler=s3_client), network)

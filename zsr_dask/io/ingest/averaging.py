@@ -7,8 +7,8 @@ import numpy as np
 from zsr_dask.io.ingest.axis import period_starts
 from zsr_dask.io.ingest.options import DAY
 from zsr_dask.io.ingest.summary import Tally
-from zsr_dask.io.store.merging import Readings
-from zsr_dask.io.store.stamps import usual_step
+from zsr_dask.io.store.schema import usual_step
+from zsr_dask.io.store.transaction import Readings
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,7 @@ import numpy as np
 
 from zsr_dask.io.ingest.options import DAY, HOUR
 from zsr_dask.io.ingest.staging import merge_stamps
-from zsr_dask.io.store.schema import MAX_STEPS
-from zsr_dask.io.store.stamps import spell, to_utc, to_wall, usual_step
+from zsr_dask.io.store.schema import MAX_STEPS, spell, to_utc, to_wall, usual_step
 
 _MAX_GAP_YEARS = 10
 

@@ -14,7 +14,7 @@ from zsr_dask.io.ingest.sheet import fold, split_units
 from zsr_dask.io.ingest.sites import Fact, side_information
 from zsr_dask.io.ingest.staging import Piece, Staged
 from zsr_dask.io.ingest.summary import Tally
-from zsr_dask.io.store.snapshot import Series, Snapshot
+from zsr_dask.io.store.reading import Series, Snapshot
 
 SiteTable = tuple[list[str], list[Fact]]
 

@@ -14,11 +14,9 @@ from zsr_dask.io.ingest.series import Rules, place_of, write_stations
 from zsr_dask.io.ingest.sources import Source
 from zsr_dask.io.ingest.staging import Piece, Staged, merge_stamps, stage, staging_area
 from zsr_dask.io.ingest.summary import IngestSummary, Tally
-from zsr_dask.io.store.chunks import SHARED
-from zsr_dask.io.store.merging import Written
-from zsr_dask.io.store.schema import Schema
-from zsr_dask.io.store.stamps import usual_step
-from zsr_dask.io.store.transaction import Transaction, collect
+from zsr_dask.io.store.reading import SHARED
+from zsr_dask.io.store.schema import Schema, usual_step
+from zsr_dask.io.store.transaction import Transaction, Written, collect
 
 _TASK_BYTES = 32 * 2**20
 

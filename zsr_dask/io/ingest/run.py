@@ -21,8 +21,8 @@ from zsr_dask.io.ingest.options import (
 from zsr_dask.io.ingest.sites import read_site_table
 from zsr_dask.io.ingest.sources import expand
 from zsr_dask.io.ingest.summary import IngestSummary, IngestWarning, Tally
-from zsr_dask.io.store.merging import OnConflict
 from zsr_dask.io.store.repository import StorePath, locate
+from zsr_dask.io.store.schema import OnConflict
 from zsr_dask.io.store.transaction import transaction
 
 Names = str | Sequence[str]

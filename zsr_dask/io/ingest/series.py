@@ -9,8 +9,8 @@ from zsr_dask.io.ingest.averaging import Averaging
 from zsr_dask.io.ingest.options import Duplicates
 from zsr_dask.io.ingest.staging import Piece, fetch
 from zsr_dask.io.ingest.summary import Tally
-from zsr_dask.io.store.merging import ConflictError, Readings, Writer, Written, agree
-from zsr_dask.io.store.stamps import spell
+from zsr_dask.io.store.schema import agree, spell
+from zsr_dask.io.store.transaction import ConflictError, Readings, Writer, Written
 
 
 @dataclass(frozen=True)

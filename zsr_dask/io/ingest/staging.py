@@ -23,9 +23,8 @@ from zsr_dask.io.ingest.sources import Request, Source, reading, tables
 from zsr_dask.io.ingest.summary import Tally
 from zsr_dask.io.ingest.times import TimeReader
 from zsr_dask.io.ingest.zones import Localiser, Records
-from zsr_dask.io.store.repository import STAGING, is_remote
-from zsr_dask.io.store.snapshot import unseen
-from zsr_dask.io.store.stamps import Stamps
+from zsr_dask.io.store.repository import STAGING, is_remote, unseen
+from zsr_dask.io.store.schema import Stamps
 
 BATCH_BYTES = 24 * 2**20
 _OBJECT_BYTES = 800

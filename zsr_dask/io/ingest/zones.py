@@ -8,8 +8,7 @@ import numpy as np
 from zsr_dask.io.ingest.options import DAY, HOUR
 from zsr_dask.io.ingest.sheet import Sheet
 from zsr_dask.io.ingest.summary import Tally
-from zsr_dask.io.store.merging import skipped_hour
-from zsr_dask.io.store.stamps import NEVER, to_utc, usual_step
+from zsr_dask.io.store.schema import NEVER, skipped_hour, to_utc, usual_step
 
 
 @dataclass

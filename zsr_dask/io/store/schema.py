@@ -1,25 +1,106 @@
-"""What a store holds apart from its readings, and how an append extends that."""
+"""A store's times, targets and variables, and the rules by which an append extends them.
 
+Times are whole seconds since 1970, here called stamps, or positions on a plain index.
+"""
+
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
-from zsr_dask.data.compass import IS_DIRECTION, is_direction
+from zsr_dask._checks import listing
+from zsr_dask.data.compass import IS_DIRECTION, is_direction, to_bearing, to_vectors
+from zsr_dask.data.periods import time_step
 from zsr_dask.data.sentinels import NOT_CODES
 from zsr_dask.data.units import check_units, normal_form
-from zsr_dask.io.store.merging import OnConflict, agree
-from zsr_dask.io.store.snapshot import Series, Snapshot
-from zsr_dask.io.store.stamps import NEVER, to_utc
+from zsr_dask.io.store.reading import SHARED, Series, Snapshot
+
+OnConflict = Literal["error", "keep", "replace"]
 
 MAX_STEPS = 2**22
 MAX_VARIABLES = 2000
 
+HOUR, DAY = 3600, 86400
+NEVER = np.iinfo(np.int64).min  # NaT
+_SHORTEST_DAY = DAY - HOUR
+
 # A store with no `timezone` may have this attribute: "UTC" if its files said what their stamps
 # mean, and "unknown" if they did not, so that the stamps are stored as written.
 CLOCK, UNKNOWN = "clock", "unknown"
+# The attribute of a variable that was interpolated from whole hours of UTC to the stations' hours.
+INTERPOLATED = "interpolated_in_time"
+
+
+@dataclass(frozen=True)
+class Stamps:
+    """Stamps as runs of equal steps: a regular axis of any length is four numbers.
+
+    >>> Stamps.pack(np.array([5, 7, 9, 20])).unpack().tolist()
+    [5, 7, 9, 20]
+    """
+
+    steps: np.ndarray
+    repeats: np.ndarray
+
+    @classmethod
+    def pack(cls, stamps: np.ndarray) -> "Stamps":
+        steps = np.diff(stamps, prepend=0)
+        starts = np.flatnonzero(np.diff(steps, prepend=steps[:1] - 1))
+        return cls(steps[starts], np.diff(starts, append=len(steps)))
+
+    def unpack(self) -> np.ndarray:
+        return np.repeat(self.steps, self.repeats).cumsum()
+
+
+def to_utc(
+    wall: np.ndarray, zone: str, summer: np.ndarray | bool = True, skipped: str = "NaT"
+) -> np.ndarray:
+    """Stamps on a zone's clock, in UTC.
+
+    `summer` picks the first of the two meanings of autumn's repeated hour. A stamp in the hour that
+    spring skips gives `NEVER`, or with `skipped="shift_forward"` the next time that exists.
+    """
+    index = pd.DatetimeIndex(wall.astype("M8[s]"))
+    local = index.tz_localize(zone, ambiguous=np.full(len(wall), summer), nonexistent=skipped)
+    return local.tz_convert(None).to_numpy("M8[s]").astype(np.int64)
+
+
+def to_wall(utc: np.ndarray, zone: str) -> np.ndarray:
+    """Stamps in UTC, as a zone's clock shows them."""
+    local = pd.DatetimeIndex(utc.astype("M8[s]"), tz="UTC").tz_convert(zone)
+    return local.tz_localize(None).to_numpy("M8[s]").astype(np.int64)
+
+
+def usual_step(stamps: np.ndarray) -> int | None:
+    """The commonest interval between different stamps, in seconds. None if there are not two."""
+    times = pd.DatetimeIndex(stamps.astype("M8[s]")).unique()
+    return int(time_step(times).total_seconds()) if len(times) > 1 else None
+
+
+def spell(stamp: int, dated: bool = True) -> str:
+    """A stamp for a message: seconds since 1970, or a position on a plain index."""
+    if not dated:
+        return f"time {stamp}"
+    return f"{np.datetime64(int(stamp), 's')} UTC".replace("T", " ", 1).replace(":00 UTC", " UTC")
+
+
+def agree(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Equality up to the rounding of the less precise type, or of a spreadsheet's 15 digits."""
+    precision = max(np.finfo(first.dtype).eps, np.finfo(second.dtype).eps, 1e-14)
+    return np.abs(first - second) <= precision * np.abs(first)
+
+
+def skipped_hour(place: str, stamp: int, zone: str) -> ValueError:
+    """The error for a reading at a local time that never was."""
+    return ValueError(
+        f"{place}: there was no {np.datetime64(int(stamp), 's')} in {zone}, because the clocks "
+        "went forward. If the stamps mark the end of each hour, as hours 1 to 24 do, ingest the "
+        "files with hour_ending=True. If they keep standard time all year, name that zone with "
+        "clock=, such as 'UTC', or 'Etc/GMT-1' for one hour ahead of UTC."
+    )
 
 
 @dataclass(frozen=True)
@@ -186,3 +267,108 @@ def _merge_side(
         attrs = _merge_attrs(str(name), merged[name].attrs, given.attrs)
         merged[name] = ("target", np.where(take, now, was) if take.any() else was, attrs)
     return merged
+
+
+def is_daily(stamps: np.ndarray) -> bool | None:
+    """Whether sorted stamps are whole days apart (True) or closer (False). None if it is unclear.
+
+    >>> is_daily(np.array([0, 3, 6]) * DAY), is_daily(np.array([0, HOUR])), is_daily(np.array([0]))
+    (True, False, None)
+    """
+    gaps = np.diff(stamps)
+    if len(gaps) and gaps.min() < _SHORTEST_DAY:
+        return False
+    # A local day is an hour short or long when the clocks change.
+    whole_days = np.isin(gaps % DAY, [0, HOUR, _SHORTEST_DAY]).all()
+    return True if len(gaps) > 1 and whole_days else None
+
+
+def stored_daily(base: Snapshot | None, names: Collection[str]) -> dict[str, bool | None]:
+    """`is_daily` for each of these variables that the store has, by its fullest stretch."""
+    found = {}
+    for name in set(names) & set(base.series) if base and base.dated else ():
+        assert base is not None
+        counts = base.counts[name]
+        row, number = map(int, np.unravel_index(counts.argmax(), counts.shape))
+        start = number * base.length
+        stop = min(start + base.length, len(base.time))
+        values = base.read_span(name, SHARED if base.series[name].shared else row, start, stop)
+        found[name] = is_daily(base.time[start:stop][~np.isnan(values)])
+    return found
+
+
+def mixed_steps(name: str, daily: str, finer: str) -> ValueError:
+    """The error for a variable that is daily in one place and finer in another."""
+    return ValueError(
+        f"{name!r} has one value a day in {daily}, and several a day in {finer}. A day's mean "
+        "would pass for the reading at one hour. Store the daily values under another name (in "
+        "ingest, with variables=), or average the others to days (step='1D'). If they are readings "
+        "at that hour, write its time of day in their stamps, or add them with the other hours."
+    )
+
+
+def hour_start(stamps: np.ndarray) -> int | None:
+    """For sorted hourly stamps, how many seconds past each hour of UTC they fall. Else None."""
+    gaps = np.diff(stamps)
+    hourly = len(gaps) > 1 and gaps.min() < _SHORTEST_DAY and not (gaps % HOUR).any()
+    return int(stamps[0] % HOUR) if hourly else None
+
+
+def check_movable(names: Collection[str], start: int, base: Snapshot | None) -> None:
+    """Refuse hourly variables that miss a store's hours, unless they can be interpolated to them.
+
+    Weather on whole hours of UTC can. More of a variable that is stored as measured cannot.
+    """
+    stored = base.series if base else {}
+    measured = [name for name in names if name in stored and INTERPOLATED not in stored[name].attrs]
+    if start or measured:
+        raise ValueError(
+            f"The hours of {listing(measured or names)} begin {start / 60:g} minutes past the hour "
+            "in UTC, and the other hours do not, so no row would have both. If the other hours are "
+            "weather, make a store from the readings first, and append the weather to it. "
+            "Otherwise check timezone= and clock=, or ingest every file with step='1h'."
+        )
+
+
+def between_hours(
+    before: Any, after: Any, start: int, name: str, attrs: Mapping[Any, Any], nearest: bool = False
+) -> Any:
+    """The values `start` seconds after the hour, from arrays of those at the hours either side."""
+    share = start / HOUR
+    if nearest or before.dtype.kind not in "fiu" or "flag_values" in attrs:  # Categories.
+        return before if share <= 0.5 else after
+    if is_direction(name, attrs):
+        return to_bearing((1 - share) * to_vectors(before) + share * to_vectors(after))
+    return (1 - share) * before + share * after
+
+
+def onto_hours(dataset: xr.Dataset, start: int, nearest: bool = False) -> xr.Dataset:
+    """A Dataset on whole hours of UTC, interpolated lazily to `start` seconds past each hour.
+
+    A time with no hour on one side of it is left out.
+    """
+    time = dataset["time"].values
+    pairs = np.flatnonzero(np.diff(time) == np.timedelta64(HOUR, "s"))
+    if not len(pairs):
+        raise ValueError(
+            f"The stations' hours begin {start / 60:g} minutes past the hour in UTC, and these "
+            "times are over an hour apart. Interpolate them to the stations' times with "
+            "dataset.interp(time=open_store(store).time)."
+        )
+    moved = {}
+    for name, array in dataset.data_vars.items():
+        if "time" in array.dims:
+            sides = (array.variable.isel(time=pairs + ahead) for ahead in (0, 1))
+            how: dict[str, Any] = {
+                "start": start,
+                "name": name,
+                "attrs": array.attrs,
+                "nearest": nearest,
+            }
+            kind = between_hours(*np.zeros((2, 1), array.dtype), **how).dtype
+            moved[name] = xr.apply_ufunc(
+                between_hours, *sides, kwargs=how, dask="parallelized", output_dtypes=[kind]
+            )
+            moved[name].attrs = array.attrs | {INTERPOLATED: 1}
+    stamps = time[pairs] + np.timedelta64(start, "s")
+    return dataset.drop_dims("time").assign_coords(time=stamps).assign(moved)

@@ -1,89 +1,320 @@
-"""The client's half of a write: claim the store, plan the arrays, commit once at the end."""
+"""One write to a store: the client plans it, tasks merge readings into it, the client commits."""
 
 import pickle
-import shutil
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from pathlib import Path
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, get_args
 
-import filelock
-import fsspec
-import icechunk
 import numpy as np
 import pandas as pd
 import zarr
-from zarr.codecs import Crc32cCodec, ZstdCodec
+from zarr.codecs import BloscCodec, Crc32cCodec
 
 from zsr_dask._checks import check_choice
 from zsr_dask.cluster.progress import progress_bar
 from zsr_dask.cluster.runner import Handle, Runner
-from zsr_dask.io.store import chunks
-from zsr_dask.io.store.merging import OnConflict, Writer, Written
+from zsr_dask.io.store.reading import (
+    COUNTS,
+    FORMAT,
+    RECENT,
+    RECENT_COUNTS,
+    SHARED,
+    Chunk,
+    Series,
+    Snapshot,
+    count_readings,
+    index_of,
+    open_snapshot,
+)
 from zsr_dask.io.store.repository import (
     BRANCH,
-    STAGING,
-    create_repository,
-    find_repository,
-    is_remote,
-    reaching,
+    BusyStoreError,
+    Draft,
+    attempt,
+    open_repository,
+    writing_to,
 )
-from zsr_dask.io.store.schema import Schema
-from zsr_dask.io.store.snapshot import COUNTS, FORMAT, TIME_UNITS, latest
-from zsr_dask.io.store.stamps import Stamps
+from zsr_dask.io.store.schema import (
+    NEVER,
+    OnConflict,
+    Schema,
+    Stamps,
+    agree,
+    skipped_hour,
+    spell,
+    to_utc,
+)
 
-_LOCK = "writer.lock"
-# All that is left if a writer is killed before its repository exists.
-_OURS = {"snapshots", STAGING, _LOCK}
+# The steps in a chunk. Between these, the first write fills its chunks exactly.
+SHORTEST_CHUNK, LONGEST_CHUNK = 2**14, 2**16
+# The variables, targets and steps in a chunk of recent readings. An append copies one or two of
+# these for each series, so they are short. Reading takes time for each, so they are wide.
+RECENT_CHUNK = 8, 16, 128
+# So few readings cost less to copy than to keep apart.
+FEW = 256
+# A chunk takes in its recent readings when they are a quarter of the others, or this many.
+_MOST_RECENT = 4096
+# Recent readings pass through the client. A write that could bring it more rewrites chunks.
+_MOST_TO_CLIENT = 2**24
+_THREADS = 8
+_DATES = {"units": "seconds since 1970-01-01 00:00:00", "calendar": "proleptic_gregorian"}
+
+# For each variable of one row, its sorted distinct stamps and its values at them.
+Readings = Mapping[str, tuple[np.ndarray, np.ndarray]]
 
 
-def _busy(location: str) -> ValueError:
-    return ValueError(
-        f"Another writer is using {location}, so this write changed nothing. "
-        "Run it again when the other has finished."
-    )
+class ConflictError(ValueError):
+    """A new reading differs from the stored one."""
+
+    variable: str
+    stamp: int
 
 
-@contextmanager
-def _claim(location: str) -> Iterator[None]:
-    """Hold a local folder against other writers: on a disk, Icechunk's commits can race."""
-    folder = Path(location)
-    fresh = not folder.exists()
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        held = filelock.FileLock(folder / _LOCK).acquire(blocking=False)
-    except filelock.Timeout:
-        raise _busy(location) from None
-    with held:
+@dataclass
+class Written:
+    """What one task wrote. None of it is visible until the client commits."""
+
+    session: bytes = b""
+    rows: list[int] = field(default_factory=list)
+    # For each chunk that has changed, its readings and how many of them are recent.
+    counts: dict[Chunk, tuple[int, int]] = field(default_factory=dict)
+    # Columns and values for the client to put among the recent readings. NaN takes one out.
+    recent: dict[Chunk, tuple[np.ndarray, np.ndarray]] = field(default_factory=dict)
+    added: int = 0
+    repeated: int = 0
+    conflicting: int = 0
+
+    def include(self, other: "Written") -> None:
+        """Add what was written to other chunks."""
+        self.counts |= other.counts
+        self.recent |= other.recent
+        self.added += other.added
+        self.repeated += other.repeated
+        self.conflicting += other.conflicting
+
+
+@dataclass(frozen=True)
+class Writer:
+    """All that a task needs to write its rows."""
+
+    location: str
+    parent: str  # the version that the write adds to
+    is_first: bool
+    # The client's session, which has made room for the new readings. It is pickled here, because
+    # unpickling a session touches storage that the scheduler may not see.
+    session: bytes
+    series: dict[str, Series]
+    stamps: Stamps  # of the columns, after the write
+    dated: bool
+    length: int
+    moved: bool  # whether stored readings change their columns
+    most_to_client: int  # of one chunk's new readings
+    on_conflict: OnConflict
+    # The zone that the stored stamps turn out to be in, if this write converts them to UTC.
+    stored_clock: str | None = None
+
+    def write(self, rows: Iterable[tuple[int, Readings]]) -> Written:
+        """Merge readings into whole rows. No two tasks may share a row."""
+        # A session of this process's own: the client's would reach S3 at the client's address.
+        repository = open_repository(self.location)
+        session = attempt(self.location, partial(repository.writable_session, BRANCH))
+        if session.snapshot_id != self.parent:
+            raise BusyStoreError.at(self.location)
+        fork = attempt(self.location, session.fork)
+        fork.merge(pickle.loads(self.session))
+        merger, written = _Merger(self, fork.store), Written()
+        threads = ThreadPoolExecutor(_THREADS)
         try:
-            yield
-        except BaseException:
-            if fresh and latest(location, find_repository(location)) is None:
-                shutil.rmtree(folder, ignore_errors=True)
-            raise
+            sending: list[Future[Written]] = []
+            for row, readings in rows:  # One row is sent while the next is made.
+                written.rows.append(row)
+                for series in sending:
+                    written.include(series.result())
+                sending = [
+                    threads.submit(merger.merge, *each) for each in merger.split(row, readings)
+                ]
+            for series in sending:
+                written.include(series.result())
+        finally:
+            threads.shutdown(cancel_futures=True)
+        written.session = pickle.dumps(fork)
+        return written
 
 
-def _check_vacant(location: str) -> None:
-    files, path = fsspec.url_to_fs(location, use_listings_cache=False)
-    names = {Path(name).name for name in files.ls(path, detail=False)} if files.exists(path) else ()
-    if (files.isfile(path) or not _OURS.issuperset(names)) and not find_repository(location):
-        raise FileExistsError(
-            f"{location} already exists, and is not a store that can be appended to. "
-            "Choose another path. A plain zarr folder becomes a store with "
-            "write_store(open_store(folder), new_path)."
+class _Merger:
+    """Merges new readings with the stored ones in a task, one series at a time."""
+
+    def __init__(self, writer: Writer, store: Any) -> None:
+        self._writer, self._store = writer, store
+        self._base = None if writer.is_first else open_snapshot(writer.location, writer.parent)
+        self._stamps = writer.stamps.unpack()
+        self._order = np.argsort(self._stamps, kind="stable")
+        self._time = self._stamps[self._order]
+        self._arrays: dict[str, Any] = {}
+
+    def _columns(self, stamps: np.ndarray) -> np.ndarray:
+        return self._order[np.searchsorted(self._time, stamps)]
+
+    def split(self, row: int, new: Readings) -> Iterator[tuple[str, int, np.ndarray, np.ndarray]]:
+        """For each series of a row that may change: its name, row, sorted columns and values."""
+        seen = None
+        for name, (stamps, values) in new.items():
+            if stamps is not seen:  # Variables usually share their stamps.
+                seen, columns = stamps, self._columns(stamps)
+                order: Any = np.argsort(columns) if (np.diff(columns) < 0).any() else slice(None)
+            yield name, row, columns[order], values[order]
+        if self._base and self._writer.moved and row < len(self._base.targets):
+            for name in self._base.series.keys() - new.keys():
+                if self._base.counts[name][row].any():
+                    yield name, row, np.empty(0, int), np.empty(0)
+
+    def merge(self, name: str, row: int, columns: np.ndarray, values: np.ndarray) -> Written:
+        """Merge one series' new readings."""
+        written, length = Written(), self._writer.length
+        if (gaps := np.isnan(values)).any():
+            columns, values = columns[~gaps], values[~gaps]
+        if self._base is None or self._writer.moved:
+            self._rewrite_series(name, row, columns, values, written)
+            return written
+        edges = np.searchsorted(columns, range(0, len(self._stamps) + length, length))
+        for number in np.flatnonzero(np.diff(edges)).tolist():
+            part = slice(edges[number], edges[number + 1])
+            self._merge_chunk(self._base, (name, row, number), columns[part], values[part], written)
+        return written
+
+    def _rewrite_series(
+        self, name: str, row: int, columns: np.ndarray, values: np.ndarray, written: Written
+    ) -> None:
+        base, clock, length = self._base, self._writer.stored_clock, self._writer.length
+        held = np.full(len(self._stamps), np.nan, self._writer.series[name].dtype)
+        if (
+            base
+            and name in base.series
+            and row < len(base.targets)
+            and base.counts[name][row].any()
+        ):
+            stored = base.read_span(name, row, 0, len(base.time))
+            stamps = to_utc(base.time, clock) if clock else base.time
+            real = stamps != NEVER
+            if len(lost := base.time[~real & ~np.isnan(stored)]):
+                raise skipped_hour(f"The stored {name!r}", lost[0], str(clock))
+            held[self._columns(stamps[real])] = stored[real]
+            columns, values = self._changes(name, row, columns, held[columns], values, written)
+        elif len(columns):
+            written.added += len(columns)
+        else:
+            return
+        held[columns] = values
+        self._put(name, row, 0, held)
+        for number, start in enumerate(range(0, len(held), length)):
+            written.counts[name, row, number] = count_readings(held[start : start + length]), 0
+
+    def _merge_chunk(
+        self,
+        base: Snapshot,
+        chunk: Chunk,
+        columns: np.ndarray,
+        values: np.ndarray,
+        written: Written,
+    ) -> None:
+        name, row, number = chunk
+        start, (count, recent), added = number * base.length, base.count(*chunk), written.added
+        held = None
+        if count and columns[0] < len(base.stamps):
+            held = self._stored(base, chunk)
+            columns, values = self._changes(
+                name, row, columns, held[columns - start], values, written
+            )
+            if not len(columns):
+                return
+            recent -= int(np.isin(columns, base.read_recent(*chunk)[0]).sum())
+        else:
+            written.added += len(columns)
+        settled = count - base.count(*chunk)[1]
+        count, recent = count + written.added - added, recent + len(columns)
+        in_series = sum(
+            base.count(name, row, n)[0] for n in range(len(base.stamps) // base.length + 1)
         )
+        if (
+            in_series > FEW
+            and recent < np.clip(settled / 4, FEW, _MOST_RECENT)
+            and len(columns) <= self._writer.most_to_client
+        ):
+            written.recent[chunk] = columns, values.astype(self._writer.series[name].dtype)
+            written.counts[chunk] = count, recent
+            return
+        held = self._stored(base, chunk) if held is None else held
+        held[columns - start] = values
+        self._put(name, row, start, held)
+        written.counts[chunk] = count, 0
+        if len(taken_in := base.read_recent(*chunk)[0]):
+            written.recent[chunk] = taken_in, np.broadcast_to(np.nan, len(taken_in))
+
+    def _stored(self, base: Snapshot, chunk: Chunk) -> np.ndarray:
+        """A chunk's stored values, and gaps for the times that this write adds to it."""
+        name, _, number = chunk
+        size = min(base.length, len(self._stamps) - number * base.length)
+        held = np.full(size, np.nan, self._writer.series[name].dtype)
+        if base.count(*chunk)[0]:
+            stored = base.read_chunk(*chunk)
+            held[: len(stored)] = stored
+        return held
+
+    def _changes(
+        self,
+        name: str,
+        row: int,
+        columns: np.ndarray,
+        old: np.ndarray,
+        new: np.ndarray,
+        written: Written,
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The columns and values of those new readings that change the store. Counts each kind."""
+        fills = np.isnan(old)
+        differs = ~fills & ~agree(old, new)
+        if differs.any() and self._writer.on_conflict == "error":
+            stamps = self._stamps[columns[differs]]
+            raise self._conflict(name, row, stamps, old[differs], new[differs])
+        written.added += int(fills.sum())
+        written.conflicting += int(differs.sum())
+        written.repeated += int((~fills & ~differs).sum())
+        take = fills | differs if self._writer.on_conflict == "replace" else fills
+        return columns[take], new[take]
+
+    def _conflict(
+        self, name: str, row: int, stamps: np.ndarray, old: np.ndarray, new: np.ndarray
+    ) -> ConflictError:
+        owner = f" at {self._base.targets[row]!r}" if self._base and row != SHARED else ""
+        shown = "; ".join(
+            f"{spell(stamp, self._writer.dated)} is stored as {was} and given as {now}"
+            for stamp, was, now in zip(stamps[:3], old, new, strict=False)
+        )
+        error = ConflictError(
+            f"New readings of {name!r}{owner} conflict with the store: {shown}. Nothing was "
+            "written. Pass on_conflict='replace' to correct the store, or 'keep' to leave it."
+        )
+        error.variable, error.stamp = name, int(stamps[0])
+        return error
+
+    def _put(self, name: str, row: int, start: int, values: np.ndarray) -> None:
+        def put() -> None:
+            if name not in self._arrays:
+                self._arrays[name] = zarr.open_array(self._store, path=name, zarr_format=3)
+            self._arrays[name][index_of(row, start, start + len(values))] = values
+
+        attempt(self._writer.location, put)
 
 
 @contextmanager
 def transaction(location: str, append: bool, on_conflict: OnConflict) -> Iterator["Transaction"]:
     """Begin a write. Unless it is committed, the store stays as it was."""
     check_choice("on_conflict rule", on_conflict, get_args(OnConflict))
-    if find_repository(location) is None:
-        _check_vacant(location)
-    with ExitStack() as stack:
-        if not is_remote(location):
-            stack.enter_context(_claim(location))
-        begun = Transaction(location, on_conflict)
+    with writing_to(location) as draft:
+        begun = Transaction(draft, on_conflict)
         if begun.base is not None and not append:
             raise FileExistsError(
                 f"The store {location} already exists. Add to it with append=True (--append), "
@@ -93,121 +324,197 @@ def transaction(location: str, append: bool, on_conflict: OnConflict) -> Iterato
 
 
 class Transaction:
-    """One write: `plan`, then tasks that call the `Writer`, then `commit`."""
+    """One write: `plan`, then tasks that call the `Writer`, then `commit`.
 
-    def __init__(self, location: str, on_conflict: OnConflict) -> None:
-        self.location, self.on_conflict = location, on_conflict
-        repository = find_repository(location) or create_repository(location)
-        with reaching(location):
-            # The session comes first: a commit after this moment then fails ours.
-            self._session = repository.writable_session(BRANCH)
-        self.base = latest(location, repository)
+    `base` is the version that it adds to, or None for a new store.
+    """
+
+    def __init__(self, draft: Draft, on_conflict: OnConflict) -> None:
+        self._draft, self.location, self.on_conflict = draft, draft.location, on_conflict
+        self.base = (
+            None if draft.is_first else Snapshot(self.location, draft.repository, draft.parent)
+        )
 
     def plan(self, new: Schema) -> tuple[Writer, dict[str, int]]:
         """Make room for new data. Returns the writer, and the row of each target."""
         base = self.base
-        schema = Schema.of(base).extend(new, self.on_conflict) if base else new
+        self._schema = schema = Schema.of(base).extend(new, self.on_conflict) if base else new
         targets = schema.side["target"].values
-        length = base.length if base else chunks.LENGTH
-        fork = self._session.fork()
-        group = zarr.open_group(fork.store, mode="a", zarr_format=3)
-        for name, series in schema.series.items():
-            shape = (len(targets), len(schema.time))[-len(series.dims) :]
-            if base and name in base.series:
-                # Not `resize`, which would visit every chunk to see whether it must go.
-                metadata = base.array(name).metadata.update_shape(shape)
-                files = metadata.update_attributes(series.attrs).to_buffer_dict(chunks.PROTOTYPE)
-                chunks.put(fork.store, {f"{name}/zarr.json": files["zarr.json"].to_bytes()})
-                continue
-            group.create_array(
-                name,
-                shape=shape,
-                dtype=series.dtype,
-                chunks=(1, length)[-len(shape) :],
-                compressors=chunks.codecs(series.dtype),
-                fill_value=np.nan,
-                dimension_names=series.dims,
-                attributes=series.attrs,
-            )
-        self._schema = schema
+        self._stamps, moved = _arrange_columns(base, schema)
+        length = base.length if base else _chunk_length(len(schema.time))
+        fork = attempt(self.location, self._draft.session.fork)
+        attempt(self.location, partial(self._make_room, fork.store, length), overlap=False)
         self._writer = Writer(
             location=self.location,
+            parent=self._draft.parent,
+            is_first=base is None,
             session=pickle.dumps(fork),
-            base=base.id if base else None,
             series=schema.series,
-            time=Stamps.pack(schema.time),
+            stamps=Stamps.pack(self._stamps),
             dated=schema.dated,
             length=length,
-            moved=bool(base and not np.array_equal(base.time, schema.time[: len(base.time)])),
+            moved=moved,
+            most_to_client=_MOST_TO_CLIENT // max(len(targets) * len(new.series), 1),
             on_conflict=self.on_conflict,
+            stored_clock=schema.stored_clock,
         )
         return self._writer, {target: row for row, target in enumerate(targets)}
+
+    def _make_room(self, store: Any, length: int) -> None:
+        group = zarr.open_group(store, mode="a", zarr_format=3)
+        for name, series in self._schema.series.items():
+            shape = (self._schema.side.sizes["target"], len(self._stamps))[-len(series.dims) :]
+            if (array := _resized(group, name, shape)) is None:
+                # LZ4 decodes three times as fast as Zstandard.
+                chunks = (1, length)[-len(shape) :]
+                array = _create(group, name, series.dims, shape, chunks, series.dtype, "lz4")
+            if dict(array.attrs) != series.attrs:
+                array.attrs.put(series.attrs)
 
     def commit(self, runner: Runner, written: list[Written]) -> None:
         """Make everything that the tasks wrote visible at once. No change makes no version."""
         if self.base and self._writer.moved:
             done = {row for part in written for row in part.rows}
-            rest = [row for row in range(chunks.SHARED, len(self.base.targets)) if row not in done]
+            rest = [row for row in range(SHARED, len(self.base.targets)) if row not in done]
             tasks = [
                 runner.submit(_move_rows, self._writer, rest[start : start + 8])
                 for start in range(0, len(rest), 8)
             ]
             written = written + runner.gather(tasks)
-        counts = {chunk: count for part in written for chunk, count in part.counts.items()}
-        if self.base and not counts and Schema.of(self.base).equals(self._schema):
+        changes = Written()
+        for part in written:
+            changes.include(part)
+        if self.base and not changes.counts and Schema.of(self.base).equals(self._schema):
             return
-        with reaching(self.location):
-            for session in [self._writer.session, *(part.session for part in written)]:
-                self._session.merge(pickle.loads(session))
-            self._describe(counts)
-            try:
-                self._session.commit("Append" if self.base else "Create")
-            except icechunk.ConflictError:
-                raise _busy(self.location) from None
+        session = self._draft.session
+        for fork in [self._writer.session, *(part.session for part in written)]:
+            session.merge(pickle.loads(fork))
+        group = attempt(self.location, partial(zarr.open_group, session.store, zarr_format=3))
+        self._write_recent(group, changes)
+        for step in partial(self._write_counts, group, changes), partial(self._describe, group):
+            attempt(self.location, step, overlap=False)
+        self._draft.commit("Append" if self.base else "Create")
 
-    def _describe(self, changed: dict[tuple[str, int, int], int]) -> None:
-        """Write the coordinates, the side information and the count of readings in each chunk."""
-        schema, base, length = self._schema, self.base, self._writer.length
-        targets = schema.side["target"].values
-        group = zarr.open_group(self._session.store, mode="a", zarr_format=3)
-        shape = len(schema.series), len(targets) + 1, -(-len(schema.time) // length)
-        counts = np.zeros(shape, np.int32)
-        by_name = dict(zip(schema.series, counts, strict=True))
-        for name, old in base.counts.items() if base else ():
-            by_name[name][: len(old) - 1, : old.shape[1]] = old[:-1]
-            by_name[name][chunks.SHARED, : old.shape[1]] = old[chunks.SHARED]
-        for (name, row, number), count in changed.items():
-            by_name[name][row, number] = count
-        _write_whole(group, COUNTS, ["series", "row", "chunk"], counts, {})
-        dates = {"units": TIME_UNITS, "calendar": "proleptic_gregorian"} if schema.dated else {}
-        _write_whole(group, "time", ["time"], schema.time, dates)
+    def _write_recent(self, group: zarr.Group, changes: Written) -> None:
+        names, rows = list(self._schema.series), self._schema.side.sizes["target"]
+        shape = len(names), max(rows, 1), len(self._stamps)
+
+        def make_room() -> Any:
+            array = None if self._writer.moved else _resized(group, RECENT, shape)
+            dims = "series", "target", "time"
+            return (
+                _create(group, RECENT, dims, shape, RECENT_CHUNK, "f8") if array is None else array
+            )
+
+        array = attempt(self.location, make_room, overlap=False)
+        # In batches that share no chunk, so that memory is bounded and S3 is kept busy.
+        batches = defaultdict(list)
+        for (name, row, _), (columns, values) in changes.recent.items():
+            place = np.broadcast_arrays(names.index(name), max(row, 0), columns)
+            batches[max(row, 0) // (4 * RECENT_CHUNK[1])].append((*place, values))
+        for batch in batches.values():
+            *cells, values = map(np.concatenate, zip(*batch, strict=True))
+            put = partial(array.set_coordinate_selection, tuple(cells), values.astype("f8"))
+            attempt(self.location, put)
+
+    def _write_counts(self, group: zarr.Group, changes: Written) -> None:
+        base, names = self.base, list(self._schema.series)
+        rows, numbers = (
+            self._schema.side.sizes["target"],
+            -(-len(self._stamps) // self._writer.length),
+        )
+        for which, path in enumerate([COUNTS, RECENT_COUNTS]):
+            counts = np.zeros((len(names), rows + 1, numbers), np.int32)
+            by_name = dict(zip(names, counts, strict=True))
+            if base and not self._writer.moved:
+                for name, old in (base.counts, base.recent_counts)[which].items():
+                    by_name[name][: len(old) - 1, : old.shape[1]] = old[:-1]
+                    by_name[name][SHARED, : old.shape[1]] = old[SHARED]
+            for (name, row, number), both in changes.counts.items():
+                by_name[name][row, number] = both[which]
+            _write_whole(group, path, ("series", "row", "chunk"), counts, {})
+
+    def _describe(self, group: zarr.Group) -> None:
+        """Write the coordinates, the side information and the attributes."""
+        schema, base = self._schema, self.base
+        if not (base and np.array_equal(base.stamps, self._stamps)):
+            _write_whole(group, "time", ("time",), self._stamps, _DATES if schema.dated else {})
         if not (base and base.side.identical(schema.side)):
             for label, variable in schema.side.variables.items():
-                _write_whole(group, str(label), ["target"], variable.values, variable.attrs)
+                _write_whole(group, str(label), ("target",), variable.values, variable.attrs)
+        in_order = schema.side.get_index("target").is_monotonic_increasing
         ours: dict[str, Any] = {
             "zsr_format": FORMAT,
-            "zsr_sorted": base.sorted if base else pd.Index(targets).is_monotonic_increasing,
-            "zsr_chunk_length": length,
+            "zsr_sorted": base.sorted if base else in_order,
+            "zsr_chunk_length": self._writer.length,
             "zsr_series": list(schema.series),
             "zsr_side": list(schema.side.data_vars),
         }
         group.attrs.put(schema.attrs | ours)
 
 
-def _write_whole(
-    group: zarr.Group, name: str, dims: list[str], values: np.ndarray, attrs: dict[Any, Any]
-) -> None:
-    if values.dtype == object:
-        values = np.where(pd.isna(values), "", values).astype(np.dtypes.StringDType())
-    group.create_array(
+def _chunk_length(steps: int) -> int:
+    """The chunk length for a new store with so many steps."""
+    chunks = max(-(-steps // LONGEST_CHUNK), 1)
+    return max(-(-steps // chunks), SHORTEST_CHUNK)
+
+
+def _arrange_columns(base: Snapshot | None, schema: Schema) -> tuple[np.ndarray, bool]:
+    """The time of each column after a write, and whether stored readings must move.
+
+    New times go last. Only many that are earlier are worth writing the store again in order.
+    """
+    if base is None or schema.stored_clock:
+        return schema.time, base is not None
+    new = np.setdiff1d(schema.time, base.time, assume_unique=True)
+    earlier = np.count_nonzero(new < base.time[-1]) if len(base.time) else 0
+    if earlier and (len(base.time) <= FEW or earlier >= len(base.time) / 4):
+        return schema.time, True
+    return np.concatenate([base.stamps, new]), False
+
+
+def _resized(group: zarr.Group, name: str, shape: tuple[int, ...]) -> Any:
+    """An array with a new shape, or None if the group has none of this name."""
+    array: Any = group.get(name)
+    if array is not None and array.shape != shape:
+        array.resize(shape)
+    return array
+
+
+def _create(
+    group: zarr.Group,
+    name: str,
+    dims: tuple[str, ...],
+    shape: tuple[int, ...],
+    chunks: tuple[int, ...],
+    dtype: Any,
+    compressor: Any = "zstd",
+    attrs: dict[Any, Any] | None = None,
+) -> Any:
+    dtype = np.dtype(dtype)
+    size = 1 if dtype.kind == "T" else dtype.itemsize
+    level = 5 if compressor == "lz4" else 1
+    blosc = BloscCodec(typesize=size, cname=compressor, clevel=level, shuffle="shuffle")
+    return group.create_array(
         name,
-        data=values,
-        chunks=tuple(max(size, 1) for size in values.shape),
-        compressors=[ZstdCodec(level=1), Crc32cCodec()],
+        shape=shape,
+        dtype=dtype,
+        chunks=chunks,
+        compressors=[blosc, Crc32cCodec()],
+        fill_value=np.nan if dtype.kind == "f" else None,
         dimension_names=dims,
         attributes=attrs,
         overwrite=True,
     )
+
+
+def _write_whole(
+    group: zarr.Group, name: str, dims: tuple[str, ...], values: np.ndarray, attrs: dict[Any, Any]
+) -> None:
+    if values.dtype == object:
+        values = np.where(pd.isna(values), "", values).astype(np.dtypes.StringDType())
+    chunks = tuple(max(size, 1) for size in values.shape)
+    _create(group, name, dims, values.shape, chunks, values.dtype, attrs=attrs)[...] = values
 
 
 def _move_rows(writer: Writer, rows: list[int]) -> Written:

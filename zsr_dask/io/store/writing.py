@@ -14,8 +14,15 @@ from zsr_dask._checks import listing
 from zsr_dask.cluster.runner import current_client, open_runner
 from zsr_dask.data.compass import IS_DIRECTION, POINTS, is_direction, to_degrees
 from zsr_dask.io.store.batches import submit_batches
-from zsr_dask.io.store.chunks import SHARED
-from zsr_dask.io.store.joining import (
+from zsr_dask.io.store.reading import SHARED, Series, Snapshot
+from zsr_dask.io.store.repository import StorePath, locate
+from zsr_dask.io.store.schema import (
+    CLOCK,
+    UNKNOWN,
+    OnConflict,
+    Schema,
+    Stamps,
+    check_direction,
     check_movable,
     hour_start,
     is_daily,
@@ -23,12 +30,7 @@ from zsr_dask.io.store.joining import (
     onto_hours,
     stored_daily,
 )
-from zsr_dask.io.store.merging import OnConflict, Writer, Written
-from zsr_dask.io.store.repository import StorePath, locate
-from zsr_dask.io.store.schema import CLOCK, UNKNOWN, Schema, check_direction
-from zsr_dask.io.store.snapshot import Series, Snapshot
-from zsr_dask.io.store.stamps import Stamps
-from zsr_dask.io.store.transaction import collect, transaction
+from zsr_dask.io.store.transaction import Writer, Written, collect, transaction
 
 
 def write_store(

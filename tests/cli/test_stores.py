@@ -42,3 +42,18 @@ def test_ingest_info_and_verify(zsr, tmp_path):
     result = zsr("verify", store)
     assert result.exit_code == 1
     assert "NO2 a 2021-01-31 23:00:00 to" in result.output
+
+
+def test_corrections_and_sources_as_options(zsr, tmp_path):
+    path, store = tmp_path / "a.csv", tmp_path / "store"
+    path.write_text(
+        "station,time,rain,RH,P,x,kind\na,2021-01-01 00:00,NR,1032,999,990,hour\n"
+        "a,2021-01-01 01:00,999,60,1001,10,hour\na,2021-01-01 00:00,7,7,7,7,day\n"
+    )
+    options = ["--source", "ndbc", "--missing", "rain=999", "--replace", "rain:NR=0"]
+    options += ["--valid-range", "RH=,100", "--directions", "x", "--skip", "kind=day"]
+    assert zsr("ingest", path, store, *options).exit_code == 0
+    assert zsr("ingest", store, "--append", "--units", "P=hPa").exit_code == 0
+    expected = [[0, np.nan], [np.nan, 60], [999, 1001], [np.nan, 10]]
+    np.testing.assert_array_equal(open_store(store).to_array()[:, 0], expected)
+    assert open_store(store).P.units == "hPa"

@@ -93,3 +93,76 @@ def test_the_sites_columns_can_be_named():
     sites = SITES.set_axis([f"my {name}" for name in SITES], axis=1)
     found = sample_grid(grid, sites, site_column=sites.columns[0], coordinates=("my lon", "my lat"))
     assert found.equals(sample_grid(grid, SITES))
+
+
+ALDER = pd.DataFrame({"station": ["Alder"], "lon": [4.05], "lat": [51.05]})
+
+
+def uniform(values, start="2020-01-01", freq="h", name="tp", spacing=0.25, **attrs):
+    field = np.broadcast_to(np.array(values, float)[:, None, None], (len(values), 2, 2))
+    coords = {"time": pd.date_range(start, periods=len(values), freq=freq)}
+    coords |= {"lat": [51, 51 + spacing], "lon": [4, 4 + spacing]}
+    return xr.Dataset({name: (tuple(coords), field, attrs)}, coords)
+
+
+def at_alder(grid, name="tp", **options):
+    found = sample_grid(grid, ALDER, **options)[name][0].to_series().dropna().round(9)
+    return {stamp.strftime("%d %H:%M"): value for stamp, value in found.items()}
+
+
+def test_directions_go_round_the_circle_and_impossible_values_are_left_out():
+    grid = uniform([0], name="x", spacing=0.1, standard_name="wind_from_direction")
+    assert at_alder(grid.copy(data={"x": [[[350, 30], [990, np.nan]]]}), "x") == {"01 00:00": 10}
+    grid = uniform([0], name="x", spacing=0.1, valid_range=[0, 100])
+    assert at_alder(grid.copy(data={"x": [[[10, 30], [500, -1]]]}), "x") == {"01 00:00": 20}
+
+
+@pytest.mark.parametrize("attrs", [{"units": "m"}, {"GRIB_stepType": "accum"}])
+def test_era5s_rain_belongs_to_the_hour_before_its_stamp(attrs):
+    grid = uniform([1, 2, 0], "2020-01-01 05:00", **attrs)
+    grid["t2m"] = grid.tp.drop_attrs()
+    assert at_alder(grid) == {"01 04:00": 1, "01 05:00": 2, "01 06:00": 0}
+    assert at_alder(grid, "t2m") == at_alder(grid, accumulated="none")
+    assert at_alder(grid, "t2m", accumulated={"t2m": "hour"}) == at_alder(grid)
+
+
+@pytest.mark.parametrize("spacing", [0.1, 0.25])
+def test_era5_lands_running_totals_become_hours(spacing):
+    rain = np.random.default_rng(0).integers(0, 4, (2, 24))
+    grid = uniform([9, *rain.cumsum(1).ravel()], spacing=spacing, units="m")
+    found = at_alder(grid)
+    assert (next(iter(found)), list(found.values())) == ("01 00:00", rain.ravel().tolist())
+    hourly = uniform(rain.ravel(), "2020-01-01 01:00", spacing=spacing, units="m")
+    assert at_alder(hourly) == found
+
+
+def test_daily_totals_need_the_users_word():
+    grid = uniform([1, 2], "2020-01-02", "D", units="m")
+    with pytest.raises(ValueError, match="accumulated="):
+        at_alder(grid)
+    assert at_alder(grid, accumulated="day") == {"01 00:00": 1, "02 00:00": 2}
+
+
+def test_time_bounds_outrank_the_name():
+    grid = uniform([1, 2], "2020-01-01 01:30", "3h", units="m")
+    grid["ends"] = grid.time + xr.DataArray(pd.to_timedelta([-90, 90], "min"), dims="nv")
+    grid.time.attrs["bounds"] = "ends"
+    assert at_alder(grid) == {"01 00:00": 1, "01 03:00": 2}
+
+
+def test_the_steps_of_forecasts_are_laid_end_to_end():
+    steps = pd.to_timedelta([0, 6], "h")
+    runs = uniform([1, 3], freq="12h", name="t2m") + xr.DataArray([0, 1], {"step": steps})
+    assert at_alder(runs, "t2m") == {"01 00:00": 1, "01 06:00": 2, "01 12:00": 3, "01 18:00": 4}
+    with pytest.raises(ValueError, match="several values for 2020-01-01 12:00"):
+        at_alder(runs.assign_coords(step=2 * steps), "t2m")
+    one = runs.isel(time=0).assign_coords(valid_time=("step", runs.time.values[0] + steps))
+    assert at_alder(one.assign(tp=one.t2m.assign_attrs(GRIB_stepType="accum"))) == {"01 00:00": 1}
+
+
+def test_a_store_in_a_half_hour_zone_gets_weather_on_its_own_hours():
+    time = pd.date_range("2020-01-01 00:30", periods=3, freq="h")
+    stations = ALDER.set_index("station").rename_axis("target").to_xarray().assign_coords(time=time)
+    found = sample_grid(uniform([0, 2, 4, 6], name="t2m"), stations)
+    np.testing.assert_array_equal(found.time, time)
+    np.testing.assert_allclose(found.t2m, [[1, 3, 5]])

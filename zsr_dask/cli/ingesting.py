@@ -10,6 +10,7 @@ import typer
 from zsr_dask.cli.connect import Scheduler, Workers, connect
 from zsr_dask.data.periods import MIN_COVERAGE
 from zsr_dask.io.ingest import ingest as ingest_files
+from zsr_dask.io.ingest.agencies import SOURCES
 from zsr_dask.io.ingest.sources import expand
 from zsr_dask.io.ingest.summary import IngestWarning
 
@@ -35,6 +36,39 @@ def _pairs(given: Several) -> dict[str, str]:
     return {old.strip(): (new or old).strip() for old, _, new in halves}
 
 
+def _by_column(given: Several) -> dict[str, list[str]]:
+    """Marks such as -999 for every column, and such as wd=999 for one."""
+    marks: dict[str, list[str]] = {}
+    for text in given or ():
+        name = "*"
+        # A comma before a digit is a decimal mark.
+        for part in re.split(r",(?!\d)", text):
+            if re.match(r"[^<>=]+=", part):
+                name, _, part = part.partition("=")
+            marks.setdefault(name.strip(), []).append(part)
+    return marks
+
+
+def _replacements(given: Several) -> dict[str, dict[str, str]]:
+    swaps: dict[str, dict[str, str]] = {}
+    for text in given or ():
+        if not (match := re.fullmatch(r"(?:([^:]+):)?(.*)=(.+)", text)):
+            raise ValueError(f"--replace takes WORD=NUMBER or COLUMN:WORD=NUMBER, not {text!r}.")
+        swaps.setdefault(match[1] or "*", {})[match[2]] = match[3]
+    return swaps
+
+
+def _ranges(given: Several) -> dict[str, Any]:
+    ranges = {}
+    for text in given or ():
+        if not (match := re.fullmatch(r"(.+)=([^,:]*)[,:]([^,:]*)", text)):
+            raise ValueError(
+                f"--valid-range takes VARIABLE=LOW,HIGH, such as RH=0,100, not {text!r}."
+            )
+        ranges[match[1].strip()] = match[2].strip() or None, match[3].strip() or None
+    return ranges
+
+
 def ingest(
     paths: Annotated[
         list[str],
@@ -42,6 +76,7 @@ def ingest(
             metavar="[FILES]... STORE", help="Files, folders, globs or URLs; then the store."
         ),
     ],
+    source: Annotated[Text, _layout(f"Who published the files: {', '.join(SOURCES)}.")] = None,
     sites: Annotated[Text, _sites("Site table: a row of side information per site.")] = None,
     site_column: Annotated[Text, _sites("Its column of names, if not --target.")] = None,
     side: Annotated[Several, _sites("Columns to keep as side information.")] = None,
@@ -55,7 +90,9 @@ def ingest(
     dayfirst: Annotated[
         bool | None, _time("Order in 01/02/2020.", "--dayfirst/--monthfirst")
     ] = None,
-    hour_ending: Annotated[bool, _time("Stamps end their period.", "--hour-ending")] = False,
+    hour_ending: Annotated[
+        bool | None, _time("Stamps end their period.", "--hour-ending/--hour-beginning")
+    ] = None,
     step: Annotated[Text, _time("Average onto this step, such as 1h.")] = None,
     min_coverage: Annotated[float, _time("Share of a step with readings.")] = MIN_COVERAGE,
     wind: Annotated[Several, _time("SPEED,DIRECTION to average as a vector.")] = None,
@@ -65,10 +102,14 @@ def ingest(
     wide: Annotated[Text, _layout("A column per station: their variable, or its column.")] = None,
     hours: Annotated[Several, _layout("A row per day: the hour columns, such as 'H??'.")] = None,
     units: Annotated[Several, _values("VARIABLE=UNITS, or the column of units.")] = None,
-    missing: Annotated[Several, _values("A number or word that marks a gap. Repeatable.")] = None,
+    skip: Annotated[Several, _layout("Rows to leave out: COLUMN=VALUE. Repeatable.")] = None,
+    missing: Annotated[Several, _values("A mark for a gap, or COLUMN=MARK. Repeatable.")] = None,
+    replace: Annotated[Several, _values("WORD=NUMBER, or COLUMN:WORD=NUMBER. Repeatable.")] = None,
+    valid_range: Annotated[Several, _values("VARIABLE=LOW,HIGH. Repeatable.")] = None,
+    directions: Annotated[Several, _values("Directions: NAME, or NAME=no if it is none.")] = None,
     flag: Annotated[Several, _values("Validity columns.")] = None,
     valid: Annotated[Several, _values("Flags of the readings to keep.")] = None,
-    encoding: Annotated[str, _values("Text encoding (default: utf-8).")] = "utf-8",
+    encoding: Annotated[Text, _values("Text encoding (default: utf-8).")] = None,
     decimal: Annotated[Text, _values("Decimal mark, if the file cannot settle it.")] = None,
     duplicates: Annotated[str, _values("If they differ: error, first, last or mean.")] = "error",
     append: Annotated[bool, _store("Add to the store if it exists.", "--append")] = False,
@@ -80,7 +121,7 @@ def ingest(
 ) -> None:
     """Read station files into a store."""
     *files, store = paths
-    if not files and not sites:
+    if not files and not (sites or timezone or clock or units or directions):
         raise ValueError("Name the files to read, and then the store.")
     expand([*files, *filter(None, [sites])])  # A wrong path is reported before a cluster starts.
     with connect(scheduler, workers) as client, warnings.catch_warnings():
@@ -88,32 +129,40 @@ def ingest(
         summary = ingest_files(
             files,
             store,
+            source=source,
             sites=sites,
             site_column=site_column,
-            side=_split(side),
-            target=_split(target) or "station",
+            side=_split(side) or None,
+            target=_split(target) or None,
             target_name=target_name,
             target_pattern=target_pattern,
             shared=shared,
-            time=_split(time) or "time",
+            time=_split(time) or None,
             timezone=timezone,
             clock=clock,
             dayfirst=dayfirst,
             hour_ending=hour_ending,
-            variables=_pairs(variables),
+            variables=_pairs(variables) or None,
             variable=variable,
             value=value,
             wide=wide,
-            hours=_split(hours),
+            hours=_split(hours) or None,
             units=units[0] if units and "=" not in units[0] else _pairs(units),
-            missing=[part for text in missing or () for part in re.split(r",(?!\d)", text)],
-            flag=_split(flag),
-            valid=_split(valid),
+            skip=[{name: cells} for name, cells in _by_column(skip).items()] or None,
+            missing=_by_column(missing) or None,
+            replace=_replacements(replace),
+            valid_range=_ranges(valid_range),
+            directions={
+                name: answer.casefold() not in ("no", "false", "0")
+                for name, answer in _pairs(directions).items()
+            },
+            flag=_split(flag) or None,
+            valid=_split(valid) or None,
             encoding=encoding,
             decimal=decimal,
             step=step,
             min_coverage=min_coverage,
-            wind=_split(wind),
+            wind=_split(wind) or None,
             duplicates=cast(Any, duplicates),
             append=append,
             on_conflict=cast(Any, on_conflict),

@@ -14,11 +14,17 @@ _SYNONYMS = {
     "kt": ["kn", "kts", "knot", "knots"],
     "ppb": ["ppbv", "partsperbillion"],
     "ppm": ["ppmv", "partspermillion"],
-    "ugm-3": ["microgramspercubicmeter", "microgramspercubicmetre"],
+    "ugm-3": ["microgramspercubicmeter", "microgramspercubicmetre", "microgramscubicmeter-1"],
 }
 _USUAL = {other: usual for usual, others in _SYNONYMS.items() for other in others}
 _PLAIN = {*_SYNONYMS, "mm", "cm", "km", "ft", "pa", "kpa", "inhg", "mmhg", "bar", "atm", "mph"}
-_PLAIN |= {"rad", "radian", "radians"}
+_PLAIN |= {"rad", "radian", "radians", "10sdeg"}
+# Units too, but as the end of a column's name they could as well be part of the name.
+_OTHERS = re.compile(
+    r"s|sec(onds?)?|min|h|hours?|days?|in|inch(es)?|feet|mi|miles?|nmi|cfs|cumecs?|ntu|fnu|psu|ppt"
+    r"|ph|m?v(olts?)?|oktas?|dba?|dbar|psi|ly|1|0-1|fraction|counts?|rpm|kph|kmh|%rh|rh%|‰|[kmun]?g"
+    r"|deg[a-z]*|pp[bm][a-z]+|[a-z#]+\d?[a-z]*-[123][a-z0-9-]*|(micro|milli|nano)grams.*"
+)
 
 
 def normal_form(units: str) -> str:
@@ -38,6 +44,12 @@ def looks_like_units(text: str) -> bool:
     """Whether the bracketed part of a column's name is a unit, like "ppb" and unlike "GT"."""
     form = normal_form(text)
     return form in _PLAIN or re.search(r"[gmlw][a-z]*-[123]", form) is not None
+
+
+def is_unit(text: str) -> bool:
+    """Whether a cell under a header is a unit, like "cfs" and unlike "PM2.5", "15s" or "Ozon"."""
+    form = normal_form(text)
+    return looks_like_units(text) or (_OTHERS.fullmatch(form) is not None and len(form) <= 30)
 
 
 def check_units(name: str, expected: str | None, found: str | None, holder: str) -> None:

@@ -1,7 +1,7 @@
 """Values of a gridded Dataset, such as a reanalysis or an elevation raster, at sites."""
 
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 import dask.array as da
@@ -10,12 +10,22 @@ import xarray as xr
 from scipy.sparse import csr_array
 
 from zsr_dask._checks import check_choice, listing, unknown_name
+from zsr_dask.data.compass import IS_DIRECTION, is_direction, to_bearing, to_vectors
 from zsr_dask.data.globe import check_coordinates
+from zsr_dask.io.accumulations import to_period_starts
 from zsr_dask.io.ingest.names import Spellings
-from zsr_dask.io.ingest.options import as_list
+from zsr_dask.io.ingest.netcdf import (
+    is_instant,
+    starts_by_bounds,
+    times_in,
+    valid_range,
+    with_valid_time,
+)
+from zsr_dask.io.ingest.options import Options, as_list
 from zsr_dask.io.ingest.sheet import fold
 from zsr_dask.io.ingest.sites import read_site_table, side_information
 from zsr_dask.io.ingest.summary import IngestWarning, Tally
+from zsr_dask.io.store.schema import CLOCK, UNKNOWN, hour_start, onto_hours, unknown_zone
 
 _ALIASES = {
     "lon": ["lon", "longitude", "long", "lng", "site_longitude", "x"],
@@ -35,16 +45,42 @@ def sample_grid(
     site_column: str = "station",
     coordinates: Sequence[str] | None = None,
     method: Literal["linear", "nearest"] = "linear",
+    accumulated: str | Mapping[str, str] | None = None,
 ) -> xr.Dataset:
     """The variables of a longitude-latitude grid at some sites, as a lazy Dataset.
 
-    A variable with a time dimension gives (target, time) features, and one without gives
-    (target,) side information. `sites` is a site table (a file or a DataFrame whose
-    `site_column` names the sites) or a Dataset such as a store. `coordinates` names its columns of
-    longitude and latitude, if they are not called that, or lon and lat.
+    Parameters
+    ----------
+    grid
+        A Dataset over longitude and latitude, and perhaps time.
+    sites, site_column
+        A site table (a file or a DataFrame) and its column of names, or a Dataset such as a store.
+        If the store's hours begin at another minute than UTC's, the result is on those hours.
+    coordinates
+        The sites' columns of longitude and latitude, if they are not called that, or lon and lat.
+    method
+        "linear" interpolates between the four points around a site, leaving out any that is NaN,
+        and takes directions round the circle. Use "nearest" for categories.
+    accumulated
+        What totals such as rain are totals over, if the grid does not settle it: the "hour" or the
+        "step" before the stamp, the "day" since 00 UTC, the "forecast" since it began, or "none" to
+        leave them as they are. A word is for all ECMWF's totals. A mapping names variables.
 
-    "linear" interpolates between the four points around a site, leaving out any that is NaN.
-    Use "nearest" for categories and for directions in degrees.
+    Returns
+    -------
+    xarray.Dataset
+        (target, time) features from the variables with time, and (target,) side information from
+        the others. A forecast is stamped with the time that it is for, and a total or mean with
+        the start of its period.
+
+    Examples
+    --------
+    >>> import pandas as pd
+    >>> heights = {"height": (("lat", "lon"), [[0, 100], [0, 100]])}
+    >>> grid = xr.Dataset(heights, {"lat": [51, 52], "lon": [4, 5]})
+    >>> sites = pd.DataFrame({"station": ["Alder"], "lon": [4.25], "lat": [51.5]})
+    >>> sample_grid(grid, sites).height.values
+    array([25.])
     """
     check_choice("method", method, ["linear", "nearest"])
     if coordinates is not None:
@@ -59,24 +95,88 @@ def sample_grid(
         advice = "Name the sites' two columns of degrees with coordinates=."
         degrees = table[_named(axis, column, table.variables, advice)]
         around[dim] = _neighbours(axis, grid[dim].values, degrees, targets)
-    grid = _with_time(grid, set(around))
-    sampled = {
-        name: _sample(name, array.variable, around, method)
-        for name, array in grid.data_vars.items()
-        if set(around) <= set(array.dims)
-    }
-    coords = {"target": targets} | ({"time": grid["time"].values} if "time" in grid.dims else {})
-    return xr.Dataset(sampled, coords)
+    grid = with_valid_time(grid)
+    time = next((key for key in times_in(grid) if grid[key].dims), None)
+    time = "time" if time is None and "time" in grid.dims else time
+    along = grid[time].dims if time else ()
+    # A level, or an ensemble of one member.
+    grid = grid.squeeze([d for d, n in grid.sizes.items() if n == 1 and d not in (*around, *along)])
+    fields = {name: a.variable for name, a in grid.data_vars.items() if set(around) <= set(a.dims)}
+    sampled = xr.Dataset(coords={"target": targets})
+    series, stamps = {}, grid[time].variable if time else None
+    for name, field in fields.items():
+        values = _sample(name, field, around, along, method)
+        if stamps is None or values.ndim == 1:
+            sampled[name] = values
+        else:
+            series[name] = _along_time(name, values, grid, time, accumulated, around)
+    if unknown := set(accumulated if isinstance(accumulated, Mapping) else ()) - set(series):
+        raise unknown_name("variable", min(unknown), series)
+    if series:
+        sampled = sampled.assign(
+            xr.Dataset(dict(zip(series, xr.align(*series.values(), join="outer"), strict=True)))
+        )
+    return _on_the_stores_hours(sampled[list(fields)].assign_coords(target=targets), table, method)
+
+
+def _along_time(
+    name: Any,
+    values: xr.Variable,
+    grid: xr.Dataset,
+    time: Any,
+    accumulated: str | Mapping[str, str] | None,
+    horizontal: Iterable[Any],
+) -> xr.DataArray:
+    """A sampled variable over (target, time), stamped with the starts of the periods it is for."""
+    starts = None if is_instant(grid[name].attrs) else starts_by_bounds(grid, time)
+    stamps = grid[time].variable if starts is None else starts
+    sizes = {"target": values.shape[0], **stamps.sizes}
+    flat = values.set_dims(sizes).transpose(*sizes).data.reshape(values.shape[0], -1)
+    series = xr.DataArray(
+        flat, {"time": stamps.values.ravel()}, ("target", "time"), attrs=values.attrs
+    )
+    index = series.get_index("time")
+    if index.has_duplicates:
+        raise ValueError(
+            f"{name!r} has several values for {index[index.duplicated()][0]}, as forecasts that "
+            "overlap do. Select one forecast, or the steps of each that come before the next."
+        )
+    series = series if index.is_monotonic_increasing else series.sortby("time")
+    if series["time"].dtype.kind != "M" or starts is not None:
+        return series
+    spacing = max(
+        float(np.median(np.abs(np.diff(grid[d].values)) if grid.sizes[d] > 1 else [0]))
+        for d in horizontal
+    )
+    one_run = any(grid[d].dtype.kind != "M" for d in stamps.dims) and stamps.squeeze().ndim == 1
+    return to_period_starts(
+        name, series, grid[name].attrs, grid.attrs, spacing, one_run, accumulated
+    )
+
+
+def _on_the_stores_hours(sampled: xr.Dataset, sites: xr.Dataset, method: str) -> xr.Dataset:
+    """Mark the times as UTC and, if the sites are a store, move them onto its hours."""
+    if "time" not in sampled.dims or sampled["time"].dtype.kind != "M":
+        return sampled
+    if sites.attrs.get(CLOCK) == UNKNOWN:
+        raise unknown_zone()
+    if "time" in sites.dims and sites["time"].dtype.kind == "M":
+        stored, given = (
+            d["time"].values.astype("M8[s]").astype(np.int64) for d in (sites, sampled)
+        )
+        if (start := hour_start(np.sort(stored))) and hour_start(given) == 0:
+            sampled = onto_hours(sampled, start, nearest=method == "nearest")
+    return sampled.assign_attrs({CLOCK: "UTC"})
 
 
 def _site_table(sites: Any, column: str, lon: str | None, lat: str | None) -> xr.Dataset:
     wanted = [*(as_list(lon) or _ALIASES["lon"]), *(as_list(lat) or _ALIASES["lat"])]
-    tally = Tally()
-    listed, facts = read_site_table(sites, [column], side=wanted, tally=tally)
+    tally, options = Tally(), Options(side=wanted)
+    listed, facts = read_site_table(sites, [column], options, tally)
     names = Spellings()
     targets = list(dict.fromkeys(map(names.of, listed)))
     facts = [fact._replace(target=names.of(fact.target)) for fact in facts]
-    table = side_information(facts, targets, None, tally)
+    table = side_information(facts, targets, None, options, tally)
     for message in tally.warnings.values():
         warnings.warn(message, IngestWarning, stacklevel=3)
     return table
@@ -88,15 +188,6 @@ def _named(axis: str, given: str | None, names: Iterable[Any], advice: str) -> A
         if name in folded:
             return folded[name]
     raise ValueError(f"{unknown_name('coordinate', given or axis, folded.values())} {advice}")
-
-
-def _with_time(grid: xr.Dataset, horizontal: set[Any]) -> xr.Dataset:
-    """Call the dimension of dates "time" (ERA5 has "valid_time"), and drop those of length one."""
-    dated = [dim for dim in grid.dims if grid[dim].dtype.kind == "M"]
-    if dated and "time" not in grid.dims:
-        grid = grid.drop_vars("time", errors="ignore").rename({dated[0]: "time"})
-    kept = {*horizontal, "time"}
-    return grid.squeeze([dim for dim, size in grid.sizes.items() if size == 1 and dim not in kept])
 
 
 def _neighbours(
@@ -134,15 +225,16 @@ def _neighbours(
 
 
 def _sample(
-    name: Any, field: xr.Variable, around: dict[Any, Neighbours], method: str
+    name: Any, field: xr.Variable, around: dict[Any, Neighbours], along: Sequence[Any], method: str
 ) -> xr.Variable:
-    if extra := set(field.dims) - {*around, "time"}:
+    """A field at the sites, over `target` and whichever of the time dimensions `along` it has."""
+    if extra := set(field.dims) - {*around, *along}:
         raise ValueError(
             f"{name!r} also has the dimension {listing(extra)}. Select one level first."
         )
     if field.chunks is None:  # It may be a large file that xarray has not read yet.
         field = field.chunk(
-            {dim: "auto" if dim == "time" or field.ndim == 2 else -1 for dim in field.dims}
+            {dim: "auto" if dim in along or field.ndim == 2 else -1 for dim in field.dims}
         )
     (x, (west, east, u)), (y, (south, north, v)) = around.items()
     columns, rows = np.stack([west, east, west, east]), np.stack([south, south, north, north])
@@ -159,11 +251,16 @@ def _sample(
     points, corners = np.unique(rows * field.sizes[x] + columns, return_inverse=True)
     row, column = (xr.Variable("point", part) for part in np.divmod(points, field.sizes[x]))
     picked = field.isel({x: column, y: row}).transpose("point", ...)
-    times = "t" * (picked.ndim - 1)
+    if span := valid_range(field):
+        picked = picked.where((picked >= span[0]) & (picked <= span[1]))
+        dtype = dtype if dtype.kind == "f" else picked.dtype
+    circular = field.dtype.kind in "fiu" and is_direction(str(name), field.attrs)
+    dtype = np.dtype(float) if circular else dtype
+    times = "tuv"[: picked.ndim - 1]
     series = picked.data.rechunk({0: -1, 1: "auto"} if times else -1)
     chunks = (-1, max(1, _CHUNK_VALUES // (series.chunksize[1] if times else 1)))
     values = da.blockwise(
-        _between_corners,
+        _round_the_circle if circular else _between_corners,
         "s" + times,
         *(series, "p" + times),
         *(da.from_array(corners.reshape(weights.shape), chunks), "cs"),
@@ -173,10 +270,14 @@ def _sample(
     )
     kept = {
         key: field.attrs[key]
-        for key in ("units", "long_name", "standard_name")
+        for key in ("units", "long_name", "standard_name", IS_DIRECTION)
         if key in field.attrs
     }
     return xr.Variable(("target", *picked.dims[1:]), values, kept)
+
+
+def _round_the_circle(points: np.ndarray, corners: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    return to_bearing(_between_corners(to_vectors(points), corners, weights))
 
 
 def _between_corners(points: np.ndarray, corners: np.ndarray, weights: np.ndarray) -> np.ndarray:
@@ -184,7 +285,9 @@ def _between_corners(points: np.ndarray, corners: np.ndarray, weights: np.ndarra
         return points[corners[0]]
     used, columns = np.unique(corners, return_inverse=True)
     shares = csr_array((weights.ravel(), (np.indices(weights.shape)[1].ravel(), columns.ravel())))
-    present = ~np.isnan(values := points[used])
+    present = ~np.isnan(values := points[used].reshape(len(used), -1))
     total = shares @ present
-    mean = shares @ np.where(present, values, 0) / np.where(total, total, np.nan)
-    return mean.astype(points.dtype if points.dtype.kind == "f" else float)
+    mean = shares @ np.where(present, values, 0) / np.where(total, total, 1)
+    mean[total == 0] = np.nan
+    mean = mean.reshape(-1, *points.shape[1:])
+    return mean.astype(points.dtype if points.dtype.kind in "fc" else float)

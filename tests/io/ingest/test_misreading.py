@@ -65,14 +65,12 @@ def test_a_dataframe_keeps_its_zone(read):
 
 
 def test_appends_that_change_the_stores_meaning_say_so(file, store):
-    ingest(hourly := file(f"station,time,P (hPa)\na,{ONE},1\na,{TWO},2\n"), store)
+    ingest(file(f"station,time,P (hPa)\na,{ONE},1\na,{TWO},2\n"), store, timezone="UTC")
     with pytest.raises(ValueError, match=r"'inHg'.*'hPa'"):
         ingest(file(f"station,time,P (inHg)\nb,{ONE},1\n"), store, append=True)
     finer = "".join(f"a,2021-03-13 01:{minute}0,1\n" for minute in range(6))
     with pytest.warns(IngestWarning, match="step is now 10 minutes"):
         ingest(file(f"station,time,T\n{finer}"), store, append=True)
-    with pytest.warns(IngestWarning, match="had no time zone"):
-        ingest(hourly, store, timezone="Asia/Shanghai", append=True)
 
 
 def test_bracketed_numbers_do_not_become_categories_unremarked(read):

@@ -108,13 +108,6 @@ def test_an_ambiguous_number_needs_the_decimal_mark(read, separator, cell):
     assert read(text, decimal=".,".replace(cell[1], "")).CO[0, 0] == 1234
 
 
-def test_sentinels_are_reported_until_declared(read):
-    text = CLEAN.replace("12.5", "-999.0")
-    with pytest.warns(IngestWarning, match=r"line 2: 'NO2' is -999.*missing=\[-999\]"):
-        assert read(text).NO2[0, 0] == -999
-    assert read(text.replace("7.125", "calib"), missing=[-999, "Calib"]).NO2.count() == 1
-
-
 def test_a_short_row_is_reported(read):
     with pytest.warns(IngestWarning, match="line 5 has fewer cells"):
         assert read(CLEAN.replace(",999.9\n", "")).PRES.count() == 3

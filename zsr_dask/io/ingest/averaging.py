@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from zsr_dask.data.compass import to_bearing, to_vectors
 from zsr_dask.io.ingest.axis import period_starts
-from zsr_dask.io.ingest.options import DAY
 from zsr_dask.io.ingest.summary import Tally
-from zsr_dask.io.store.schema import usual_step
+from zsr_dask.io.store.schema import DAY, usual_step
 from zsr_dask.io.store.transaction import Readings
 
 
@@ -32,8 +32,8 @@ class Averaging:
         for name, (stamps, values) in readings.items():
             weights = self._intervals(stamps, sources[name])
             if name in directions:
-                starts, mean, short = self._mean(stamps, np.exp(1j * np.radians(values)), weights)
-                mean = _bearing(mean)
+                starts, mean, short = self._mean(stamps, to_vectors(values), weights)
+                mean = to_bearing(mean)
             else:
                 starts, mean, short = self._mean(stamps, values, weights)
             averaged[name] = starts, mean
@@ -43,11 +43,11 @@ class Averaging:
             stamps, speeds = readings[speed]
             _, here, there = np.intersect1d(stamps, readings[direction][0], return_indices=True)
             angles = np.full(len(stamps), np.nan)
-            angles[here] = np.radians(readings[direction][1][there])
+            angles[here] = readings[direction][1][there]
             # A calm has no direction, and still counts.
-            vectors = np.where(speeds == 0, 0, speeds * np.exp(1j * angles))
+            vectors = np.where(speeds == 0, 0, speeds * to_vectors(angles))
             starts, mean, _ = self._mean(stamps, vectors, self._intervals(stamps, sources[speed]))
-            averaged |= {speed: (starts, np.abs(mean)), direction: (starts, _bearing(mean))}
+            averaged |= {speed: (starts, np.abs(mean)), direction: (starts, to_bearing(mean))}
         return averaged
 
     def _intervals(self, stamps: np.ndarray, sources: list[tuple[str, np.ndarray]]) -> np.ndarray:
@@ -77,8 +77,3 @@ class Averaging:
         means = np.add.reduceat(values[valid], first) / counts
         thin = np.add.reduceat(weights[valid], first) < self.min_coverage * lengths - 1e-6
         return starts, np.where(thin, np.nan, means), int(counts[thin].sum())
-
-
-def _bearing(vectors: np.ndarray) -> np.ndarray:
-    """Degrees from north. Winds that cancel have no direction."""
-    return np.where(np.abs(vectors) > 1e-9, np.degrees(np.angle(vectors)).round(9) % 360, np.nan)

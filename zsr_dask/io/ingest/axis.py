@@ -2,9 +2,7 @@
 
 import numpy as np
 
-from zsr_dask.io.ingest.options import DAY, HOUR
-from zsr_dask.io.ingest.staging import merge_stamps
-from zsr_dask.io.store.schema import MAX_STEPS, spell, to_utc, to_wall, usual_step
+from zsr_dask.io.store.schema import DAY, HOUR, MAX_STEPS, spell, to_utc, to_wall, usual_step
 
 _MAX_GAP_YEARS = 10
 
@@ -15,6 +13,12 @@ class StrayStampError(ValueError):
     def __init__(self, message: str, stamp: int) -> None:
         super().__init__(f"{spell(stamp)} {message}")
         self.stamp = stamp
+
+
+def merge_stamps(*parts: np.ndarray) -> np.ndarray:
+    """Their sorted union. A stable sort merges sorted runs in linear time."""
+    both = np.sort(np.concatenate(parts), kind="stable")
+    return both[np.diff(both, prepend=both[:1] - 1) > 0]
 
 
 def period_starts(stamps: np.ndarray, step: int, zone: str) -> np.ndarray:

@@ -1,32 +1,66 @@
 """What the files hold between them: their stations, variables and units, each spelt one way."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import xarray as xr
 
 from zsr_dask._checks import listing, unknown_name
+from zsr_dask.data.compass import IS_DIRECTION, is_direction
+from zsr_dask.data.sentinels import NOT_CODES, Extremes
 from zsr_dask.data.units import check_units, looks_like_units, normal_form
-from zsr_dask.io.ingest.layouts import is_direction
 from zsr_dask.io.ingest.names import Spellings
-from zsr_dask.io.ingest.options import Options
+from zsr_dask.io.ingest.numbers import settle_codes
+from zsr_dask.io.ingest.options import Options, matches
+from zsr_dask.io.ingest.series import Treatment
 from zsr_dask.io.ingest.sheet import fold, split_units
 from zsr_dask.io.ingest.sites import Fact, side_information
 from zsr_dask.io.ingest.staging import Piece, Staged
 from zsr_dask.io.ingest.summary import Tally
 from zsr_dask.io.store.reading import Series, Snapshot
+from zsr_dask.io.store.schema import (
+    DAY,
+    HOUR,
+    INTERPOLATED,
+    check_direction,
+    check_movable,
+    hour_start,
+    mixed_steps,
+    nothing_between,
+    stored_daily,
+    to_wall,
+)
+
+# Other units of direction, which are converted so that every stored direction is in degrees.
+_DEGREES_IN = {"10sdeg": 10.0} | dict.fromkeys(["rad", "radian", "radians"], 180 / np.pi)
 
 SiteTable = tuple[list[str], list[Fact]]
 
 
 @dataclass
 class Catalogue:
+    """What is to be written: the staged pieces of each station, and the variables in them."""
+
     pieces: dict[str | None, list[Piece]]
     series: dict[str, Series]
     side: xr.Dataset
-    directions: frozenset[str]
+    treatments: dict[str, Treatment]
     wind: tuple[str, ...]
     text_columns: list[str]
+
+
+@dataclass
+class _Variable:
+    """What the files say of one variable, between them."""
+
+    aliases: set[str]
+    attrs: dict[str, Any] = field(default_factory=dict)
+    compass: bool = False
+    extremes: Extremes = field(default_factory=Extremes)
+    units: dict[str, str] = field(default_factory=dict)  # each spelling, and where it first is
+    daily: dict[bool, str] = field(default_factory=dict)
+    minutes: set[int | None] = field(default_factory=set)
 
 
 def catalogue(
@@ -34,8 +68,10 @@ def catalogue(
     sites: SiteTable | None,
     base: Snapshot | None,
     options: Options,
+    zone: str | None,
     tally: Tally,
 ) -> Catalogue:
+    """Put together what the files, the site table and the store say, and refuse what conflicts."""
     stations = Spellings(base.targets if base else ())
     listed = [stations.of(name) for name in sites[0]] if sites else []
     variables = Spellings(base.series if base else ())
@@ -63,22 +99,123 @@ def catalogue(
     if files and not names:
         raise ValueError("The files hold no readings. " + next(iter(text.values()), ("", ""))[1])
     _check_asked(files, options)
-    if files and options.flag and not any(file.found.any_valid for file in files):
+    flagged = {file.found.any_valid for file in files}
+    if False in flagged and True not in flagged:
         tally.warn("valid", f"No reading is flagged {listing(options.valid)}. Check valid=.")
-    units = _units(files, names, variables, options)
-    series = {
-        name: Series(
-            options.shared, np.dtype("f8"), {"units": units[name]} if name in units else {}
-        )
-        for name in names
-    }
+    if not files and base:  # The arguments may describe what is stored.
+        names = list(base.series)
+    found = _gather(files, names, variables)
+    side = _with_units(side, base, options)
+    _check_named(found, [*side.data_vars, *text, *_stored_names(base)], options)
+    for name in options.units:
+        if fold(name) not in {fold(other) for other in side.data_vars}:
+            _known(name, names, variables)
+    _check_steps(found, base, options)
+    moved = {} if options.step else _to_move(found, base, zone)
+    series, treatments = {}, {}
+    for name, variable in found.items():
+        stored = base.series.get(name) if base else None
+        attrs, treatment = _describe(name, variable, stored, options)
+        treatments[name] = replace(treatment, moved=moved.get(name, 0))
+        attrs |= {INTERPOLATED: 1} if name in moved else {}
+        shared = stored.shared if stored and not files else options.shared
+        series[name] = Series(shared, np.dtype("f8"), attrs)
     wind = tuple(_known(name, names, variables) for name in options.wind)
-    compass = {variables.of(name) for file in files for name in file.found.compass}
-    angles = {name for name in units if normal_form(units[name]) == "deg" and "dir" in fold(name)}
-    angles |= {name for name in units if "true" in fold(units[name])}
-    directions = compass | angles | {name for name in names if is_direction(name, options)}
-    ignored = [name for name, _ in text.values()]
-    return Catalogue(pieces, series, side, frozenset(directions), wind, ignored)
+    return Catalogue(pieces, series, side, treatments, wind, [name for name, _ in text.values()])
+
+
+def _stored_names(base: Snapshot | None) -> list[Any]:
+    return [*base.series, *base.side.data_vars] if base else []
+
+
+def _gather(files: list[Staged], names: list[str], spelling: Spellings) -> dict[str, _Variable]:
+    variables = {name: _Variable({name}) for name in names}
+    for found in (file.found for file in files):
+        for name, aliases in found.aliases.items():
+            if variable := variables.get(spelling.of(name)):
+                variable.aliases |= aliases
+                variable.attrs = found.attrs.get(name, {}) | variable.attrs
+                variable.compass |= name in found.compass
+                variable.extremes += found.extremes.get(name, Extremes())
+                variable.minutes |= found.minutes.get(name, set())
+        for (name, units), place in found.units.items():
+            if variable := variables.get(spelling.of(name)):
+                variable.units.setdefault(units, place)
+        for (name, daily), place in found.daily.items():
+            if variable := variables.get(spelling.of(name)):
+                variable.daily.setdefault(daily, place)
+    return variables
+
+
+def _check_named(found: dict[str, _Variable], others: list[Any], options: Options) -> None:
+    """Refuse a name in an argument that is no column's, since a slip would go unnoticed."""
+    known = [*(alias for one in found.values() for alias in one.aliases), *map(str, others)]
+    for argument in ("missing", "replace", "valid_range", "directions"):
+        for pattern in getattr(options, argument):
+            if pattern != "*" and not matches(pattern, known):
+                raise ValueError(
+                    f"In {argument}=: {unknown_name('variable', pattern, sorted(set(known)))}"
+                )
+
+
+def _describe(
+    name: str, variable: _Variable, stored: Series | None, options: Options
+) -> tuple[dict[str, Any], Treatment]:
+    """A variable's attributes in the store, and what is done to its values on the way there."""
+    before = stored.attrs if stored else {}
+    said = dict.fromkeys(options.wind[1:], True) | options.directions
+    answers = [yes for key, yes in said.items() if matches(key, variable.aliases)]
+    stated = next((units for key, units in options.units.items() if fold(key) == fold(name)), None)
+    written = stated or next(filter(None, variable.units), "")
+    degrees = _DEGREES_IN.get(normal_form(written), 1.0)
+    described = variable.attrs | ({"units": written} if written and degrees == 1 else {}) | before
+    direction = answers[-1] if answers else variable.compass or is_direction(name, described)
+    units = _units(name, variable.units, stated, direction)
+
+    attrs: dict[str, Any] = {"units": units} if units else {}
+    ranges = [span for key, span in options.valid_range.items() if matches(key, variable.aliases)]
+    gaps, doubtful, real = settle_codes(variable.extremes, ranges, before.get(NOT_CODES, []))
+    if direction:
+        check_direction(name, variable.extremes.values * degrees)
+        doubtful, attrs = [], attrs | ({} if degrees == 1 else {"units": "degree"})
+    if direction or answers or is_direction(name, attrs):
+        attrs[IS_DIRECTION] = int(direction)
+    if real:
+        attrs[NOT_CODES] = real
+    return attrs, Treatment(degrees if direction else None, tuple(gaps), tuple(doubtful))
+
+
+def _check_steps(found: dict[str, _Variable], base: Snapshot | None, options: Options) -> None:
+    """Refuse a variable that is daily in one place and finer in another."""
+    stored = stored_daily(base, [name for name, variable in found.items() if variable.minutes])
+    for name, variable in found.items():
+        places = {True: "the files"} if options.step == DAY else variable.daily
+        if (daily := stored.get(name)) is not None:
+            places = {daily: "the store"} | places
+        if len(places) > 1:
+            raise mixed_steps(name, places[True], places[False])
+
+
+def _to_move(
+    found: dict[str, _Variable], base: Snapshot | None, zone: str | None
+) -> dict[str, int]:
+    """The hourly variables that miss the stations' hours, and how far past the hour those begin."""
+    minutes = {minute for variable in found.values() for minute in variable.minutes}
+    if None in minutes:  # With finer data the axis has room for any hour.
+        return {}
+    start = hour_start(base.time) if base else None
+    if not base and zone:
+        local = int(-to_wall(np.array([1_600_000_000 // HOUR * HOUR]), zone)[0] % HOUR)
+        start = local if local in minutes else None
+    if start is None:
+        return {}
+    apart = {name: one for name, one in found.items() if one.minutes - {start}}
+    for name, variable in apart.items():
+        other = max(minute or 0 for minute in variable.minutes - {start})
+        check_movable([name], other, base, measured=len(variable.minutes) > 1)
+        if False not in variable.daily:
+            raise nothing_between([name], start)
+    return dict.fromkeys(apart, start)
 
 
 def _known(name: str, names: list[str], variables: Spellings) -> str:
@@ -107,25 +244,40 @@ def _check_asked(files: list[Staged], options: Options) -> None:
             raise unknown_name("variable", name, offered)
 
 
-def _units(
-    files: list[Staged], names: list[str], variables: Spellings, options: Options
-) -> dict[str, str]:
-    found: dict[str, tuple[str, str]] = {}
-    for (name, units), place in (item for file in files for item in file.found.units.items()):
-        first, first_place = found.setdefault(name := variables.of(name), (units, place))
-        if name in names and normal_form(first) != normal_form(units):
+def _units(name: str, found: dict[str, str], stated: str | None, direction: bool) -> str | None:
+    """A variable's units, from those in the files, with their places, and those in units=."""
+    written = [(units, place) for units, place in found.items() if units]
+    if not written:
+        return stated
+    first, first_place = written[0]
+    for units, place in written:
+        if normal_form(first) != normal_form(units):
             raise ValueError(
                 f"{name!r} is in {first!r} ({first_place}) and in {units!r} ({place}). Convert "
                 "one, or ingest them apart under different names with variables=."
             )
-    chosen = {name: units for name, (units, _) in found.items()}
-    for name, units in options.units.items():
-        name = _known(name, names, variables)
-        # The argument may respell units that we do not know, but cannot turn ppb into µg/m3.
-        if name in found and looks_like_units(found[name][0]) and looks_like_units(units):
-            check_units(name, found[name][0], units, found[name][1])
-        chosen[name] = units
-    return chosen
+    if "" in found and not stated and not (direction and normal_form(first) == "deg"):
+        raise ValueError(
+            f"{name!r} is in {first!r} ({first_place}), and has no units in {found['']}. If it is "
+            f"in {first!r} there too, pass units={{{name!r}: {first!r}}}. If not, convert it."
+        )
+    # The argument may respell units that we do not know, but cannot turn ppb into µg/m3.
+    if stated and looks_like_units(first) and looks_like_units(stated):
+        check_units(name, first, stated, first_place)
+    return stated or first
+
+
+def _with_units(side: xr.Dataset, base: Snapshot | None, options: Options) -> xr.Dataset:
+    """The side information with what units= says of it, or of the side information in the store."""
+    known = {fold(name): name for name in [*(base.side.data_vars if base else ()), *side.data_vars]}
+    for given, units in options.units.items():
+        if (name := known.get(fold(given))) is not None:
+            if name not in side and base:
+                targets = np.union1d(side["target"].values, base.targets)
+                side = side.reindex(target=targets).assign({name: base.side[name]})
+            check_units(str(name), side[name].attrs.get("units"), units, "the site table")
+            side[name] = side[name].assign_attrs(units=units)
+    return side
 
 
 def _side(
@@ -161,4 +313,4 @@ def _side(
     # A line of the site table with one cell, and no readings to its name, is a note.
     described = {fact.target for fact in facts} if tabled else set(listed)
     targets = sorted({*read, *described})
-    return side_information(facts, targets, base.side if base else None, tally, options.dayfirst)
+    return side_information(facts, targets, base.side if base else None, options, tally)

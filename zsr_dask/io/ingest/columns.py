@@ -2,11 +2,10 @@
 
 import re
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 
 from zsr_dask._checks import listing
-from zsr_dask.io.ingest.options import Options
-from zsr_dask.io.ingest.sheet import Sheet, fold, split_units
+from zsr_dask.io.ingest.options import Options, matches
+from zsr_dask.io.ingest.sheet import Sheet, fold, split_units, station_in, stations_in_title
 
 _UNITS = re.compile(r"(?:(.*)[ _.])?(?:units?|uom)|units?[ _]?of[ _]?measure(?:ment)?")
 _FLAGS = re.compile(r"(.*[ _.])?(validity|valid|flags?|qc|qc name|qa)")
@@ -21,7 +20,10 @@ class Columns:
     hours: dict[int, int]
     flag_of: dict[int, int]
     unit_of: dict[int, int]
-    side: list[int]
+    status_of: dict[int, int]  # cells such as "V ugm-3", which may end in the units
+    side: dict[int, str]
+    # The station of each column of readings, where the title or the file's name gives it.
+    station_of: dict[int, str]
     unnamed: list[int]
     unused_flags: list[int]
 
@@ -32,14 +34,17 @@ def storable(name: str) -> str:
 
 
 def assign(sheet: Sheet, options: Options, time: list[int]) -> Columns:
+    """Give each column its part. `time` lists those that hold the stamps and their zone."""
     target = [sheet.column(name) for name in options.target_columns]
     variable = sheet.column(options.variable) if options.variable else None
     if options.wide and sheet.find(options.wide) not in time:
         variable = sheet.find(options.wide)
     flags, units = _matching(sheet, options.flag), _unit_columns(sheet, options)
-    side = [column for name in options.side if (column := sheet.find(name)) is not None]
-    side = list(dict.fromkeys(side + sheet.side))
-    taken = {*time, *target, variable, *flags, *units, *side}
+    side = {c: sheet.names[c] for name in options.side if (c := sheet.find(name)) is not None}
+    side |= {c: new for old, new in options.positions.items() if (c := sheet.find(old)) is not None}
+    side |= {column: sheet.names[column] for column in sheet.side}
+    skipping = [sheet.find(name) for rule in options.skip for name in rule]
+    taken = {*time, *target, variable, *flags, *units, *side, *skipping}
     free = [column for column, name in enumerate(sheet.names) if name and column not in taken]
     hours = {c: _hour(sheet, c) for c in _matching(sheet, options.hours) if c not in taken}
     flag_like = [column for column in free if _FLAGS.fullmatch(fold(sheet.names[column]))]
@@ -52,9 +57,14 @@ def assign(sheet: Sheet, options: Options, time: list[int]) -> Columns:
         owners = set(values)
     else:
         chosen = {column: sheet.names[column] for column in free}
+        if options.readings and not any(map(sheet.find_all, options.variables)):
+            chosen = {column: chosen[column] for column in _matching(sheet, [options.readings])}
         if options.variables and variable is None:
-            found = {sheet.find(old): new for old, new in options.variables.items()}
-            chosen = {column: new for column, new in found.items() if column is not None}
+            named = {c: new for old, new in options.variables.items() for c in sheet.find_all(old)}
+            renamed = {c: options.stored_name(name) for c, name in chosen.items() if options.names}
+            chosen = {column: new for column, new in renamed.items() if new} | named
+        elif variable is None and options.names:
+            chosen = {column: options.stored_name(name) or name for column, name in chosen.items()}
         values = {column: spell(name) for column, name in chosen.items()}
         # A flag or a unit may belong to a column that was not asked for, but not to a status.
         owners = {c for c in free if c not in flag_like and fold(sheet.names[c]) != "status"}
@@ -65,6 +75,7 @@ def assign(sheet: Sheet, options: Options, time: list[int]) -> Columns:
 
     ordered = sorted(owners or values)
     one_unit = bool(options.value or hours or options.wide or options.unit_column)
+    statuses = [at for at, name in enumerate(sheet.names) if fold(name) == "status"]
     return Columns(
         target=target,
         variable=variable,
@@ -72,10 +83,52 @@ def assign(sheet: Sheet, options: Options, time: list[int]) -> Columns:
         hours=hours,
         flag_of=_beside(sheet, ordered, flags, whole_row=True),
         unit_of=_beside(sheet, ordered, units, whole_row=one_unit),
+        status_of=_beside(sheet, ordered, statuses, whole_row=False),
         side=side,
+        station_of=_stations(sheet, options, ordered, sorted({*ordered, *values})),
         unnamed=[column for column, name in enumerate(sheet.names) if not name],
         unused_flags=[] if flags else flag_like,
     )
+
+
+def _stations(
+    sheet: Sheet, options: Options, readings: list[int], chosen: list[int]
+) -> dict[int, str]:
+    """The station of each column in `chosen`, where no cell in its rows names one."""
+    pattern = options.target_pattern
+    if not pattern:
+        return dict.fromkeys(chosen, (options.target_name or "").strip())
+    if name := station_in(sheet.holders, pattern):
+        return dict.fromkeys(chosen, name)
+    if not (rows := stations_in_title(sheet.title, pattern)):
+        raise ValueError(
+            f"{sheet.source}: target_pattern={pattern!r} matches neither the file's name nor its "
+            "title rows."
+        )
+    names = rows[0]
+    above = {column: name for column, name in names.items() if column >= readings[0]}
+    if len(above) == 1:
+        # A pattern may stop at the first name, where more stand apart further along its row.
+        ((first, name),) = above.items()
+        row = next((row for row in sheet.title if row[first : first + 1] == [name]), [])
+        later = {at: cell for at, cell in enumerate(row) if cell and at > first}
+        repeats = len({sheet.names[column] for column in readings}) < len(readings)
+        if later.keys() <= set(readings) and (repeats or first + 1 not in later):
+            above |= later
+    if len(above) < 2 or options.value or options.hours:
+        # A cell at the start of the row, well apart from the name, is its label.
+        labelled = len(above) == 1 and list(names)[:-1] == [0] and max(names) > 1
+        return dict.fromkeys(chosen, " ".join((above if labelled else names).values()))
+    # Each name covers the columns from its own up to the next name's.
+    starts = sorted(above)
+    if starts[0] > readings[0]:
+        raise ValueError(
+            f"{sheet.source}: the title names {listing(above.values())}, but no station above the "
+            f"column {sheet.names[readings[0]]!r}. Put each name above its station's first column."
+        )
+    return {
+        c: above[max(start for start in starts if start <= c)] for c in chosen if c >= starts[0]
+    }
 
 
 def _unit_columns(sheet: Sheet, options: Options) -> list[int]:
@@ -83,16 +136,15 @@ def _unit_columns(sheet: Sheet, options: Options) -> list[int]:
         return _matching(sheet, [options.unit_column])
     names = [fold(name) for name in sheet.names]
     # "NO2_unit" holds units if there is an "NO2". "Mobile unit" may be a station.
-    matches = [_UNITS.fullmatch(name) for name in names]
-    return [at for at, match in enumerate(matches) if match and match[1] in (None, *names)]
+    found = [_UNITS.fullmatch(name) for name in names]
+    return [at for at, match in enumerate(found) if match and match[1] in (None, *names)]
 
 
 def _matching(sheet: Sheet, patterns: list[str]) -> list[int]:
     """The columns with any of these names, in which * and ? are wildcards."""
     found: set[int] = set()
     for pattern in patterns:
-        literal = fold(pattern).replace("[", "[[]")
-        columns = [at for at, name in enumerate(sheet.names) if fnmatchcase(fold(name), literal)]
+        columns = [at for at, name in enumerate(sheet.names) if matches(pattern, [name])]
         found.update(columns or [sheet.column(pattern)])
     return sorted(column for column in found if sheet.names[column])
 

@@ -6,7 +6,7 @@ from functools import lru_cache
 
 from dateutil import parser
 
-from zsr_dask.io.ingest.options import DAY, HOUR
+from zsr_dask.io.store.schema import DAY, HOUR
 
 # The seconds since 1970 if the day comes first, and if the month does. None where impossible.
 Date = tuple[int | None, int | None]

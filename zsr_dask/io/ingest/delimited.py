@@ -13,16 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from zsr_dask.io.ingest.sheet import (
-    HEAD_LINES,
-    Block,
-    Sheet,
-    Wanted,
-    fold,
-    no_header,
-    pick_header,
-    title_of,
-)
+from zsr_dask.io.ingest.sheet import HEAD_LINES, Block, Sheet, Wanted, fold, no_header, pick_header
 
 if TYPE_CHECKING:
     from _csv import Reader
@@ -60,7 +51,13 @@ def read_delimited(source: str, opener: Opener, wanted: Wanted, encoding: str) -
     width = max(len(names), len(next(reader, [])))
     names += [""] * (width + 1 - len(names))
     blocks = partial(_blocks, source, opener, encoding, separator, skip, names)
-    return Sheet(source, names, blocks, title_of(_rows(head[:start], separator)), separator)
+    return Sheet(
+        source,
+        names,
+        blocks,
+        [next(_rows([line], separator), []) for line in head[:start]],
+        separator,
+    )
 
 
 @contextmanager

@@ -1,64 +1,80 @@
 """One ingest, from the client's side: stage the files, settle the axes, write, commit."""
 
-from dataclasses import replace
-
 import numpy as np
 import pandas as pd
 
 from zsr_dask.cluster.runner import Runner
 from zsr_dask.io.ingest.averaging import Averaging
-from zsr_dask.io.ingest.axis import StrayStampError, period_starts, time_axis
+from zsr_dask.io.ingest.axis import StrayStampError, merge_stamps, period_starts, time_axis
 from zsr_dask.io.ingest.catalogue import Catalogue, SiteTable, catalogue
-from zsr_dask.io.ingest.options import HOUR, Options
+from zsr_dask.io.ingest.options import Options
 from zsr_dask.io.ingest.series import Rules, place_of, write_stations
 from zsr_dask.io.ingest.sources import Source
-from zsr_dask.io.ingest.staging import Piece, Staged, merge_stamps, stage, staging_area
+from zsr_dask.io.ingest.staging import Piece, Staged, stage, staging_area
 from zsr_dask.io.ingest.summary import IngestSummary, Tally
 from zsr_dask.io.store.reading import SHARED
-from zsr_dask.io.store.schema import Schema, usual_step
+from zsr_dask.io.store.schema import (
+    CLOCK,
+    HOUR,
+    NEVER,
+    UNKNOWN,
+    Schema,
+    to_utc,
+    unknown_zone,
+    usual_step,
+)
 from zsr_dask.io.store.transaction import Transaction, Written, collect
 
 _TASK_BYTES = 32 * 2**20
 
 
 class Job:
+    """One ingest into an open transaction.
+
+    `layouts` are the ways in which a file may be read. They agree on all that concerns the store.
+    """
+
     def __init__(
         self,
         runner: Runner,
         write: Transaction,
-        options: Options,
+        layouts: list[Options],
         timezone: str | None,
         tally: Tally,
         progress: bool,
     ) -> None:
         self._runner, self._write, self._tally, self._progress = runner, write, tally, progress
-        stored = write.base.attrs.get("timezone") if write.base else None
+        self._layouts, self._options = layouts, layouts[0]
+        attrs = write.base.attrs if write.base else {}
+        stored, self._unknown = attrs.get("timezone"), attrs.get(CLOCK) == UNKNOWN
         self._zone = stored or timezone
-        self._options = replace(options, clock=options.clock or stored)
         if stored and timezone and stored != timezone:
             tally.warn("zone", f"The store keeps its time zone, {stored}, and not {timezone}.")
-        if write.base and timezone and not stored and timezone != "UTC":
+        if write.base and timezone and not (stored or CLOCK in attrs) and timezone != "UTC":
             tally.warn(
                 "zone",
-                f"The store had no time zone, and now has {timezone}. If its earlier files were in "
-                "local time, they were read as UTC: ingest everything into a new store.",
+                f"The store had no time zone, and now has {timezone}. Its times are taken for UTC. "
+                "If they are local times, ingest everything into a new store.",
             )
         if write.base and not write.base.dated:
             raise ValueError(f"{write.location} has a plain index for time, and takes no dates.")
 
     def run(self, sources: list[Source], sites: SiteTable | None) -> IngestSummary:
+        """Read the sources, write them and commit. Returns the account of it."""
         write, tally = self._write, self._tally
+        if sources and self._unknown and (self._zone or self._options.clock):
+            raise unknown_zone()
         with staging_area(write.location) as folder:
             files = self._stage(sources, folder)
-            found = catalogue(files, sites, write.base, self._options, tally)
-            stamps = np.array([], np.int64)
-            packed = {(f.stamps.steps.tobytes(), f.stamps.repeats.tobytes()): f for f in files}
-            for file in packed.values():
-                stamps = merge_stamps(stamps, file.stamps.unpack())
+            attrs = self._zone_attrs(files)
+            found = catalogue(files, sites, write.base, self._options, self._zone, tally)
+            stamps = _all_stamps(files, found)
             if not len(stamps) and not write.base:
                 raise ValueError("There are no readings to make a store from.")
-            attrs = {"timezone": self._zone} if self._zone else {}
-            schema = Schema(found.side, self._axis(stamps, files), True, found.series, attrs)
+            if files:
+                schema = Schema(found.side, self._axis(stamps, files), True, found.series, attrs)
+            else:
+                schema = self._description(found, attrs, sites is not None)
             written = self._write_stations(schema, found, usual_step(stamps))
             write.commit(self._runner, written)
         conflicting = sum(part.conflicting for part in written)
@@ -79,7 +95,7 @@ class Job:
     def _stage(self, sources: list[Source], folder: str) -> list[Staged]:
         files, tasks = {}, {}
         for number, source in enumerate(sources):
-            arguments = source, self._options, f"{folder}/{number}"
+            arguments = source, self._layouts, self._zone, f"{folder}/{number}"
             if isinstance(source, pd.DataFrame):  # It is here already, and stays out of the graph.
                 files[number] = stage(*arguments)
             else:
@@ -89,6 +105,35 @@ class Job:
         for number in range(len(sources)):
             self._tally.add(files[number].tally)
         return [files[number] for number in range(len(sources))]
+
+    def _zone_attrs(self, files: list[Staged]) -> dict[str, str]:
+        """What the store is to record of the zone: its name, or else whether the times are UTC."""
+        zones = {zone: place for file in files[::-1] for zone, place in file.found.zones.items()}
+        known = [zone for zone in zones if zone]
+        if "" in zones and known:
+            raise ValueError(
+                f"{zones[known[0]]} has stamps in a known time zone, and {zones['']} has stamps "
+                "in none, so they may be hours apart. Name the stations' zone with timezone=, or "
+                "the zone of those stamps with clock=."
+            )
+        if self._unknown and known:
+            raise unknown_zone()
+        named = [zone for zone in known if "/" in zone and zone != self._options.clock]
+        if not self._zone and len(known) == len(named) == 1:
+            self._zone = named[0]
+        if self._zone:
+            return {"timezone": self._zone}
+        return {CLOCK: "UTC" if known else UNKNOWN} if zones else {}
+
+    def _description(self, found: Catalogue, attrs: dict[str, str], has_sites: bool) -> Schema:
+        """With no files to read, the arguments say what the stored readings are."""
+        base, time = self._write.base, np.array([], np.int64)
+        clock = (self._options.clock or self._zone) if self._unknown else None
+        if base and clock:
+            stamps = to_utc(base.time, clock)
+            time = time_axis(time, stamps[stamps != NEVER], None, self._zone or clock)
+        describes = bool(clock or self._options.units) or not has_sites
+        return Schema(found.side, time, True, found.series, attrs, describes, stored_clock=clock)
 
     def _axis(self, stamps: np.ndarray, files: list[Staged]) -> np.ndarray:
         base, step, zone = self._write.base, self._options.step, self._zone or "UTC"
@@ -113,7 +158,7 @@ class Job:
         if options.step:
             zone, interval = self._zone or "UTC", usual or options.step
             averaging = Averaging(options.step, options.min_coverage, zone, found.wind, interval)
-        rules = Rules(frozenset(found.series), found.directions, options.duplicates, averaging)
+        rules = Rules(found.treatments, options.duplicates, averaging)
         writer, row_of = self._write.plan(schema)
         stations = [(SHARED if t is None else row_of[t], p) for t, p in found.pieces.items()]
         batches = _batches(stations, self._runner.capacity.threads)
@@ -122,6 +167,18 @@ class Job:
         for _, tally in results:
             self._tally.add(tally)
         return [written for written, _ in results]
+
+
+def _all_stamps(files: list[Staged], found: Catalogue) -> np.ndarray:
+    """The times of all the readings, once those to be interpolated have been."""
+    stamps = np.array([], np.int64)
+    packed = {(f.stamps.steps.tobytes(), f.stamps.repeats.tobytes()): f for f in files}
+    for file in packed.values():
+        stamps = merge_stamps(stamps, file.stamps.unpack())
+    if start := max((one.moved for one in found.treatments.values()), default=0):
+        whole = stamps % HOUR == 0
+        return merge_stamps(stamps[~whole], stamps[whole][:-1] + start)
+    return stamps
 
 
 def _batches(

@@ -1,13 +1,17 @@
-"""Cells to numbers: gaps, decimal commas, grouped thousands and sentinels."""
+"""Cells to numbers: gaps, decimal commas, grouped thousands, and the user's corrections."""
 
 import re
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from zsr_dask.io.ingest.sheet import NARROW, Block, Sheet, distinct
+from zsr_dask.data.sentinels import Extremes
+from zsr_dask.io.ingest.options import Options, matches
+from zsr_dask.io.ingest.sheet import NARROW, Block, Sheet, distinct, fold
+from zsr_dask.io.ingest.summary import Tally
 
 GAPS = {
     *["", "-", "--", "---", "----", "–", "—", ".", "..", "?", "#n/a", "#na", "<na>", "missing"],
@@ -15,9 +19,6 @@ GAPS = {
 }
 _COMMONEST_GAPS = pa.array(["", "NA"])
 _PLAIN = re.compile(r"[-+.\deE]*|NA|NaN")
-_NINES = [99, 99.9, 99.99, 999, 999.9, 999.99, 9999, 9999.9, 9999.99, 99999, 99999.9, 999999]
-_OTHER_CODES = [-200, -888, -990, -7777, -8888, -9900, -9990, -32767, -32768, 32767]
-_SENTINELS = {*(-n for n in _NINES), *_NINES[3:], *_OTHER_CODES}
 
 _GROUP_MARK = {".": ",", ",": "."}  # for each decimal mark
 _SPACED = re.compile(r"[+-]?\d{1,3}([ '’]\d{3})+([.,]\d+)?")
@@ -61,11 +62,13 @@ def meanings(text: str) -> dict[str, float]:
 class NumberReader:
     """Reads the numeric columns of one table, and remembers the decimal marks that it has seen."""
 
-    def __init__(self, sheet: Sheet, decimal: str | None, missing: list[str]) -> None:
-        self._sheet, self._decimal = sheet, decimal
+    def __init__(self, sheet: Sheet, options: Options, tally: Tally) -> None:
+        self._sheet, self._options, self._tally = sheet, options, tally
+        self._decimal = options.decimal
         self._marks: dict[int, set[str]] = {}
-        self._gaps = GAPS | {text.strip().casefold() for text in missing}
-        self._sentinels = [n for text in missing for n in list(meanings(text).values())[:1]]
+        marks = [*options.missing.get("*", []), *options.replace.get("*", {})]
+        # A mark such as -9,999 must not be taken for evidence of the decimal mark.
+        self._gaps = GAPS | {fold(mark) for mark in marks if len(meanings(mark)) > 1}
 
     def read(self, block: Block, columns: list[int]) -> dict[int, Cells]:
         read = self._cast_all(block, columns)
@@ -78,11 +81,49 @@ class NumberReader:
         for found in read.values():
             found.text |= np.isinf(found.values)
             found.values[found.text] = np.nan
-            for sentinel in self._sentinels:  # It may have passed through single precision.
-                found.values[np.isin(found.values, [sentinel, float(np.float32(sentinel))])] = (
-                    np.nan
-                )
         return {column: read[column] for column in columns}
+
+    def correct(
+        self, block: Block, column: int, cells: Cells, names: Sequence[str], rows: np.ndarray
+    ) -> None:
+        """Apply missing=, replace= and valid_range= to some rows of a column, in place.
+
+        `names` are the names by which these arguments may mean it.
+        """
+        options = self._options
+        swaps: dict[str, float] = {}
+        for pattern, marks in options.missing.items():
+            swaps |= dict.fromkeys(marks, np.nan) if matches(pattern, names) else {}
+        # What is said of one column outranks what is said of all.
+        for pattern in sorted(options.replace, key=lambda pattern: pattern != "*"):
+            swaps |= options.replace[pattern] if matches(pattern, names) else {}
+        if swaps:
+            self._swap(block.columns[column], cells, swaps, rows)
+        ranges = [span for key, span in options.valid_range.items() if matches(key, names)]
+        stated = self._sheet.attrs.get(column, {}).get("valid_range")
+        for low, high in ranges or filter(None, [stated]):
+            outside = rows & ((cells.values < low) | (cells.values > high))
+            self._tally.readings_dropped["outside the valid range"] += int(outside.sum())
+            cells.values[outside] = np.nan
+
+    def _swap(
+        self, column: pa.Array, cells: Cells, swaps: dict[str, float], rows: np.ndarray
+    ) -> None:
+        written = cells.values.copy()
+        words = {}
+        for mark, new in swaps.items():
+            if numbers := meanings(mark):
+                old = numbers.get(self._decimal or ".", next(iter(numbers.values())))
+                # It may have passed through single precision.
+                cells.values[rows & np.isin(written, [old, float(np.float32(old))])] = new
+            if len(numbers) != 1:
+                words[fold(mark).replace(" ", "")] = new
+        if words and len(positions := np.flatnonzero(rows & np.isnan(written))):
+            codes, texts = distinct(column.take(positions))
+            for code, text in enumerate(texts):
+                if (word := fold(text).replace(" ", "")) in words:
+                    hit = positions[codes == code]
+                    cells.values[hit], cells.text[hit] = words[word], False
 
     def _cast_all(self, block: Block, columns: list[int]) -> dict[int, Cells]:
         """The quick way, for the columns that hold only plain numbers."""
@@ -164,21 +205,27 @@ def _is_text(column: pa.Array) -> bool:
     return pa.types.is_string(column.type) or pa.types.is_large_string(column.type)
 
 
-def suspects(values: np.ndarray) -> list[float]:
-    """The extremes that are customary codes for a gap, and lie well apart from the other values.
+def settle_codes(
+    extremes: Extremes, ranges: Iterable[tuple[float, float]], known: Iterable[float]
+) -> tuple[list[float], list[float], list[float]]:
+    """Sort a variable's far-off codes into gaps, doubtful values, and readings.
 
-    >>> suspects(np.array([3, -999, 8, -9999])), suspects(np.array([999, 1001.5]))
-    ([-9999.0, -999.0], [])
+    A code is a reading if the user gave a valid range whose end reaches it, or if the store
+    already has it as one, in `known`. Otherwise a negative one is a gap.
     """
-    found = []
-    for extreme in (np.fmin.reduce, np.fmax.reduce):
-        rest = values.astype(float, copy=False)
-        while round(value := float(extreme(rest, initial=np.nan)), 2) in _SENTINELS or (
-            abs(value) >= 1e20
-        ):
-            rest = rest[rest != value]
-            nearest = extreme(rest, initial=np.nan)
-            if abs(nearest - value) < abs(value) / 4 or (np.isnan(nearest) and 0 < value < 9999):
-                break
-            found.append(value)
-    return list(dict.fromkeys(found))
+    codes, spans = extremes.codes(), list(ranges)
+    known = set(known)
+    real = [c for c in codes if c in known or any(np.isfinite(s[c > 0]) for s in spans)]
+    rest = extremes.codes(real) if real else codes
+    # Nothing that a station measures comes near the values with which NetCDF fills its gaps.
+    gaps = [code for code in rest if code < 0 or code > 1e19]
+    return gaps, [code for code in rest if code not in gaps], real
+
+
+def doubtful_code(place: str, name: str, value: float) -> ValueError:
+    """The error for a high value that may be a code for a gap."""
+    return ValueError(
+        f"{place}: {name!r} is {value:.8g}, far above its other values. If that marks a gap, pass "
+        f"missing={{{name!r}: [{value:.8g}]}}. If it is real, pass a range that holds it, such as "
+        f"valid_range={{{name!r}: (None, {np.ceil(value) + 1:.10g})}}."
+    )

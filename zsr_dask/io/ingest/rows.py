@@ -8,9 +8,18 @@ import pyarrow.compute as pc
 
 from zsr_dask.data.units import looks_like_units, normal_form
 from zsr_dask.io.ingest.columns import Columns
-from zsr_dask.io.ingest.layouts import stations_in
 from zsr_dask.io.ingest.numbers import GAPS, meanings
-from zsr_dask.io.ingest.sheet import Block, Sheet, fold, headless, labels, title_of, unbracketed
+from zsr_dask.io.ingest.sheet import (
+    Block,
+    Sheet,
+    fold,
+    headless,
+    labels,
+    station_in,
+    stations_in_title,
+    unbracketed,
+    units_in,
+)
 from zsr_dask.io.ingest.summary import Tally
 from zsr_dask.io.ingest.times import TimeReader, Times
 
@@ -26,10 +35,10 @@ class RowFilter:
     def __init__(
         self, sheet: Sheet, columns: Columns, reader: TimeReader, pattern: str | None, tally: Tally
     ) -> None:
-        named_outside = pattern and any(stations_in(text, pattern) for text in sheet.holders)
+        named_outside = pattern and station_in(sheet.holders, pattern)
         self._title_pattern = None if named_outside else pattern
         self._sheet, self._columns, self._reader, self._tally = sheet, columns, reader, tally
-        self._started = self._has_units_row = False
+        self._started = self._has_widths = False
         self._footer: ValueError | None = None  # what to raise if data follows it
 
     def data(self, block: Block) -> tuple[Block, Times]:
@@ -41,7 +50,7 @@ class RowFilter:
         if not keep.all():
             self._account(block, keep)
             block = block.where(keep)
-            times = Times(times.seconds[keep], times.utc[keep], keep[keep])
+            times = Times(times.seconds[keep], times.zones[keep], keep[keep])
         self._started |= bool(keep.any())
         self._check(block, times)
         return block, times
@@ -71,23 +80,26 @@ class RowFilter:
                 self._end_table(line, data_lines, change)
             elif row[0].startswith("#") and not at_top:
                 reason = "note or footer"
+            elif at_top and self._is_header(row, stamp, bool(numbers)):
+                reason = self._take_units(row)
             elif numbers or (timed and any(cell.casefold() not in GAPS for cell in cells)):
                 error = self._bad_time(line, stamp)
                 timed = timed or len(re.findall(r"\d+", " ".join(stamp))) > 1
                 if timed or (data_lines > line).any() or not self._labelled(block, keep, row):
                     raise error
                 reason, self._footer = "note or footer", self._footer or error
-            elif at_top and self._take_units(row):
-                reason = "units row"
             else:
                 reason = "note or footer"
             self._tally.rows_dropped[reason] += 1
             if reason == "note or footer" and not at_top:
                 notes.append((line, row))
         if notes and self._title_pattern:
-            ours = stations_in(self._sheet.title, self._title_pattern)
-            for name in stations_in(title_of(row for _, row in notes), self._title_pattern):
-                if fold(name) not in map(fold, ours):
+            ours = list(self._columns.station_of.values())
+            later = stations_in_title([row for _, row in notes], self._title_pattern)
+            for found in later:
+                names = list(found.values())
+                name = " ".join(names)
+                if fold(name) not in map(fold, ours) and names != list(dict.fromkeys(ours)):
                     self._end_table(notes[0][0], data_lines, f"another station, {name!r}")
 
     def _change(self, row: list[str]) -> str | None:
@@ -118,15 +130,27 @@ class RowFilter:
         known = {fold(name) for name in above} | GAPS
         return not meanings(row[column]) and fold(row[column]) not in known
 
-    def _take_units(self, row: list[str]) -> bool:
-        units = {at: unbracketed(cell) for at, cell in enumerate(row) if fold(cell) not in GAPS}
-        brief = all(len(text) <= 30 for text in units.values())
-        found = [units[at] for at in self._columns.values if at and at in units]
-        # Of several rows under the header the first is taken, unless another plainly has units.
-        if not (brief and found) or (self._has_units_row and not any(map(looks_like_units, found))):
-            return False
-        self._sheet.units, self._has_units_row = units, True
-        return True
+    def _is_header(self, row: list[str], stamp: list[str], numbers: bool) -> bool:
+        """Whether a row above the first data is part of the header, and no data with a bad time."""
+        if (
+            not self._has_widths
+            and all(re.fullmatch(r"\d?\d?", cell) for cell in row)
+            and all(stamp)
+        ):
+            self._has_widths = True  # The columns' widths, or their numbers.
+            return True
+        if numbers:  # Heights or codes, beside a word that says so.
+            return not re.search(r"\d", "".join(stamp)) and any(fold(c) not in GAPS for c in stamp)
+        return not any(_TIME_LIKE.fullmatch(cell) for cell in stamp)
+
+    def _take_units(self, row: list[str]) -> str:
+        """Note any units, and any word of UTC, in a row of the header. Returns what the row is."""
+        units = units_in(row, self._columns.values)
+        if units:
+            units = units_in(row, self._columns.side) | units
+        zones = {at: row[at] for at in self._reader.columns if re.search("(?i)utc|gmt", row[at])}
+        self._sheet.units = units | zones | self._sheet.units
+        return "units row" if units else "second header row"
 
     def _bad_time(self, line: int, stamp: list[str]) -> ValueError:
         order = {None: "", True: ", day first", False: ", month first"}[self._reader.dayfirst]

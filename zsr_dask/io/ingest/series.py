@@ -4,23 +4,41 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
 
+from zsr_dask.data.compass import IS_DIRECTION, to_bearing, to_vectors
 from zsr_dask.io.ingest.averaging import Averaging
+from zsr_dask.io.ingest.numbers import doubtful_code
 from zsr_dask.io.ingest.options import Duplicates
 from zsr_dask.io.ingest.staging import Piece, fetch
 from zsr_dask.io.ingest.summary import Tally
-from zsr_dask.io.store.schema import agree, spell
+from zsr_dask.io.store.schema import agree, between_hours, hours_either_side, spell
 from zsr_dask.io.store.transaction import ConflictError, Readings, Writer, Written
+
+
+@dataclass(frozen=True)
+class Treatment:
+    """What is done to the values of one variable, as decided from all the files."""
+
+    # The degrees in one of its units, if it is a direction.
+    degrees: float | None = None
+    gaps: tuple[float, ...] = ()  # codes for a gap
+    doubtful: tuple[float, ...] = ()  # values that the user must rule on
+    # To how many seconds past the hour it is interpolated, from whole hours of UTC.
+    moved: int = 0
 
 
 @dataclass(frozen=True)
 class Rules:
     """How records become readings."""
 
-    variables: frozenset[str]
-    directions: frozenset[str]
+    variables: dict[str, Treatment]
     duplicates: Duplicates
     averaging: Averaging | None
+
+    @property
+    def directions(self) -> frozenset[str]:
+        return frozenset(name for name, one in self.variables.items() if one.degrees)
 
 
 def write_stations(
@@ -68,16 +86,40 @@ def _readings(pieces: list[Piece], rules: Rules, tally: Tally) -> Readings:
             sorts[numbers] = stamps[order], order, bool(np.diff(stamps[order]).all())
         stamps, order, distinct = sorts[numbers]
         values = np.concatenate([fetched[number].values[at] for number, at in parts])[order]
+        treatment = rules.variables[name]
+        if treatment.doubtful and (doubtful := np.isin(values, treatment.doubtful)).any():
+            place = place_of([pieces[number] for number in numbers], stamps[doubtful][0])
+            raise doubtful_code(place, name, values[doubtful][0])
+        values = _cleaned(values, treatment, tally)
         if not distinct:
             lines = np.concatenate([fetched[number].lines for number in numbers])[order]
             owners = np.repeat(numbers, [len(fetched[n].stamps) for n in numbers])[order]
             rows = _Rows(name, pieces, stamps, values, lines, owners)
             stamps, values = rows.collapse(rules, tally)
+        if treatment.moved:
+            at, step = hours_either_side(stamps)
+            sides, attrs = (values[at], values[at + 1]), {IS_DIRECTION: bool(treatment.degrees)}
+            values = between_hours(*sides, treatment.moved / step, name, attrs)
+            stamps = stamps[at] + treatment.moved
         readings[name] = stamps, values
         sources[name] = [(pieces[number].origin, fetched[number].stamps) for number in numbers]
     if rules.averaging is None:
         return readings
     return rules.averaging.apply(readings, sources, rules.directions, tally)
+
+
+def _cleaned(values: np.ndarray, treatment: Treatment, tally: Tally) -> np.ndarray:
+    """The values with gaps for their codes, and a direction's in degrees."""
+    for code in treatment.gaps:
+        coded = values == code
+        tally.readings_dropped[f"coded {code:.8g}"] += int(coded.sum())
+        values[coded] = np.nan
+    if treatment.degrees:
+        values *= treatment.degrees
+        beyond = np.abs(values) > 360 + 1e-4
+        tally.readings_dropped["no direction"] += int(beyond.sum())
+        values = np.where(beyond, np.nan, values.clip(-360, 360))
+    return values
 
 
 @dataclass
@@ -106,16 +148,21 @@ class _Rows:
         tally.readings_dropped["conflicting duplicate"] += int(differs.sum())
         chosen = values[np.append(starts[1:], len(values)) - 1 if rule == "last" else starts]
         if rule == "mean" and differs.any():
-            # Each distinct value counts once, so a file given twice does not tilt the mean.
-            owner, value = np.unique(np.stack([group, values], axis=1), axis=0).T
-            owner = owner.astype(np.int64)
-            if self.name in rules.directions:
-                east, north = (np.bincount(owner, f(np.radians(value))) for f in (np.sin, np.cos))
-                means = np.degrees(np.arctan2(east, north)).round(9) % 360
-            else:
-                means = np.bincount(owner, value) / np.bincount(owner)
+            counts = self._counts(group, kept)
+            circular = self.name in rules.directions
+            terms = counts * (to_vectors(values) if circular else values)
+            means = np.add.reduceat(terms, starts) / np.add.reduceat(counts, starts)
+            means = to_bearing(means) if circular else means
             chosen = np.where(np.bincount(group, differs) > 0, means, chosen)
         return stamps[starts], chosen
+
+    def _counts(self, group: np.ndarray, kept: np.ndarray) -> np.ndarray:
+        """1 for each row that counts in a mean, and 0 for its copy in an overlapping file."""
+        files = pd.factorize(np.array([f"{p.path} {p.origin}" for p in self.pieces], object))[0]
+        rows = pd.DataFrame({"stamp": group, "value": self.values[kept]})
+        # The third 0 in one file is the same reading as the third 0 in another.
+        rows["nth"] = rows.groupby(["stamp", "value", files[self.owners[kept]]]).cumcount()
+        return (~rows.duplicated()).to_numpy(float)
 
     def _conflict(self, firsts: np.ndarray, seconds: np.ndarray) -> ValueError:
         def shown(at: int) -> str:

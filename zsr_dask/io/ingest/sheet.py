@@ -4,13 +4,14 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from zsr_dask._checks import unknown_name
-from zsr_dask.data.units import looks_like_units
+from zsr_dask.data.units import is_unit, looks_like_units
 from zsr_dask.io.export import from_text
 
 HEAD_LINES = 200
@@ -21,6 +22,19 @@ NARROW = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)}
 
 # Quotes that the CSV reader leaves, and ="007", which keeps a spreadsheet from dropping zeros.
 _QUOTED = re.compile(r"""=?(["'])(.*)\1""")
+
+_UNITS_LABEL = re.compile(
+    r"#? ?(units?|unités?|unità|unidad(e|es)?|einheit(en)?|eenheid|enhet|jednostka|单位|單位):?",
+    re.IGNORECASE,
+)
+# What stands before a station's name in a title, and what may follow it.
+_LABEL = (
+    r"(?:site|station|location|monitor|estaci[oó]n|messstelle|stacja)(?:[ _]?(?:name|id|code))?"
+)
+_NAME_LABEL = re.compile(
+    rf"{_LABEL}s?\s*(?:[:=]\s*|$)|(?:site|station) name\s+|.*:$", re.IGNORECASE
+)
+_OTHER_LABEL = re.compile(r"(lat(itude)?|lon(gitude)?|altitude|elevation|(site )?type)(:.*)?", re.I)
 
 # Sets of column names. The header is a row that holds every name of one set.
 Wanted = Sequence[Sequence[str]]
@@ -51,18 +65,22 @@ class Sheet:
     source: str
     names: list[str]
     blocks: Callable[[], Iterator[Block]]
-    title: str = ""
+    title: list[list[str]] = field(default_factory=list)  # the cells of the rows above the header
     separator: str = ""
     line_word: str = "line"
     # The names of what holds the table: a worksheet, a member of an archive, a file.
     holders: list[str] = field(default_factory=list)
     units: dict[int, str] = field(default_factory=dict)
+    # What a NetCDF file says of its columns: which are side information, and their attributes.
     side: list[int] = field(default_factory=list)
+    attrs: dict[int, dict[str, Any]] = field(default_factory=dict)
+    stamps_are_starts: bool = False
 
     def __post_init__(self) -> None:
         if len(self.names) > MAX_COLUMNS:
             raise ValueError(f"{self.source} has more than {MAX_COLUMNS:,} columns. Split it.")
         self.names = _uncommented([clean(name) for name in self.names])
+        self.title = [[clean(cell) for cell in row] for row in self.title]
 
     def at(self, line: int, *columns: int) -> str:
         """A place in the file, for a message."""
@@ -71,16 +89,20 @@ class Sheet:
 
     def find(self, name: str) -> int | None:
         """The column with this name: as spelt, else in any case, else followed by units."""
+        found = self.find_all(name)
+        if len(found) > 1:
+            raise ValueError(f"{self.source} has several columns named {name!r}. Rename them.")
+        return found[0] if found else None
+
+    def find_all(self, name: str) -> list[int]:
+        """Like `find`, where several columns may have the name."""
         if not name:  # pandas writes an index with no name.
-            return 0 if self.names[:1] == [""] else None
+            return [0] if self.names[:1] == [""] else []
         for spell in (clean, fold, lambda text: fold(split_units(text)[0])):
             wanted = clean(name) if spell is clean else fold(name)
-            found = [at for at, other in enumerate(self.names) if spell(other) == wanted]
-            if len(found) > 1:
-                raise ValueError(f"{self.source} has several columns named {name!r}. Rename them.")
-            if found:
-                return found[0]
-        return None
+            if found := [at for at, other in enumerate(self.names) if spell(other) == wanted]:
+                return found
+        return []
 
     def column(self, name: str) -> int:
         if (found := self.find(name)) is None:
@@ -122,6 +144,24 @@ def unbracketed(units: str) -> str:
     return units[1:-1].strip() if units[:1] + units[-1:] in ("()", "[]") else units
 
 
+def units_in(row: Sequence[str], columns: Iterable[int]) -> dict[int, str]:
+    """The units that a second header row gives for some columns.
+
+    A row of column widths, of the quantities' names or in another language gives none.
+
+    >>> units_in(["", "ppb", "[cfs]"], [1, 2]), units_in(["20d", "14n", "Ozon (ppb)"], [1, 2])
+    ({1: 'ppb', 2: 'cfs'}, {2: 'ppb'})
+    """
+    cells = {at: unbracketed(row[at]) for at in columns if row[at].strip("-–—.? ")}
+    cells = {at: cell for at, cell in cells.items() if not _UNITS_LABEL.fullmatch(cell)}
+    if named := {at: units for at, cell in cells.items() if (units := split_units(cell)[1])}:
+        cells = {at: cell for at, cell in cells.items() if is_unit(cell)}
+        return named | {at: cell for at, cell in cells.items() if " (" not in cell}
+    cells = {at: cell for at, cell in cells.items() if fold(cell) not in ("na", "n/a", "none")}
+    labelled = any(_UNITS_LABEL.fullmatch(cell) for cell in row)
+    return cells if labelled or 2 * sum(map(is_unit, cells.values())) >= len(cells) else {}
+
+
 def distinct(column: pa.Array) -> tuple[np.ndarray, list[str]]:
     """A code for each cell and the text of each code, so that text is handled once per value."""
     encoded = pc.dictionary_encode(column, null_encoding="encode")
@@ -160,6 +200,8 @@ def no_header(source: str, rows: Sequence[list[str]], wanted: Wanted) -> NoHeade
     filled = [[cell for cell in map(clean, row) if cell] for row in rows]
     if not any(filled):
         return NoHeaderError(f"{source} is empty.")
+    present = {fold(cell) for row in filled for cell in row}
+    wanted = [max(wanted, key=lambda names: sum(fold(name) in present for name in names))]
     asked = {fold(name) for name in wanted[0]}
     guess = max(filled, key=lambda row: (len(asked.intersection(map(fold, row))), len(row)))
     absent = [name for name in wanted[0] if fold(name) not in map(fold, guess)]
@@ -174,5 +216,43 @@ def headless(place: str, cell: str) -> ValueError:
     )
 
 
-def title_of(rows: Iterable[list[str]]) -> str:
-    return "\n".join(filter(None, (clean(" ".join(row)) for row in rows)))
+def _names_in(text: str, pattern: str) -> list[re.Match[str]]:
+    """Where `target_pattern` finds a name in a text. The name is the match's `_group`."""
+    found = re.finditer(pattern, text, re.MULTILINE | re.IGNORECASE)
+    return [match for match in found if match[_group(match)].strip()]
+
+
+def _group(match: re.Match[str]) -> int:
+    return next((n for n, part in enumerate(match.groups(), 1) if part is not None), 0)
+
+
+def station_in(texts: Iterable[str], pattern: str) -> str | None:
+    """The station that `target_pattern` finds in the first of these texts to hold one."""
+    found = (match for text in texts for match in _names_in(text, pattern))
+    return next((match[_group(match)].strip() for match in found), None)
+
+
+def stations_in_title(rows: Sequence[Sequence[str]], pattern: str) -> list[dict[int, str]]:
+    """For each title row in which `target_pattern` finds names, the name in each of its cells.
+
+    The pattern sees a row's cells with spaces between them. A label is no part of a name.
+
+    >>> stations_in_title([["Site Name", "", "Alder Road", "", "Birch"]], "(Site.+)")
+    [{2: 'Alder Road', 4: 'Birch'}]
+    """
+    text, cells = "", []
+    for number, row in enumerate(rows):
+        filled = [(column, cell) for column, cell in enumerate(row) if cell]
+        for position, (column, cell) in enumerate(filled):
+            text += (" " if position else "\n") if text else ""
+            cells.append((number, column, len(text), len(text := text + cell)))
+    found: dict[int, dict[int, str]] = {}
+    for match in _names_in(text, pattern):
+        start, stop = match.span(_group(match))
+        for number, column, first, last in cells:
+            name = text[max(start, first) : min(stop, last)].strip()
+            if found.get(number) and _OTHER_LABEL.fullmatch(name):
+                break
+            if name := name[label.end() :] if (label := _NAME_LABEL.match(name)) else name:
+                found.setdefault(number, {})[column] = name
+    return list(found.values())

@@ -2,18 +2,20 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
-from zsr_dask.data.units import check_units
+from zsr_dask.data.sentinels import NOT_CODES, Extremes
+from zsr_dask.data.units import check_units, is_unit
 from zsr_dask.io.ingest.columns import storable
 from zsr_dask.io.ingest.dates import parse_date
 from zsr_dask.io.ingest.names import Spellings
-from zsr_dask.io.ingest.numbers import GAPS, NumberReader, meanings, suspects
+from zsr_dask.io.ingest.numbers import GAPS, NumberReader, doubtful_code, meanings, settle_codes
+from zsr_dask.io.ingest.options import Options, lookup, matches
 from zsr_dask.io.ingest.sheet import (
     Block,
     Sheet,
@@ -22,7 +24,7 @@ from zsr_dask.io.ingest.sheet import (
     headless,
     labels,
     split_units,
-    unbracketed,
+    units_in,
 )
 from zsr_dask.io.ingest.sources import Request, expand, reading, tables
 from zsr_dask.io.ingest.summary import Tally
@@ -35,6 +37,11 @@ _NOTE = re.compile(
     r"|(\w+ ){0,2}(updat|generat|download|export|creat)ed\b).*",
     re.IGNORECASE,
 )
+_KEY_LABEL = re.compile(
+    r"units?|station|site|name|code|id|estaci[oó]n|esta[cç][aã]o|stazione|messstelle|stacja"
+    r"|nom(bre|e)?|naam|nazwa|c[oó]digo|codice|kod( stacji)?|站点(名称|编码)?|測站(名稱)?|測定局名?"
+)
+_SPELT_NUMBER = re.compile(r"[-+~<>(]?\d|[NSEW] ?\d|unknown|tb[acd]", re.IGNORECASE)
 _TOTAL = re.compile(r"(total|sum|mean|average):?", re.IGNORECASE)
 
 
@@ -50,13 +57,15 @@ class Fact(NamedTuple):
 
 
 def facts_in(
-    sheet: Sheet, block: Block, targets: list[str], columns: list[int], numbers: NumberReader
+    sheet: Sheet, block: Block, targets: list[str], columns: dict[int, str], numbers: NumberReader
 ) -> list[Fact]:
-    """The filled cells of some columns. `targets` names the site of each row."""
+    """The filled cells of the named `columns`. `targets` names the site of each row."""
     facts = []
-    for column, cells in numbers.read(block, columns).items():
+    for column, cells in numbers.read(block, list(columns)).items():
+        names = [columns[column], sheet.names[column], storable(columns[column])]
+        numbers.correct(block, column, cells, names, np.ones(len(targets), bool))
         codes, texts = distinct(block.columns[column])
-        name, units = storable(sheet.names[column]), split_units(sheet.names[column])[1]
+        name, units = storable(columns[column]), split_units(sheet.names[column])[1]
         units = sheet.units.get(column, units)
         for row, (target, code) in enumerate(zip(targets, codes, strict=True)):
             # "None" is a gap among numbers, and a category among words.
@@ -67,18 +76,29 @@ def facts_in(
     return facts
 
 
+def facts_in_title(sheet: Sheet, options: Options, station_of: dict[int, str]) -> list[Fact]:
+    """Side information in title rows such as "Latitude,,51.5,,52.1", above each station."""
+    facts = []
+    stations = set(station_of.values()) - {""}
+    wanted = {name: name for name in options.side} | options.positions
+    for number, row in enumerate(sheet.title if stations else ()):
+        if row and (name := lookup(wanted, row[0].rstrip(": "))):
+            for column, cell in list(enumerate(row))[1:]:
+                station = min(stations) if len(stations) == 1 else station_of.get(column)
+                if station and fold(cell) not in GAPS:
+                    found = meanings(cell)
+                    value = found.get("," if "," in cell else ".", found.get("", np.nan))
+                    facts.append(Fact(station, name, cell, value, None, sheet.at(number + 1)))
+    return facts
+
+
 def read_site_table(
-    sites: Any,
-    key: list[str],
-    *,
-    side: Iterable[str] = (),
-    encoding: str = "utf-8",
-    decimal: str | None = None,
-    missing: Iterable[str] = (),
-    tally: Tally,
+    sites: Any, key: list[str], options: Options, tally: Tally
 ) -> tuple[list[str], list[Fact]]:
-    """The sites that a table lists, and what it says of them."""
+    """The sites that a table lists, and what it says of them. `key` is its column of names."""
     wanted = [key, *([name] for name in _KEYS + _FALLBACK_KEYS)]
+    # A source's encoding is that of the agency's files, and a site table is the user's own.
+    encoding = options.encoding if "encoding" in options.given else "utf-8"
     request = Request(wanted, encoding, "Name its column of sites with site_column=.")
     listed: list[str] = []
     facts: list[Fact] = []
@@ -89,14 +109,19 @@ def read_site_table(
                 keys = next((ats for ats in found if None not in ats), None) or [
                     sheet.column(name) for name in key
                 ]
-                picked = {sheet.find(name) for name in side}
-                columns = [at for at, name in enumerate(sheet.names) if name and at not in keys]
-                columns = [at for at in columns if at in picked or not picked]
-                numbers = NumberReader(sheet, decimal, list(missing))
+                picked = {sheet.find(name) for name in options.side}
+                columns = {
+                    at: name for at, name in enumerate(sheet.names) if name and at not in keys
+                }
+                columns = {at: name for at, name in columns.items() if at in picked or not picked}
+                numbers, top = NumberReader(sheet, options, tally), True
                 for block in sheet.blocks():
                     if len(listed) + len(block.lines) > 20 * MAX_SITES:
                         raise ValueError(f"{sheet.source} is too long for a site table.")
-                    block, names = _site_rows(sheet, block, [at for at in keys if at is not None])
+                    block, names = _site_rows(
+                        sheet, block, [at for at in keys if at is not None], top
+                    )
+                    top = top and not names
                     listed += names
                     if len(listed) > MAX_SITES:
                         raise ValueError(f"{sheet.source} lists more than {MAX_SITES:,} sites.")
@@ -104,11 +129,12 @@ def read_site_table(
     return listed, facts
 
 
-def _site_rows(sheet: Sheet, block: Block, keys: list[int]) -> tuple[Block, list[str]]:
-    """The rows that describe a site, and their names."""
+def _site_rows(sheet: Sheet, block: Block, keys: list[int], top: bool) -> tuple[Block, list[str]]:
+    """The rows that describe a site, and their names. `top`: no site has come yet."""
     codes, names = labels([block.columns[column] for column in keys])
     keep, header, blank = np.zeros(len(codes), bool), list(map(fold, sheet.names)), False
-    for position, row in enumerate(zip(*map(_texts, block.columns), strict=True)):
+    rows = list(zip(*map(_texts, block.columns), strict=True))
+    for position, row in enumerate(rows):
         filled = {column: cell for column, cell in enumerate(row) if fold(cell) not in GAPS}
         name, line = names[codes[position]], block.lines[position]
         apart, blank = blank or line in block.short, not any(row)
@@ -118,16 +144,41 @@ def _site_rows(sheet: Sheet, block: Block, keys: list[int]) -> tuple[Block, list
         total = _TOTAL.fullmatch(first) and name in ("", first)
         if blank or sentence or total or _NOTE.fullmatch(first) or list(map(fold, row)) == header:
             continue
-        nameless = fold(name) in {*GAPS, "unit", "units"}
-        if nameless and not keep.any() and not any(map(meanings, filled.values())):
-            sheet.units |= {column: unbracketed(cell) for column, cell in filled.items()}
+        if top and _is_second_header(row, rows[position + 1 : position + 200], keys):
+            others = [at for at, name in enumerate(sheet.names) if name and at not in keys]
+            sheet.units = units_in(row, others) | sheet.units
         elif surplus := [column for column in filled if not any(header[column:])]:
             raise headless(sheet.at(line), row[surplus[0]])
         elif name:
-            keep[position] = True
+            keep[position], top = True, False
         elif len(filled) > 1:
             raise ValueError(f"{sheet.at(line, keys[0])} is empty. Name the site.")
     return block.where(keep), [names[code] for code in codes[keep]]
+
+
+def _is_second_header(row: Sequence[str], below: Sequence[Sequence[str]], keys: list[int]) -> bool:
+    """Whether a row under the header holds units, widths or other names, and so is no site."""
+    name = fold(" ".join(row[at] for at in keys))
+    cells = {at: cell for at, cell in enumerate(row) if at not in keys and fold(cell) not in GAPS}
+    columns = {at: [r[at] for r in below if fold(r[at]) not in GAPS] for at in range(len(row))}
+    if all(re.fullmatch(r"\d+[sdn]|", cell) for cell in row):
+        return True
+    if any(map(meanings, cells.values())):
+        # Widths are small whole numbers, over names that are not, and over decimals.
+        fractions = any(columns[at] and not any(map(str.isdigit, columns[at])) for at in cells)
+        alike = any(re.fullmatch(r"\d{1,3}", other) for other in columns[keys[0]])
+        return all(re.fullmatch(r"\d?\d?", cell) for cell in row) and fractions and not alike
+    if name in GAPS or _KEY_LABEL.fullmatch(name):
+        return True
+    # A header has words where the sites have numbers, and shares no category with them.
+    words = [
+        cell
+        for at, cell in cells.items()
+        if 2 * sum(bool(meanings(other)) for other in columns[at]) > len(columns[at])
+    ]
+    category = any(fold(cell) in map(fold, columns[at]) for at, cell in cells.items())
+    different = len(set(words)) == len(words) or all(map(is_unit, words))
+    return bool(words) and different and not category and not any(map(_SPELT_NUMBER.match, words))
 
 
 def _texts(column: Any) -> list[str]:
@@ -139,8 +190,8 @@ def side_information(
     facts: list[Fact],
     targets: list[str],
     stored: xr.Dataset | None,
+    options: Options,
     tally: Tally,
-    dayfirst: bool | None = None,
 ) -> xr.Dataset:
     """The facts as (target,) variables. Names and categories are spelt as the store has them."""
     stored = xr.Dataset() if stored is None else stored
@@ -152,7 +203,8 @@ def side_information(
     for name, cells in columns.items():
         old = stored[name].values if name in stored else np.array([])
         numeric = old.dtype != object and _is_numeric(cells, tally)
-        cells = cells if numeric else _with_iso_dates(cells, dayfirst)
+        cells, real = _without_codes(cells, stored.get(name), options, tally)
+        cells = cells if numeric else _with_iso_dates(cells, options.dayfirst)
         categories = Spellings(old[pd.notna(old)] if old.dtype == object else ())
         tallies = Counter(fact.text for fact in cells)
         # Of several spellings the commonest is kept, and of equals the one with fewest capitals.
@@ -166,21 +218,38 @@ def side_information(
             if (first := known.setdefault(fact.target, (value, fact)))[0] != value:
                 raise ValueError(
                     f"{fact.target!r} has two values of {name!r}: {first[1].text!r} "
-                    f"({first[1].place}) and {fact.text!r} ({fact.place}). Keep one."
+                    f"({first[1].place}) and {fact.text!r} ({fact.place}). Keep one, or leave "
+                    "the column out with side=."
                 )
         values = [known[target][0] if target in known else np.nan for target in targets]
-        attrs = {"units": units} if units else {}
+        attrs = ({"units": units} if units else {}) | ({NOT_CODES: real} if real else {})
         side[name] = ("target", np.array(values, float if numeric else object), attrs)
     return side
+
+
+def _without_codes(
+    cells: list[Fact], stored: xr.DataArray | None, options: Options, tally: Tally
+) -> tuple[list[Fact], list[float]]:
+    """A column's facts less those that are codes for a gap, and the codes that are real values."""
+    name, numbers = cells[0].name, np.array([fact.number for fact in cells])
+    if re.search(r"(?<![a-z])(lon|long|lng|longitude?)(?![a-z])|^x$", fold(name)):
+        numbers = numbers[np.abs(numbers) > 360]  # Texas is at -99.
+    extremes, known = Extremes.of(numbers), []
+    if stored is not None and stored.dtype.kind in "fiu":
+        extremes, known = extremes + Extremes.of(stored.values), stored.attrs.get(NOT_CODES, [])
+    ranges = [span for key, span in options.valid_range.items() if matches(key, [name])]
+    gaps, doubtful, real = settle_codes(extremes, ranges, known)
+    for fact in cells:
+        if fact.number in doubtful:
+            raise doubtful_code(fact.place, name, fact.number)
+        if fact.number in gaps and fact.number in numbers:
+            tally.readings_dropped[f"coded {fact.number:.8g}"] += 1
+    return [fact for fact in cells if fact.number not in gaps or fact.number not in numbers], real
 
 
 def _is_numeric(cells: list[Fact], tally: Tally) -> bool:
     words = [fact for fact in cells if np.isnan(fact.number)]
     if not words:
-        for value in suspects(np.array([fact.number for fact in cells])):
-            fact = next(fact for fact in cells if fact.number == value)
-            message = f"{fact.place}: {fact.text} may mark a gap. If so, pass missing=[{value:g}]."
-            tally.warn(f"side {fact.name}", message)
         return True
     message = f"{words[0].place}: {words[0].text!r} is not a number"
     if 2 * len(words) <= len(cells):
@@ -197,7 +266,7 @@ def _is_numeric(cells: list[Fact], tally: Tally) -> bool:
 
 def _with_iso_dates(cells: list[Fact], dayfirst: bool | None) -> list[Fact]:
     """Spell a column of dates one way, if it is clear what they mean."""
-    if any(meanings(fact.text) for fact in cells):
+    if not cells or any(meanings(fact.text) for fact in cells):
         return cells
     orders = list(zip(*(parse_date(fact.text) for fact in cells), strict=True))
     possible = [days for days in dict.fromkeys(orders) if None not in days]

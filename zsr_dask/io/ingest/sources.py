@@ -12,7 +12,6 @@ from functools import partial
 from pathlib import PurePosixPath
 from typing import IO, Any, TypeAlias
 
-import fsspec
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet
@@ -21,13 +20,10 @@ from fsspec.utils import infer_compression
 from python_calamine import CalamineError
 
 from zsr_dask._checks import without_secrets
+from zsr_dask._files import filesystem
 from zsr_dask.io.ingest.delimited import Opener, read_delimited
 from zsr_dask.io.ingest.netcdf import read_netcdf
-from zsr_dask.io.ingest.sheet import (
-    NoHeaderError,
-    Sheet,
-    Wanted,
-)
+from zsr_dask.io.ingest.sheet import NoHeaderError, Sheet, Wanted
 from zsr_dask.io.ingest.summary import Tally
 from zsr_dask.io.ingest.typed import read_frame, read_parquet, read_workbook
 
@@ -42,7 +38,9 @@ Found = Sheet | NoHeaderError
 
 @dataclass(frozen=True)
 class File:
-    system: Any
+    """A file to read."""
+
+    system: Any  # None for S3, which each worker reaches with its own settings
     path: str
     label: str
 
@@ -63,7 +61,7 @@ def expand(files: Any) -> list[Source]:
         if isinstance(item, pd.DataFrame):
             found[id(item)] = item
             continue
-        system, path = fsspec.url_to_fs(text := os.fspath(item), use_listings_cache=False)
+        system, path = filesystem(text := os.fspath(item))
         if system.isfile(path):
             paths = [path]
         else:
@@ -74,8 +72,10 @@ def expand(files: Any) -> list[Source]:
         if not paths:
             raise FileNotFoundError(f"No file matches {without_secrets(text)}.")
         for path in sorted(paths):
-            label = without_secrets(system.unstrip_protocol(path).removeprefix("file://"))
-            found[system, path] = File(system, path, label)
+            url = system.unstrip_protocol(path)
+            label = without_secrets(url.removeprefix("file://"))
+            on_s3 = text.startswith("s3://")
+            found[system, path] = File(None if on_s3 else system, url if on_s3 else path, label)
     return list(found.values())
 
 
@@ -91,6 +91,8 @@ def reading(source: Source) -> Iterator[None]:
     broken = OSError, EOFError, csv.Error, zipfile.BadZipFile, zlib.error, CalamineError
     try:
         yield
+    except ConnectionError:
+        raise
     except FileNotFoundError as error:
         raise FileNotFoundError(
             f"Cannot read {label} ({error}). Workers read the files themselves: put them on S3, "
@@ -109,8 +111,8 @@ class Request:
     wanted: Wanted
     encoding: str
     advice: str  # for when it is not there
-    # The names for a NetCDF file's time and station columns, if such a file is in order.
-    axes: tuple[str, str | None] | None = None
+    # The names for a NetCDF file's time and station, if such a file is in order.
+    axes: tuple[str | None, str | None] | None = None
 
 
 def tables(source: Source, request: Request, tally: Tally) -> Iterator[Sheet]:
@@ -119,7 +121,8 @@ def tables(source: Source, request: Request, tally: Tally) -> Iterator[Sheet]:
         yield read_frame(source)
         return
     others, count = [], 0
-    opener = partial(source.system.open, source.path, "rb")
+    system, path = (source.system, source.path) if source.system else filesystem(source.path)
+    opener = partial(system.open, path, "rb")
     for found in _from_file(source.label, opener, request):
         if isinstance(found, Sheet):
             count += 1

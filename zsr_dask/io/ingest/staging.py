@@ -1,6 +1,5 @@
 """The first pass: one file is read, and its readings are put aside by station."""
 
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -8,30 +7,31 @@ from pathlib import Path
 from typing import IO, NamedTuple
 from uuid import uuid4
 
-import fsspec
 import numpy as np
 import pandas as pd
 
+from zsr_dask._files import filesystem
+from zsr_dask.data.sentinels import Extremes
+from zsr_dask.io.ingest.axis import merge_stamps
 from zsr_dask.io.ingest.columns import assign
 from zsr_dask.io.ingest.layouts import Findings, Reshaper
-from zsr_dask.io.ingest.numbers import NumberReader, suspects
+from zsr_dask.io.ingest.numbers import NumberReader
 from zsr_dask.io.ingest.options import Options
 from zsr_dask.io.ingest.rows import RowFilter
-from zsr_dask.io.ingest.sheet import Block, Sheet, distinct, fold
-from zsr_dask.io.ingest.sites import Fact, facts_in
+from zsr_dask.io.ingest.sheet import Block, Sheet, distinct
+from zsr_dask.io.ingest.sites import Fact, facts_in, facts_in_title
 from zsr_dask.io.ingest.sources import Request, Source, reading, tables
 from zsr_dask.io.ingest.summary import Tally
 from zsr_dask.io.ingest.times import TimeReader
-from zsr_dask.io.ingest.zones import Localiser, Records
+from zsr_dask.io.ingest.zones import UTC, Localiser, Records
 from zsr_dask.io.store.repository import STAGING, is_remote, unseen
-from zsr_dask.io.store.schema import Stamps
+from zsr_dask.io.store.schema import DAY, HOUR, Stamps, is_daily
 
 BATCH_BYTES = 24 * 2**20
 _OBJECT_BYTES = 800
-_UTC = re.compile(r"(?<![a-z])(utc|gmt)(?![a-z]| ?[+-] ?\d)")
 _HINT = (
     "Name the columns with time= and target=. If no column names the station, see target_name=, "
-    "target_pattern=, wide= and shared=."
+    "target_pattern=, wide= and shared=. For an agency's file, see source=."
 )
 
 
@@ -60,7 +60,7 @@ class Staged:
 @contextmanager
 def staging_area(location: str) -> Iterator[str]:
     """A temporary folder in the store, which is the one place that every worker can reach."""
-    files, root = fsspec.url_to_fs(f"{location}/{STAGING}", use_listings_cache=False)
+    files, root = filesystem(f"{location}/{STAGING}")
     name = uuid4().hex
     doomed: list[str] = []
     earlier = files.ls(root, detail=False) if files.exists(root) else []
@@ -76,22 +76,68 @@ def staging_area(location: str) -> Iterator[str]:
                 files.rm(path, recursive=True)
 
 
-def stage(source: Source, options: Options, path: str) -> Staged:
+def stage(source: Source, layouts: list[Options], zone: str | None, path: str) -> Staged:
+    """Read a file into the staging file `path`, each table by the first layout that it fits.
+
+    `zone` is the stations' zone, if it is known.
+    """
     if not is_remote(path) and not Path(path).parent.is_dir():
         raise unseen(str(Path(path).parents[2]))
-    staged, stamps = Staged(), np.array([], np.int64)
-    axes = options.time[0], next(iter(options.target_columns), None)
-    request = Request([options.required], options.encoding, _HINT, axes)
-    with fsspec.open(path, "wb") as out, reading(source):
-        for sheet in tables(source, request, staged.tally):
-            localiser = Localiser(sheet, options.clock or "UTC", options.hour_ending, staged.tally)
-            for batch in localiser.convert_all(_gathered(_records(sheet, options, staged))):
-                for records in batch:
-                    staged.pieces.append(_put(out, path, sheet, records))
-                    _report_sentinels(sheet, records, staged.tally)
+    staged, stamps, first = Staged(), np.array([], np.int64), layouts[0]
+    axes = first.time[0] if "time" in first.given else None, next(iter(first.target_columns), None)
+    wanted = [layout.required for layout in layouts]
+    if first.time == ["time"] and "time" not in first.given:
+        wanted.append(["valid_time", *first.required[1:]])
+    files, inner = filesystem(path)
+    with files.open(inner, "wb") as out, reading(source):
+        for sheet in tables(source, Request(wanted, first.encoding, _HINT, axes), staged.tally):
+            options = max(layouts, key=lambda one: _fit(sheet, one))
+            reader = TimeReader(sheet, options)
+            localiser = Localiser(sheet, options, zone, reader, staged.tally)
+            for batch in localiser.convert_all(_gathered(_records(sheet, options, reader, staged))):
+                staged.pieces += [_put(out, path, sheet, records) for records in batch]
+                _survey(batch, sheet.source, reader.only_dates, staged.found)
                 stamps = merge_stamps(stamps, *(records.stamps for records in batch))
+            staged.found.zones = (
+                dict.fromkeys(localiser.zones_met, sheet.source) | staged.found.zones
+            )
     staged.stamps = Stamps.pack(stamps)
     return staged
+
+
+def _fit(sheet: Sheet, layout: Options) -> float:
+    """The share of a layout's columns that a table has."""
+    return float(np.mean([bool(sheet.find_all(name)) for name in layout.required]))
+
+
+def _survey(batch: list[Records], source: str, only_dates: bool, found: Findings) -> None:
+    """Note each variable's extremes, whether it is daily, and where in the hour it is stamped."""
+    columns: dict[str, list[np.ndarray]] = {}
+    for records in batch:
+        stamps = merge_stamps(records.stamps)
+        minutes = stamps % HOUR
+        minute = int(minutes[0]) if (minutes == minutes[0]).all() else None
+        daily_rows = only_dates or is_daily(stamps)
+        place = source if records.target is None else f"{source}, at {records.target!r}"
+        for name, values in zip(records.names, records.values, strict=True):
+            columns.setdefault(name, []).append(values)
+            if not (count := np.count_nonzero(present := ~np.isnan(values))):
+                continue
+            found.minutes.setdefault(name, set()).add(minute)
+            if daily_rows:
+                daily: bool | None = True
+            elif count > (stamps[-1] - stamps[0]) / (DAY - HOUR) + 1 + len(values) - len(stamps):
+                daily = False
+            else:  # Among hourly rows, a few readings may be whole days apart by chance.
+                daily = is_daily(merge_stamps(records.stamps[present]))
+                daily = None if daily and count < 5 else daily
+            if daily is not None:
+                found.daily.setdefault((name, daily), place)
+    for name, parts in columns.items():
+        extremes = Extremes.of(np.concatenate(parts))
+        found.extremes[name] = (
+            found.extremes[name] + extremes if name in found.extremes else extremes
+        )
 
 
 def _gathered(stream: Iterator[Records]) -> Iterator[list[Records]]:
@@ -107,25 +153,20 @@ def _gathered(stream: Iterator[Records]) -> Iterator[list[Records]]:
     yield [Records.join(held.pop(key)) for key in list(held)]
 
 
-def merge_stamps(*parts: np.ndarray) -> np.ndarray:
-    """Their sorted union. A stable sort merges sorted runs in linear time."""
-    both = np.sort(np.concatenate(parts), kind="stable")
-    return both[np.diff(both, prepend=both[:1] - 1) > 0]
-
-
-def _records(sheet: Sheet, options: Options, staged: Staged) -> Iterator[Records]:
+def _records(
+    sheet: Sheet, options: Options, reader: TimeReader, staged: Staged
+) -> Iterator[Records]:
     tally = staged.tally
-    reader = TimeReader(sheet, options.time, options.dayfirst)
-    columns = assign(sheet, options, reader.columns)
+    columns = assign(sheet, options, [*reader.columns, *reader.zone_columns])
     rows = RowFilter(sheet, columns, reader, options.target_pattern, tally)
     reshaper = Reshaper(sheet, columns, options, staged.found, tally)
-    side_numbers = NumberReader(sheet, options.decimal, options.missing)
+    side_numbers = NumberReader(sheet, options, tally)
+    staged.facts += facts_in_title(sheet, options, columns.station_of)
     for block in sheet.blocks():
         block, times = rows.data(block)
         if not len(block.lines):
             continue
-        if any(_says_utc(sheet, column) for column in reader.columns):
-            times.utc[:] = True
+        reader.place(block, times)
         yield from reshaper.records(block, times)
         if columns.side and not (options.shared or options.wide):
             staged.facts += _side_facts(sheet, block, reshaper, columns.side, side_numbers)
@@ -137,15 +178,11 @@ def _records(sheet: Sheet, options: Options, staged: Staged) -> Iterator[Records
                     "and was not applied. To apply it, pass flag= and valid=.",
                 )
     rows.finish()
-
-
-def _says_utc(sheet: Sheet, column: int) -> bool:
-    words = fold(f"{sheet.names[column]} {sheet.units.get(column, '')}")
-    return bool(_UTC.search(words))
+    reshaper.finish()
 
 
 def _side_facts(
-    sheet: Sheet, block: Block, reshaper: Reshaper, columns: list[int], numbers: NumberReader
+    sheet: Sheet, block: Block, reshaper: Reshaper, columns: dict[int, str], numbers: NumberReader
 ) -> list[Fact]:
     codes, stations = reshaper.stations(block)
     cells = [codes, *(distinct(block.columns[column])[0] for column in columns)]
@@ -164,24 +201,16 @@ def _put(out: IO[bytes], path: str, sheet: Sheet, records: Records) -> Piece:
 
 def fetch(pieces: list[Piece]) -> list[Records]:
     """The staged records of some pieces."""
-    files, _ = fsspec.url_to_fs(pieces[0].path)
+    files, _ = filesystem(pieces[0].path)
     _, _, _, paths, starts, stops = map(list, zip(*pieces, strict=True))
     records = []
     for piece, data in zip(pieces, files.cat_ranges(paths, starts, stops), strict=True):
+        if isinstance(data, ConnectionError):
+            raise data
         if isinstance(data, Exception):
             raise ValueError(f"Cannot read the staged readings ({data!r}). Run the ingest again.")
         table = np.frombuffer(data, np.float64).reshape(len(piece.names) + 2, -1)
         stamps, lines = table[:2].view(np.int64)
-        utc = np.ones(len(stamps), bool)
-        records.append(Records(piece.target, piece.names, stamps, utc, lines, table[2:]))
+        zones = np.full(len(stamps), UTC)
+        records.append(Records(piece.target, piece.names, stamps, zones, lines, table[2:]))
     return records
-
-
-def _report_sentinels(sheet: Sheet, records: Records, tally: Tally) -> None:
-    for name, values in zip(records.names, records.values, strict=True):
-        for value in suspects(values):
-            tally.warn(
-                f"{name} {value}",
-                f"{sheet.at(records.lines[np.argmax(values == value)])}: {name!r} is {value:g}, "
-                f"which was stored as a reading. If it marks a gap, pass missing=[{value:g}].",
-            )

@@ -12,7 +12,21 @@ class IngestWarning(UserWarning):
 
 @dataclass
 class IngestSummary:
-    """What `ingest` read, kept and dropped, and why. A reading is one value in a row."""
+    """What `ingest` read, kept and dropped, and why. A reading is one value in a row.
+
+    Attributes
+    ----------
+    files, rows_read : how many files were read, and how many rows below their headers
+    rows_dropped, readings_dropped : how many were left out, by reason
+    readings_added, readings_replaced : how many are new to the store, and how many corrected it
+    text_columns : the columns that were not stored, because they hold only text
+    warnings : what was stored as written, and may not mean what it says
+
+    Examples
+    --------
+    >>> IngestSummary(rows_read=10, rows_dropped=Counter(empty=2)).rows_kept
+    8
+    """
 
     files: int = 0
     rows_read: int = 0
@@ -25,6 +39,7 @@ class IngestSummary:
 
     @property
     def rows_kept(self) -> int:
+        """The rows that gave at least one reading."""
         return self.rows_read - self.rows_dropped.total()
 
     def __str__(self) -> str:

@@ -10,30 +10,48 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from zsr_dask.io.ingest import dates
-from zsr_dask.io.ingest.options import DAY
+from zsr_dask.io.ingest.options import Options
 from zsr_dask.io.ingest.sheet import Block, Sheet, distinct, fold
+from zsr_dask.io.ingest.zones import CLOCK, UTC, zone_named
+from zsr_dask.io.store.schema import DAY, NEVER
 
 _PARTS = ["year", "month", "day", "hour", "minute", "second"]
-_NEVER = np.iinfo(np.int64).min
+_ZONE_COLUMN = re.compile(
+    r"tz([ _]?(cd|code|name|id|offset))?|(\w+[ _])?time[ _]?zone([ _]?\w+)?|(utc|gmt)[ _]?offset"
+    r"|zeitzone|fuseau horaire|zona horaria|huso horario|tijdzone|tidszon|aikavyöhyke"
+)
+_AMERICAN = {"EST", "EDT", "CDT", "MST", "MDT", "PDT"}
+_ZONE_IN_HEADER = re.compile(r"(?<![a-z])(?:utc|gmt)(?![a-z])( ?[+-] ?\d\d?(?::?\d\d)?)?")
 
 
 @dataclass
 class Times:
+    """The stamp of each row in a block."""
+
     seconds: np.ndarray
-    utc: np.ndarray  # whether an offset has made the stamp UTC
+    zones: np.ndarray  # `CLOCK`, `UTC`, or a position in `TimeReader.zones`
     valid: np.ndarray
 
 
 class TimeReader:
     """Reads the stamps of one table, which has one order of day and month throughout."""
 
-    def __init__(self, sheet: Sheet, names: list[str], dayfirst: bool | None) -> None:
+    def __init__(self, sheet: Sheet, options: Options) -> None:
+        names = options.time
+        if names == ["time"] and "time" not in options.given and sheet.find_all("valid_time"):
+            names = ["valid_time"]  # A forecast's "time" is when it was made.
         if all(fold(name) in _PARTS for name in names):
             names = sorted(names, key=lambda name: _PARTS.index(fold(name)))
         self.columns = [sheet.column(name) for name in names]
-        self._sheet, self.dayfirst = sheet, dayfirst
+        self._sheet, self._options, self.dayfirst = sheet, options, options.dayfirst
+        zoned = [at for at, name in enumerate(sheet.names) if _ZONE_COLUMN.fullmatch(fold(name))]
+        self.zone_columns = [column for column in zoned if column not in self.columns]
+        self.zones = ["", "UTC"]  # The zones that rows name are added as they come.
+        # Whether every stamp so far is a date, with no time of day.
+        self.only_dates = not options.hours
         # A date is one column or three. What follows it is the hour, the minute and the second.
         self._date_width = 3 if len(names) > 2 and fold(names[2])[:3] != "min" else 1
+        self.only_dates &= len(names) == self._date_width
 
     def read(self, block: Block) -> Times:
         cells = [block.columns[column] for column in self.columns]
@@ -57,7 +75,43 @@ class TimeReader:
                 whole = [re.fullmatch(r"([0-5]?\d)(\.0)?", text) for text in texts]
                 found = [(int(match[1]) * unit, False) if match else None for match in whole]
             _add(times, found, codes)
+        if self.only_dates and times.valid.any():
+            self.only_dates = self._are_dates(cells[0], times)
         return times
+
+    def _are_dates(self, column: pa.Array, times: Times) -> bool:
+        seconds = times.seconds[times.valid]
+        if (seconds % DAY).any():
+            return False
+        first = column[int(times.valid.argmax())].as_py()
+        # One midnight may be an hour like any other, if it is written with its time.
+        return np.ptp(seconds) > 0 or not dates.split_stamp(str(first))[1]
+
+    def place(self, block: Block, times: Times) -> None:
+        """Apply the zone that the header or a column gives to stamps with no offset, in place."""
+        sheet, local = self._sheet, times.zones == CLOCK
+        words = " ".join(f"{sheet.names[c]} {sheet.units.get(c, '')}" for c in self.columns)
+        if found := _ZONE_IN_HEADER.search(fold(re.sub("(?<=[a-z])(?=[A-Z])", " ", words))):
+            self._set_zone(times, local, zone_named(found[0], None, False))
+        elif self.zone_columns and "clock" not in self._options.given and local.any():
+            column = self.zone_columns[0]
+            codes, texts = distinct(block.columns[column])
+            american = fold(sheet.names[column]) == "tz_cd" or not _AMERICAN.isdisjoint(texts)
+            for code in np.unique(codes[local]):
+                rows = local & (codes == code)
+                try:
+                    zone = zone_named(texts[code], self._options.timezone, american)
+                except ValueError as error:
+                    raise ValueError(f"{sheet.at(block.lines[rows][0], column)}: {error}") from None
+                self._set_zone(times, rows, zone)
+
+    def _set_zone(self, times: Times, rows: np.ndarray, zone: str | int) -> None:
+        if isinstance(zone, int):
+            times.seconds[rows] -= zone
+            zone = "UTC"
+        if zone not in self.zones:
+            self.zones.append(zone)
+        times.zones[rows] = self.zones.index(zone)
 
     def _date_cells(self, block: Block) -> tuple[np.ndarray, list[str], list[str]]:
         cells = [block.columns[column] for column in self.columns[: self._date_width]]
@@ -76,9 +130,9 @@ class TimeReader:
         if self.dayfirst is None and any(first != second for first, second in both):
             self.dayfirst = self._settle()
         chosen = [pair[self.dayfirst is False] for pair in both]
-        seconds = np.array([_NEVER if day is None else day for day in chosen], np.int64)[codes]
-        utc = np.array([dates.is_unix_time(day) for day in days], bool)[codes]
-        times = Times(seconds, utc, seconds != _NEVER)
+        seconds = np.array([NEVER if day is None else day for day in chosen], np.int64)[codes]
+        zones = np.array([UTC if dates.is_unix_time(day) else CLOCK for day in days], int)[codes]
+        times = Times(seconds, zones, seconds != NEVER)
         known = {clock: code for code, clock in enumerate(dict.fromkeys(clocks))}
         recode = np.array([known[clock] for clock in clocks], np.int64)
         _add(times, dates.parse_clocks(list(known)), recode[codes])
@@ -136,12 +190,12 @@ def _native(column: pa.Array) -> Times | None:
             stamps = column.cast(kind, safe=False).cast(pa.int64())
             seconds = (stamps.fill_null(0).to_numpy() + 500) // 1000
             valid = stamps.is_valid().to_numpy(False, writable=True)
-            return Times(seconds, np.full(len(seconds), kind.tz is not None), valid)
+            return Times(seconds, np.full(len(seconds), UTC if kind.tz else CLOCK), valid)
     return None
 
 
 def _add(times: Times, clocks: list[dates.Clock | None], codes: np.ndarray) -> None:
     table = np.array([(*clock, True) if clock else (0, 0, 0) for clock in clocks], np.int64)
     times.seconds += table[:, 0][codes]
-    times.utc |= table[:, 1].astype(bool)[codes]
+    times.zones[table[:, 1].astype(bool)[codes]] = UTC
     times.valid &= table[:, 2].astype(bool)[codes]

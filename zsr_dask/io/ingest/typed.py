@@ -22,7 +22,6 @@ from zsr_dask.io.ingest.sheet import (
     Wanted,
     no_header,
     pick_header,
-    title_of,
 )
 
 MAX_WORKBOOK_BYTES = 200 * 2**20
@@ -42,7 +41,7 @@ def read_workbook(label: str, opener: Opener, wanted: Wanted) -> Iterator[Sheet 
         if start is not None:
             blocks = partial(_workbook_blocks, rows, start + 1)
             holders = [name] if len(book.sheet_names) > 1 and name[:5] != "Sheet" else []
-            title = title_of(head[:start])
+            title = head[:start]
             yield Sheet(source, head[start], blocks, title, line_word="row", holders=holders)
         elif rows:
             yield no_header(source, head, wanted)
@@ -72,6 +71,8 @@ def _workbook_blocks(rows: list[list[Any]], skip: int) -> Iterator[Block]:
 def _plain(column: pa.Array) -> pa.Array:
     if pa.types.is_dictionary(column.type):
         return column.dictionary_decode()
+    if pa.types.is_decimal(column.type):  # Cast directly, it can miss the nearest float.
+        return column.cast(pa.string()).cast(pa.float64())
     if pa.types.is_nested(column.type) or pa.types.is_duration(column.type):
         cells = [None if cell is None else _cell_text(cell) for cell in column.to_pylist()]
         return pa.array(cells, pa.string())

@@ -1,14 +1,67 @@
 """Stamps on a local clock to UTC, across both clock changes."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Protocol
 
 import numpy as np
+import pandas as pd
 
-from zsr_dask.io.ingest.options import DAY, HOUR
+from zsr_dask._checks import check_timezone
+from zsr_dask.io.ingest.options import Options
 from zsr_dask.io.ingest.sheet import Sheet
 from zsr_dask.io.ingest.summary import Tally
-from zsr_dask.io.store.schema import NEVER, skipped_hour, to_utc, usual_step
+from zsr_dask.io.store.schema import DAY, HOUR, NEVER, skipped_hour, to_utc, usual_step
+
+# What is known of a stamp's zone: only what the user says of the whole file, or that it is UTC.
+CLOCK, UTC = 0, 1
+
+_HOURS_AHEAD = {
+    **{"Z": 0, "WET": 0, "WEST": 1, "BST": 1, "CET": 1, "CEST": 2, "MEZ": 1, "MESZ": 2, "EET": 2},
+    **{"EEST": 3, "MSK": 3, "SAST": 2, "PKT": 5, "NPT": 5.75, "ICT": 7, "WIB": 7, "HKT": 8},
+    **{"SGT": 8, "AWST": 8, "JST": 9, "KST": 9, "ACST": 9.5, "ACDT": 10.5, "AEST": 10, "AEDT": 11},
+    **{"NZST": 12, "NZDT": 13, "BRT": -3, "NST": -3.5, "NDT": -2.5, "ADT": -3, "EST": -5},
+    **{"EDT": -4, "CDT": -5, "MST": -7, "MDT": -6, "PST": -8, "PDT": -7, "AKST": -9, "AKDT": -8},
+    "HST": -10,
+}
+# Elsewhere these are China's time and Arabia's.
+_IN_AMERICA = {"CST": -6, "AST": -4}
+_OFFSET = re.compile(r"(?:UTC|GMT|UT)?(?:([+-]?)(\d\d?)(?::?(\d\d)(?::00)?|(\.\d+))?)?")
+
+
+def zone_named(text: str, timezone: str | None, american: bool) -> str | int:
+    """What a cell in a column of time zones means: a zone's name, or seconds ahead of UTC.
+
+    It is "" if the cell leaves the matter open. The stations' `timezone`, or knowing that the file
+    is `american`, settles a short name that several zones share.
+
+    >>> zone_named("EDT", None, False), zone_named("IST", "Asia/Kolkata", False)
+    (-14400, 19800)
+    """
+    short = text.upper().replace(" ", "").replace("−", "-")
+    if short in ("", "NA", "LOCAL", "LT"):
+        return ""
+    if re.fullmatch(r"-?[1-9]\d{3,4}", short) and int(short) % 1800 == 0:
+        return int(short)
+    if (match := _OFFSET.fullmatch(short)) and int(match[2] or 0) <= 14:
+        hours = int(match[2] or 0) + int(match[3] or 0) / 60 + float(match[4] or 0)
+        return round(hours * HOUR) * (-1 if match[1] == "-" else 1)
+    for month in ("2020-01-15", "2020-07-15") if timezone else ():
+        moment = pd.Timestamp(month, tz=timezone)
+        if moment.tzname() == short or (short == "LST" and not moment.dst()):
+            return int(moment.utcoffset().total_seconds())
+    american |= str(timezone).startswith(("America/", "US/"))
+    if short in (known := _HOURS_AHEAD | (_IN_AMERICA if american else {})):
+        return round(known[short] * HOUR)
+    try:
+        return check_timezone(text)
+    except ValueError:
+        raise ValueError(
+            f"cannot tell which time zone {text!r} is. If it is a short name of the stations' own "
+            "zone, name that with timezone=, such as 'Asia/Kolkata'. To read every stamp in one "
+            "zone whatever this column says, name it with clock=."
+        ) from None
 
 
 @dataclass
@@ -18,7 +71,7 @@ class Records:
     target: str | None  # None for what all stations share
     names: tuple[str, ...]
     stamps: np.ndarray
-    utc: np.ndarray
+    zones: np.ndarray
     lines: np.ndarray
     values: np.ndarray
 
@@ -26,11 +79,11 @@ class Records:
     def join(parts: list["Records"]) -> "Records":
         if len(parts) == 1:
             return parts[0]
-        arrays = zip(*((p.stamps, p.utc, p.lines, p.values) for p in parts), strict=True)
+        arrays = zip(*((p.stamps, p.zones, p.lines, p.values) for p in parts), strict=True)
         return Records(parts[0].target, parts[0].names, *(np.concatenate(a, -1) for a in arrays))
 
     def take(self, which: np.ndarray) -> "Records":
-        parts = self.stamps[which], self.utc[which], self.lines[which], self.values[:, which]
+        parts = self.stamps[which], self.zones[which], self.lines[which], self.values[:, which]
         return Records(self.target, self.names, *parts)
 
 
@@ -41,15 +94,30 @@ def _both_ways(wall: np.ndarray, zone: str, skipped: str) -> np.ndarray:
     return np.stack([np.minimum(first, second), np.maximum(first, second)])
 
 
+class Stamped(Protocol):
+    """What has been learnt of a table's stamps by reading them."""
+
+    zones: list[str]
+    only_dates: bool
+
+
 class Localiser:
     """Converts one table's records. Those of a repeated hour wait until both have been seen."""
 
-    def __init__(self, sheet: Sheet, zone: str, hour_ending: bool, tally: Tally) -> None:
-        self._sheet, self._zone, self._ending, self._tally = sheet, zone, hour_ending, tally
+    def __init__(
+        self, sheet: Sheet, options: Options, zone: str | None, reader: Stamped, tally: Tally
+    ) -> None:
+        """`zone` is the stations' zone, if it is known."""
+        self._sheet, self._reader, self._tally = sheet, reader, tally
+        self._ending = options.hour_ending and not sheet.stamps_are_starts
+        self._clock = options.clock or options.timezone or zone or ""
+        # An agency that converts its hours to one clock leaves its days as the station had them.
+        self._day_clock = self._clock if "clock" in options.given else zone or self._clock
+        self.zones_met: set[str] = set()  # with "" for stamps whose zone nothing gives
         self._periods: dict[object, int] = {}
         self._waiting: dict[object, list[tuple[Records, np.ndarray]]] = {}
         self._forward = self._backward = 0
-        self._last: tuple[int, np.ndarray, np.ndarray] | None = None
+        self._last: tuple[tuple[int, str], np.ndarray, np.ndarray] | None = None
 
     def convert_all(self, batches: Iterator[list[Records]]) -> Iterator[list[Records]]:
         for batch in batches:
@@ -57,19 +125,27 @@ class Localiser:
         yield list(self._repeated_hours())
 
     def _convert(self, records: Records) -> Records:
-        key, period = (records.target, records.names), 0
-        if self._ending:
-            found = usual_step(records.stamps) or HOUR
+        key, period, wall = (records.target, records.names), 0, records.stamps
+        # A date stands for its day, and has no hour to end.
+        days = self._reader.only_dates or (len(wall) > 2 and not (wall % DAY).any())
+        if self._ending and not self._reader.only_dates:
+            found = usual_step(wall) or HOUR
             period = self._periods[key] = min(found, self._periods.get(key, HOUR))
-        if self._zone == "UTC" or records.utc.all():
-            return replace(records, stamps=records.stamps - period)
-        early, late, alone = np.where(
-            records.utc, records.stamps - period, self._options(records, period)
-        )
+        options = np.tile(wall - period, (3, 1))
+        zones = {
+            code: self._reader.zones[code] for code in np.flatnonzero(np.bincount(records.zones))
+        }
+        zones = {code: z or (self._day_clock if days else self._clock) for code, z in zones.items()}
+        self.zones_met.update(zones.values())
+        for code, zone in zones.items():
+            if zone not in ("", "UTC"):
+                rows = records.zones == code
+                options[:, rows] = self._options(wall[rows], period, zone)
+        early, late, alone = options
         lost = (early == NEVER) & ~np.isnan(records.values).all(0)
         if lost.any():
             place = self._sheet.at(records.lines[lost.argmax()])
-            raise skipped_hour(place, records.stamps[lost.argmax()], self._zone)
+            raise skipped_hour(place, wall[lost.argmax()], zones[records.zones[lost.argmax()]])
         if (twice := early != late).any():
             waiting = records.take(twice), np.stack([early, late, alone])[:, twice]
             self._waiting.setdefault(key, []).append(waiting)
@@ -78,23 +154,22 @@ class Localiser:
         records, keep = replace(records, stamps=early), ~twice & (early != NEVER)
         return records if keep.all() else records.take(keep)
 
-    def _options(self, records: Records, period: int) -> np.ndarray:
+    def _options(self, wall: np.ndarray, period: int, zone: str) -> np.ndarray:
         """The earlier and the later meaning of each stamp, and its meaning if it comes alone."""
-        wall = records.stamps
-        if self._last and self._last[0] == period and np.array_equal(self._last[1], wall):
+        if self._last and self._last[0] == (period, zone) and np.array_equal(self._last[1], wall):
             return self._last[2]  # The stations of a file usually share their stamps.
         # A date stands for its day, even where the clocks skip midnight.
         skipped = "NaT" if (wall % DAY).any() else "shift_forward"
-        early, late = _both_ways(wall - period, self._zone, skipped)
+        early, late = _both_ways(wall - period, zone, skipped)
         alone = early
         if period:
             # Some agencies number the hour by its start plus one, others read the clock at its end.
-            ends = _both_ways(wall, self._zone, "NaT")
+            ends = _both_ways(wall, zone, "NaT")
             repeated = ends[0] != ends[1]
             use = repeated | ((early == NEVER) & (ends[0] != NEVER))
             early, late = np.where(use, ends - period, [early, late])
             alone = np.where(repeated, early, late)
-        self._last = period, wall, np.stack([early, late, alone])
+        self._last = (period, zone), wall, np.stack([early, late, alone])
         return self._last[2]
 
     def _repeated_hours(self) -> Iterator[Records]:
@@ -114,7 +189,8 @@ class Localiser:
         chosen = options[2].copy()
         for position, (wall, line) in enumerate(zip(records.stamps, records.lines, strict=True)):
             same = np.flatnonzero(walls == wall)
-            place = f"{self._sheet.at(line)}: {wall.astype('M8[s]')} came twice in {self._zone}"
+            zone = self._reader.zones[records.zones[position]] or self._clock
+            place = f"{self._sheet.at(line)}: {wall.astype('M8[s]')} came twice in {zone}"
             if len(same) == 1:
                 near = walls[abs(walls - wall) <= HOUR]
                 if len(np.unique(near)) == len(near):

@@ -280,7 +280,8 @@ def is_daily(stamps: np.ndarray) -> bool | None:
         return False
     # A local day is an hour short or long when the clocks change.
     whole_days = np.isin(gaps % DAY, [0, HOUR, _SHORTEST_DAY]).all()
-    return True if len(gaps) > 1 and whole_days else None
+    enough = len(gaps) > (3 if (gaps % DAY).any() else 1)
+    return True if whole_days and enough else None
 
 
 def stored_daily(base: Snapshot | None, names: Collection[str]) -> dict[str, bool | None]:
@@ -302,8 +303,9 @@ def mixed_steps(name: str, daily: str, finer: str) -> ValueError:
     return ValueError(
         f"{name!r} has one value a day in {daily}, and several a day in {finer}. A day's mean "
         "would pass for the reading at one hour. Store the daily values under another name (in "
-        "ingest, with variables=), or average the others to days (step='1D'). If they are readings "
-        "at that hour, write its time of day in their stamps, or add them with the other hours."
+        "ingest, with variables=), leave them out (skip=), or average the others to days "
+        "(step='1D'). If they are readings at that hour, write the time of day in their stamps, or "
+        "add them together with the other hours."
     )
 
 
@@ -314,27 +316,49 @@ def hour_start(stamps: np.ndarray) -> int | None:
     return int(stamps[0] % HOUR) if hourly else None
 
 
-def check_movable(names: Collection[str], start: int, base: Snapshot | None) -> None:
+def check_movable(
+    names: Collection[str], start: int, base: Snapshot | None, measured: bool = False
+) -> None:
     """Refuse hourly variables that miss a store's hours, unless they can be interpolated to them.
 
-    Weather on whole hours of UTC can. More of a variable that is stored as measured cannot.
+    Weather on whole hours of UTC can. More of a variable that is stored as `measured` cannot.
     """
     stored = base.series if base else {}
-    measured = [name for name in names if name in stored and INTERPOLATED not in stored[name].attrs]
-    if start or measured:
+    fixed = [name for name in names if name in stored and INTERPOLATED not in stored[name].attrs]
+    if start or fixed or measured:
         raise ValueError(
-            f"The hours of {listing(measured or names)} begin {start / 60:g} minutes past the hour "
+            f"The hours of {listing(fixed or names)} begin {start / 60:g} minutes past the hour "
             "in UTC, and the other hours do not, so no row would have both. If the other hours are "
             "weather, make a store from the readings first, and append the weather to it. "
-            "Otherwise check timezone= and clock=, or ingest every file with step='1h'."
+            "If stamps mark the middle of their hour, move them to its start. Otherwise "
+            "check timezone= and clock=, or ingest every file with step='1h'."
         )
 
 
+def hours_either_side(stamps: np.ndarray) -> tuple[np.ndarray, int]:
+    """The positions of the sorted stamps that the next one follows by the usual step, and that."""
+    step = usual_step(stamps) or HOUR
+    return np.flatnonzero((np.diff(stamps) == step) & (step < _SHORTEST_DAY)), step
+
+
+def nothing_between(names: Collection[str], start: int) -> ValueError:
+    """The error for values that are too few or too far apart to interpolate to other hours."""
+    return ValueError(
+        f"The stations' hours begin {start / 60:g} minutes past the hour in UTC, and "
+        f"{listing(names)} is on whole hours. To interpolate it, give at least two times that are "
+        "under a day apart. Stamp daily values with the stations' own midnight."
+    )
+
+
 def between_hours(
-    before: Any, after: Any, start: int, name: str, attrs: Mapping[Any, Any], nearest: bool = False
+    before: Any,
+    after: Any,
+    share: float,
+    name: str,
+    attrs: Mapping[Any, Any],
+    nearest: bool = False,
 ) -> Any:
-    """The values `start` seconds after the hour, from arrays of those at the hours either side."""
-    share = start / HOUR
+    """The values that lie a `share` of the way from the array `before` to the array `after`."""
     if nearest or before.dtype.kind not in "fiu" or "flag_values" in attrs:  # Categories.
         return before if share <= 0.5 else after
     if is_direction(name, attrs):
@@ -348,19 +372,15 @@ def onto_hours(dataset: xr.Dataset, start: int, nearest: bool = False) -> xr.Dat
     A time with no hour on one side of it is left out.
     """
     time = dataset["time"].values
-    pairs = np.flatnonzero(np.diff(time) == np.timedelta64(HOUR, "s"))
+    pairs, step = hours_either_side(time.astype("M8[s]").astype(np.int64))
     if not len(pairs):
-        raise ValueError(
-            f"The stations' hours begin {start / 60:g} minutes past the hour in UTC, and these "
-            "times are over an hour apart. Interpolate them to the stations' times with "
-            "dataset.interp(time=open_store(store).time)."
-        )
+        raise nothing_between(list(map(str, dataset.data_vars)), start)
     moved = {}
     for name, array in dataset.data_vars.items():
         if "time" in array.dims:
             sides = (array.variable.isel(time=pairs + ahead) for ahead in (0, 1))
             how: dict[str, Any] = {
-                "start": start,
+                "share": start / step,
                 "name": name,
                 "attrs": array.attrs,
                 "nearest": nearest,

@@ -11,7 +11,7 @@ from zsr_dask.cli.connect import Scheduler, Workers, connect
 from zsr_dask.data.periods import MIN_COVERAGE
 from zsr_dask.io.ingest import ingest as ingest_files
 from zsr_dask.io.ingest.agencies import SOURCES
-from zsr_dask.io.ingest.sources import expand
+from zsr_dask.io.ingest.files import expand
 from zsr_dask.io.ingest.summary import IngestWarning
 
 

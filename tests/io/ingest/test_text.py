@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import xarray as xr
 
-from zsr_dask.io.ingest import delimited, ingest
+from zsr_dask.io.ingest import files, ingest
 from zsr_dask.io.ingest.summary import IngestWarning
 
 pytestmark = pytest.mark.filterwarnings("error::zsr_dask.io.ingest.summary.IngestWarning")
@@ -59,7 +59,7 @@ def test_a_variant_gives_the_same_store(read, name):
 
 @pytest.mark.parametrize("name", ["decimal commas", "footers", "empty rows", "repeated header"])
 def test_the_size_of_a_block_does_not_matter(read, name, monkeypatch):
-    monkeypatch.setattr(delimited, "BLOCK_CHARACTERS", 5)
+    monkeypatch.setattr(files, "BLOCK_CHARACTERS", 5)
     xr.testing.assert_identical(read(VARIANTS[name]), read(CLEAN))
 
 

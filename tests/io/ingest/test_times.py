@@ -2,7 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from zsr_dask.io.ingest import delimited, ingest, staging
+from zsr_dask.io.ingest import files, ingest, staging
 from zsr_dask.io.ingest.summary import IngestWarning
 
 pytestmark = pytest.mark.filterwarnings("error::zsr_dask.io.ingest.summary.IngestWarning")
@@ -64,7 +64,7 @@ def test_an_offset_that_looks_like_a_period_and_a_month_alone(read):
 
 
 def test_the_whole_file_settles_day_and_month(read, monkeypatch):
-    monkeypatch.setattr(delimited, "BLOCK_CHARACTERS", 5)
+    monkeypatch.setattr(files, "BLOCK_CHARACTERS", 5)
     assert times(read(table(["01/02/2021", "13/02/2021"])))[0] == "2021-02-01 00:00"
     assert times(read(table(["01/02/2021", "01/13/2021"])))[0] == "2021-01-02 00:00"
     open_question = table(["01/01/2021", "01/02/2021"])
@@ -124,7 +124,7 @@ def test_hours_numbered_by_their_end(read, day, hours, start):
 
 
 def test_a_repeated_hour_cut_by_a_block_or_given_once(read, monkeypatch):
-    monkeypatch.setattr(delimited, "BLOCK_CHARACTERS", 5)
+    monkeypatch.setattr(files, "BLOCK_CHARACTERS", 5)
     monkeypatch.setattr(staging, "BATCH_BYTES", 1)
     stamps = [f"2021-10-31 0{hour}:00" for hour in (1, 2, 2, 3)]
     assert read(table(stamps), timezone="Europe/Madrid").NO2[0].values.tolist() == [0, 1, 2, 3]

@@ -10,11 +10,10 @@ from zsr_dask._checks import listing, unknown_name
 from zsr_dask.data.compass import IS_DIRECTION, is_direction
 from zsr_dask.data.sentinels import NOT_CODES, Extremes
 from zsr_dask.data.units import check_units, looks_like_units, normal_form
-from zsr_dask.io.ingest.names import Spellings
 from zsr_dask.io.ingest.numbers import settle_codes
 from zsr_dask.io.ingest.options import Options, matches
 from zsr_dask.io.ingest.series import Treatment
-from zsr_dask.io.ingest.sheet import fold, split_units
+from zsr_dask.io.ingest.sheet import Spellings, fold, split_units
 from zsr_dask.io.ingest.sites import Fact, side_information
 from zsr_dask.io.ingest.staging import Piece, Staged
 from zsr_dask.io.ingest.summary import Tally

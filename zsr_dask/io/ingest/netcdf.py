@@ -11,8 +11,7 @@ import xarray as xr
 
 from zsr_dask._checks import unknown_name
 from zsr_dask.data.compass import IS_DIRECTION
-from zsr_dask.io.ingest.delimited import Opener
-from zsr_dask.io.ingest.sheet import BLOCK_CELLS, Block, Sheet, fold
+from zsr_dask.io.ingest.sheet import BLOCK_CELLS, Block, Opener, Sheet, fold
 
 
 def read_netcdf(

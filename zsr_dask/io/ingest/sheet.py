@@ -1,10 +1,11 @@
-"""A table from any kind of file: a header, and blocks of rows that know their line numbers."""
+"""A table from any kind of file: its title, its header, its rows in blocks, and names in them."""
 
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import pyarrow as pa
@@ -35,6 +36,8 @@ _NAME_LABEL = re.compile(
     rf"{_LABEL}s?\s*(?:[:=]\s*|$)|(?:site|station) name\s+|.*:$", re.IGNORECASE
 )
 _OTHER_LABEL = re.compile(r"(lat(itude)?|lon(gitude)?|altitude|elevation|(site )?type)(:.*)?", re.I)
+
+Opener = Callable[[], AbstractContextManager[IO[bytes]]]
 
 # Sets of column names. The header is a row that holds every name of one set.
 Wanted = Sequence[Sequence[str]]
@@ -256,3 +259,37 @@ def stations_in_title(rows: Sequence[Sequence[str]], pattern: str) -> list[dict[
             if name := name[label.end() :] if (label := _NAME_LABEL.match(name)) else name:
                 found.setdefault(number, {})[column] = name
     return list(found.values())
+
+
+def _key(name: str) -> str:
+    return fold(name).removesuffix(".")
+
+
+class Spellings:
+    """The first spelling of a name stands for every later one.
+
+    >>> names = Spellings(["NO2"])
+    >>> names.of(" no2"), names.together(["No", "NO"])
+    ('NO2', ['No', 'NO'])
+    """
+
+    def __init__(self, known: Iterable[str] = ()) -> None:
+        self._exact: dict[str, str] = {}
+        self._folded: dict[str, str] = {}
+        for name in known:
+            self._exact[name] = name
+            self._folded.setdefault(_key(name), name)
+
+    def of(self, name: str) -> str:
+        if name not in self._exact:
+            return self._folded.setdefault(_key(name), name)
+        return name
+
+    def together(self, names: Iterable[str]) -> list[str]:
+        """Spell the names of one header, where two that differ only in case are two things."""
+        names = list(names)
+        folded = [_key(name) for name in names]
+        if len(set(folded)) < len(folded):
+            twins = [n for n, key in zip(names, folded, strict=True) if folded.count(key) > 1]
+            self._exact |= {name: name for name in twins}
+        return [self.of(name) for name in names]

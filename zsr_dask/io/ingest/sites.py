@@ -11,14 +11,14 @@ import xarray as xr
 
 from zsr_dask.data.sentinels import NOT_CODES, Extremes
 from zsr_dask.data.units import check_units, is_unit
-from zsr_dask.io.ingest.columns import storable
-from zsr_dask.io.ingest.dates import parse_date
-from zsr_dask.io.ingest.names import Spellings
+from zsr_dask.io.ingest.files import Request, expand, reading, tables
+from zsr_dask.io.ingest.layouts import storable
 from zsr_dask.io.ingest.numbers import GAPS, NumberReader, doubtful_code, meanings, settle_codes
 from zsr_dask.io.ingest.options import Options, lookup, matches
 from zsr_dask.io.ingest.sheet import (
     Block,
     Sheet,
+    Spellings,
     distinct,
     fold,
     headless,
@@ -26,8 +26,8 @@ from zsr_dask.io.ingest.sheet import (
     split_units,
     units_in,
 )
-from zsr_dask.io.ingest.sources import Request, expand, reading, tables
 from zsr_dask.io.ingest.summary import Tally
+from zsr_dask.io.ingest.times import parse_date
 
 MAX_SITES = 100_000
 _KEYS = ["station", "target", "site"]

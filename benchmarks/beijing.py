@@ -13,7 +13,7 @@ from threadpoolctl import threadpool_limits
 
 import zsr_dask as zsr
 from benchmarks.common import C_GRID, Figures, cluster, timed
-from zsr_dask.kernels.formulas import phi
+from zsr_dask.kernels.gram import phi
 
 FEATURES = ["TEMP", "PRES", "DEWP", "RAIN", zsr.Wind("WSPM", "wd"), zsr.Calendar()]
 SIDE = ["lon", "lat", "setting"]

@@ -16,8 +16,8 @@ from benchmarks import planted
 from benchmarks.beijing import FEATURES, _problem
 from benchmarks.common import Figures, timed
 from zsr_dask import embeddings as emb
-from zsr_dask.cluster.runner import open_runner
-from zsr_dask.data.scanning import scan_features
+from zsr_dask.cluster.executor import open_executor
+from zsr_dask.data.loading import scan_features
 
 TESTS = {"MMD": emb.mmd_test, "HSIC": emb.hsic_test}
 
@@ -118,8 +118,10 @@ def embedding_matrix(folder: Path) -> Figures:
     ours, matrix = timed(lambda: emb.mmd_matrix(weather), 2)
     # The exact form gets the same scaling and kernel, and its rows are read before it is timed.
     space, pair = emb.MeanEmbedder().fit(weather).space_, ["Dingling", "Dongsi"]
-    with open_runner(None) as runner:
-        rows = dict(zip(weather.targets, scan_features(weather, space.scaled, runner), strict=True))
+    with open_executor(None) as executor:
+        rows = dict(
+            zip(weather.targets, scan_features(weather, space.scaled, executor), strict=True)
+        )
     bandwidth = space.kernel.bandwidth
     peer, square = timed(lambda: emb.mmd_squared(*map(rows.get, pair), bandwidth=bandwidth))
     return {

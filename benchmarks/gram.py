@@ -7,7 +7,7 @@ from threadpoolctl import threadpool_limits
 
 import zsr_dask as zsr
 from benchmarks.common import Figures, cluster, timed, worker_megabytes
-from zsr_dask.kernels.formulas import FORMULAS, phi
+from zsr_dask.kernels.gram import FORMULAS, phi
 
 
 def _rows(n: int) -> tuple[np.ndarray, np.ndarray]:

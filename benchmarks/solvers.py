@@ -9,7 +9,7 @@ from threadpoolctl import threadpool_limits
 
 import zsr_dask as zsr
 from benchmarks.common import C_GRID, Figures, arrays, timed
-from zsr_dask.kernels.formulas import FORMULAS, phi
+from zsr_dask.kernels.gram import FORMULAS, phi
 
 _PEER_SECONDS, _PEER_STEPS = 6, 1_000_000
 

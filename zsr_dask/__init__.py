@@ -1,24 +1,22 @@
 """Predict hourly readings at a site that has never had a monitor."""
 
-from zsr_dask.data.artificial import artificial_problem
-from zsr_dask.data.features import Calendar, Wind
-from zsr_dask.data.lags import Lags
+from zsr_dask.data.features import Calendar, Lags, Wind
 from zsr_dask.data.network import NetworkReadings
 from zsr_dask.data.problem import Problem
-from zsr_dask.data.synthetic import synthetic_network
+from zsr_dask.data.synthetic import artificial_problem, synthetic_network
 from zsr_dask.io.export import write_predictions
 from zsr_dask.io.grid import sample_grid
 from zsr_dask.io.ingest import ingest
 from zsr_dask.io.store import describe_store, open_store, prune_store, verify_store, write_store
 from zsr_dask.kernels.gram import gram
+from zsr_dask.models.auto import AutoDSIL
 from zsr_dask.models.baseline import Baseline
 from zsr_dask.models.conditional import ConditionalDSIL
 from zsr_dask.models.dsil import DSIL
-from zsr_dask.models.estimator import load_model
 from zsr_dask.models.idw import IDW
-from zsr_dask.models.mplc import MPLC
 from zsr_dask.models.paper import paper_models
-from zsr_dask.models.similarity import SimilarityRegressor
+from zsr_dask.models.per_target import MPLC, SimilarityRegressor
+from zsr_dask.models.saving import load_model
 from zsr_dask.models.wrapper import SklearnRegressor
 from zsr_dask.report.exceedances import plot_reliability
 from zsr_dask.report.model_plots import plot_baselines, plot_importance, plot_tuning
@@ -26,16 +24,17 @@ from zsr_dask.report.new_sites import plot_diagnosis
 from zsr_dask.report.reading_plots import plot_profile, plot_scatter, plot_series
 from zsr_dask.report.station_plots import plot_coverage, plot_error_map, plot_station_means
 from zsr_dask.selection.agreement import scores
-from zsr_dask.selection.auto import AutoDSIL
-from zsr_dask.selection.calibration import calibrate
 from zsr_dask.selection.compare import compare
 from zsr_dask.selection.comparison import Comparison
 from zsr_dask.selection.diagnosis import diagnose
-from zsr_dask.selection.folds import LeaveOneTargetOut, PredefinedFolds, ZeroShotKFold
 from zsr_dask.selection.reloading import load_result
 from zsr_dask.selection.search import search
-from zsr_dask.selection.spatial import SpatialKFold
 from zsr_dask.selection.validation import cross_validate
+from zsr_dask.solvers.blocks import Pass
+from zsr_dask.training.calibration import calibrate
+from zsr_dask.training.estimator import Estimator
+from zsr_dask.training.folds import LeaveOneTargetOut, PredefinedFolds, SpatialKFold, ZeroShotKFold
+from zsr_dask.training.predictor import Predictor
 
 __version__ = "0.1.0"
 
@@ -48,10 +47,13 @@ __all__ = [
     "Calendar",
     "Comparison",
     "ConditionalDSIL",
+    "Estimator",
     "Lags",
     "LeaveOneTargetOut",
     "NetworkReadings",
+    "Pass",
     "PredefinedFolds",
+    "Predictor",
     "Problem",
     "SimilarityRegressor",
     "SklearnRegressor",

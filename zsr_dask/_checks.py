@@ -1,13 +1,17 @@
 """Checks of arguments, and the wording of errors about bad input."""
 
 import re
-from collections.abc import Collection, Iterable
+import warnings
+from collections.abc import Callable, Collection, Iterable
 from difflib import get_close_matches
+from inspect import currentframe
 from numbers import Integral, Real
 from typing import Any
 from zoneinfo import ZoneInfo, available_timezones
 
 import numpy as np
+from dask.utils import format_bytes
+from numpy.typing import ArrayLike
 
 SHARE_THE_DATA = (
     "Workers read the data themselves: put it on S3, or on a file system that they all mount at "
@@ -90,3 +94,57 @@ def check_timezone(zone: Any) -> str:
             f"{hint.partition(' The choices')[0]} Use a name such as 'Europe/Madrid', 'UTC', or "
             "'Etc/GMT-1' for one hour ahead of UTC all year."
         ) from None
+
+
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """Warn, pointing at the line of the user's code that called into this package."""
+    frame, level = currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").startswith("zsr_dask."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)
+
+
+def listed(given: Any) -> list[Any]:
+    """One item or several, as a list. None gives an empty one.
+
+    >>> listed("NO2"), listed((1, 2)), listed(None)
+    (['NO2'], [1, 2], [])
+    """
+    if given is None:
+        return []
+    return list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+
+
+def attempt(function: Callable[..., Any], *args: Any) -> Any:
+    """The function's result, or the error that it raised."""
+    try:
+        return function(*args)
+    except Exception as error:
+        return error
+
+
+def columns_by_name(frame: Any, names: list[str]) -> Any:
+    """The values of these columns of a DataFrame. Named columns are never taken by position."""
+    for name in names:
+        if name not in frame.columns:
+            raise unknown_name("column", name, frame.columns)
+    return frame[names].to_numpy()
+
+
+def too_large(what: str, needed: int, memory_limit: int) -> str:
+    """A sentence that says that something does not fit a worker."""
+    return (
+        f"{what} needs {format_bytes(needed)}, and a worker has room for "
+        f"{format_bytes(memory_limit)} (60% of its memory)."
+    )
+
+
+def check_numbers(values: ArrayLike, name: str, least: float, most: float) -> np.ndarray:
+    """One number in a range, or a list of them, as floats."""
+    numbers = np.asarray(values)
+    numeric = numbers.dtype.kind in "iuf" and numbers.ndim < 2 and numbers.size
+    if not numeric or not ((least <= numbers) & (numbers <= most)).all():
+        raise ValueError(
+            f"{name} must be a number from {least} to {most}, or a list of them, not {values!r}."
+        )
+    return numbers.astype(float)

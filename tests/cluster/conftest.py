@@ -25,7 +25,7 @@ def after_fits(monkeypatch):
 
             yield advance
 
-        monkeypatch.setattr("zsr_dask.models.trainer.progress_bar", bar)
+        monkeypatch.setattr("zsr_dask.training.fitting.progress_bar", bar)
         return tally
 
     return arrange

@@ -10,8 +10,8 @@ from distributed.protocol.pickle import dumps
 
 import zsr_dask as zsr
 from tests.networks import no2_problem
-from zsr_dask.cluster import memory
-from zsr_dask.cluster.runner import open_runner
+from zsr_dask.cluster import executor as memory
+from zsr_dask.cluster.executor import open_executor
 from zsr_dask.data.loading import _Loader
 
 
@@ -67,10 +67,10 @@ def test_no_rows_travel_in_tasks_or_to_the_client(client, tmp_path, monkeypatch)
 
 
 def test_the_current_client_is_the_default(client):
-    with open_runner(None) as runner:
-        assert runner.capacity.workers == 1
-    with client.as_current(), open_runner(None) as runner:
-        assert runner.capacity.workers == 2
+    with open_executor(None) as executor:
+        assert executor.capacity.workers == 1
+    with client.as_current(), open_executor(None) as executor:
+        assert executor.capacity.workers == 2
 
 
 def test_large_matrices_wait_for_room():

@@ -10,7 +10,7 @@ import pytest
 from nbclient import NotebookClient
 from traitlets.config import Config
 
-from zsr_dask.cluster.progress import progress_bar
+from zsr_dask.cluster.executor import progress_bar
 
 ROOT = Path(__file__).parents[2]
 SEARCH = """

@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from threadpoolctl import threadpool_info, threadpool_limits
 
-from zsr_dask.cluster.threads import one_blas_thread
+from zsr_dask.cluster.executor import one_blas_thread
 
 
 def blas_threads():

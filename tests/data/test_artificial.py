@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import zsr_dask as zsr
-from zsr_dask.kernels.formulas import phi
+from zsr_dask.kernels.gram import phi
 
 
 def arrays(family, **options):

@@ -8,7 +8,7 @@ from sklearn.metrics.pairwise import haversine_distances
 
 import zsr_dask as zsr
 from tests.networks import FEATURES, SIDE, no_computing
-from zsr_dask.data.interpolation import kriged
+from zsr_dask.data.network import kriged
 
 EVERYTHING = [*FEATURES, zsr.Lags("temperature"), zsr.NetworkReadings()]
 

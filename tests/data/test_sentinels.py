@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from zsr_dask.data.sentinels import Extremes, find_codes
+from zsr_dask.data.plausible import Extremes, find_codes
 
 RNG = np.random.default_rng(0)
 COLUMNS = {

@@ -1,4 +1,4 @@
-"""Finding, starting and waiting for the programs that the S3 and deployment tests run."""
+"""FoldResult, starting and waiting for the programs that the S3 and deployment tests run."""
 
 import os
 import shutil

@@ -6,9 +6,8 @@ from scipy.spatial.distance import pdist
 from sklearn.gaussian_process.kernels import Matern
 from sklearn.metrics import pairwise
 
+from zsr_dask.kernels.features import Fourier, Nystroem, distinct_sample
 from zsr_dask.kernels.functions import Kernel
-from zsr_dask.kernels.maps import Fourier, Nystroem
-from zsr_dask.kernels.sampling import distinct_sample
 
 ORACLES = {
     "linear": lambda a, b, s: a @ b.T,

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 import zsr_dask as zsr
 from tests.networks import no_computing
 from tests.oracles import phi
-from zsr_dask.kernels import formulas
+from zsr_dask.kernels import gram as formulas
 from zsr_dask.kernels.gram import assemble
 
 

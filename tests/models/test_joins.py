@@ -14,6 +14,7 @@ from sklearn.linear_model import LinearRegression
 import zsr_dask as zsr
 from benchmarks import planted
 from zsr_dask import embeddings as emb
+from zsr_dask.data.problem import with_features
 from zsr_dask.embeddings.side_selection import departures
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "joins-1.zsr"
@@ -165,7 +166,7 @@ def test_a_checkpoint_is_not_resumed_for_other_new_sites(data, tmp_path):
 def test_several_outputs_network_readings_and_intervals_survive_saving(data, tmp_path):
     site = data.isel(target=[8]).drop_vars(["NO2", "rain"])
     problem = joined(data.isel(target=slice(8)), ["NO2", "rain"], new_sites=site)
-    problem = problem._with([zsr.NetworkReadings()])
+    problem = with_features(problem, [zsr.NetworkReadings()])
     model = zsr.calibrate(MATCHED.fit(problem), problem, zsr.ZeroShotKFold(2, "1D"))
     model.save(tmp_path / "m.zsr")
     loaded = zsr.load_model(tmp_path / "m.zsr")

@@ -17,7 +17,7 @@ from sklearn.svm import SVR
 from sklearn.utils.estimator_checks import check_estimator
 
 import zsr_dask as zsr
-from zsr_dask.cluster.runner import Capacity, LocalRunner
+from zsr_dask.cluster.executor import Capacity, LocalExecutor
 
 RIVALS = ["BL_L", "BL_Q", "SR_E", "SR_M", "MPLC"]
 LOSSES = ["squared", "epsilon_insensitive"]
@@ -114,7 +114,7 @@ def test_twin_targets_break_nothing(name, loss):
 
 
 def test_products_too_many_for_a_worker_are_refused(monkeypatch):
-    monkeypatch.setattr(LocalRunner, "capacity", Capacity(1, 1, memory=250 * 2**20))
+    monkeypatch.setattr(LocalExecutor, "capacity", Capacity(1, 1, memory=250 * 2**20))
     with pytest.raises(ValueError, match="products of 40 features at 20 targets need"):
         zsr.Baseline("quadratic").fit(zsr.Problem.from_arrays(*arrays(20, 100, 40)))
 

@@ -7,9 +7,9 @@ from sklearn.exceptions import ConvergenceWarning
 
 import zsr_dask as zsr
 from tests.oracles import flat, libsvm, network, objective, phi
-from zsr_dask.data.blocking import plain_blocks
-from zsr_dask.solvers import insensitive, smoothed
-from zsr_dask.solvers.design import Scaling
+from zsr_dask.data.loading import plain_blocks
+from zsr_dask.kernels.features import Scaling
+from zsr_dask.solvers import insensitive
 
 pytestmark = pytest.mark.filterwarnings("ignore:Solver terminated early", "error:The solver")
 
@@ -125,11 +125,11 @@ def test_slopes_along_a_step_match_the_definition():
     targets, weight = np.repeat(range(3), 200), rng.uniform(0.5, 2, 600)
     lines, step = rng.normal(size=(2, 3, 4))
     blocks, scaling = plain_blocks(x, y, targets, weight), Scaling(np.zeros(3), np.ones(3))
-    (found,) = smoothed.slopes(scaling, lines, step, 0.1, 0.3, blocks)
+    (found,) = insensitive.slopes_along(scaling, lines, step, 0.1, 0.3, blocks)
 
     def along(lines):
         return np.einsum("ij,ij->i", lines[targets], np.c_[np.ones(600), x])
 
-    residual = y - along(lines) - smoothed.LENGTHS[:, None] * along(step)
+    residual = y - along(lines) - insensitive.LENGTHS[:, None] * along(step)
     alpha = np.sign(residual) * np.clip((np.abs(residual) - 0.1) / 0.3, 0, 1)
     np.testing.assert_allclose(found[0], -alpha @ (weight * along(step)), atol=1e-8)

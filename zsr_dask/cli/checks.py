@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
-import numpy as np
 from dask.utils import format_bytes
 from distributed import Client
 
@@ -16,16 +15,15 @@ from zsr_dask._checks import listing
 from zsr_dask._files import filesystem, names_in
 from zsr_dask.cli.exits import explain
 from zsr_dask.cli.experiment import Experiment
-from zsr_dask.cluster.preflight import check_versions, check_visible
-from zsr_dask.cluster.runner import open_runner
-from zsr_dask.data.fold import Fold
+from zsr_dask.cluster.executor import check_versions, check_visible, open_executor
 from zsr_dask.data.loading import problem_batches
-from zsr_dask.data.problem import Problem
-from zsr_dask.data.time_groups import TimeGroups
+from zsr_dask.data.problem import Fold, Problem
+from zsr_dask.data.rows import RowSource, TimeGroups
 from zsr_dask.io.store import open_store
 from zsr_dask.io.store.repository import is_remote, locate
-from zsr_dask.models.reading import Reading, posed
-from zsr_dask.selection.grid import Grid, describe
+from zsr_dask.training.estimator import posed, sample_weights
+from zsr_dask.training.fitting import plan_task
+from zsr_dask.training.search import SearchStrategy, describe
 
 # An idle worker with the package imported.
 _IDLE_BYTES = 300 * 2**20
@@ -72,9 +70,9 @@ def writable(client: Client, folder: str) -> str:
 
 def memory(client: Client, experiment: Experiment) -> str:
     """Reads the rows once: what a solver needs depends on how many are complete."""
-    problem, grid = experiment.problem, Grid(experiment.model, experiment.grid)
-    groups = TimeGroups(len(problem.time))
-    with open_runner(client) as runner:
+    problem, grid = experiment.problem, SearchStrategy(experiment.model, experiment.grid)
+    groups = TimeGroups(len(problem.time)).labels
+    with open_executor(client) as runner:
         sizes = [batch.nbytes for batch in problem_batches(problem, groups, runner)]
         has, threads = runner.capacity.memory, min(max(client.nthreads().values()), len(sizes))
         needs = int((_IDLE_BYTES + threads * _COPIES * max(sizes)) / _FREE_SHARE)
@@ -83,21 +81,15 @@ def memory(client: Client, experiment: Experiment) -> str:
                 f"A worker needs about {format_bytes(needs)} to read these rows, and the smallest "
                 f"has {format_bytes(has)}. Give each worker more memory or fewer threads."
             )
-        reading = Reading(
-            posed(problem, grid.models),
-            groups,
-            runner,
-            [grid.models[p] for p in grid.usable if grid.models[p]._matching()],
-        )
-        whole = np.arange(len(problem.targets)), np.arange(len(problem.time))
-        trainer, (view,) = reading.for_folds([(problem._outputs[0], Fold.training(*whole))])
-        everything = reading.aimed(trainer.subset(view, *whole), Fold(*whole, *whole))
+        rows = RowSource(posed(problem, grid.candidates), [], runner, keep=False)
+        whole = [(problem._outputs[0], Fold.everything(problem))]
+        ((everything, _),) = rows.split(whole, sample_weights(grid.candidates))
         for position in grid.usable:
-            if isinstance(route := trainer.route(everything, grid.models[position]), Exception):
+            if isinstance(route := plan_task(rows, everything, grid.models[position]), Exception):
                 point = grid.points[position]
                 raise ValueError(f"With {describe(point)}: {route}" if point else str(route))
     return (
-        f"{trainer.rows:,} rows take {format_bytes(sum(sizes))}; a worker needs about "
+        f"{rows.n_rows:,} rows take {format_bytes(sum(sizes))}; a worker needs about "
         f"{format_bytes(needs)} to read them and has {format_bytes(has)}; the solver fits"
     )
 

@@ -10,11 +10,10 @@ from distributed import Client
 
 from zsr_dask._archive import write_whole
 from zsr_dask.cli.tables import print_table
-from zsr_dask.data.averaging_times import counted_in
-from zsr_dask.data.limits import Thresholds, limits_of
+from zsr_dask.data.periods import Thresholds, counted_in, limits_of
 from zsr_dask.io.export import as_text
-from zsr_dask.models.conditional import ConditionalDSIL, expected_count
-from zsr_dask.models.estimator import Estimator, together
+from zsr_dask.training.estimator import Estimator
+from zsr_dask.training.fitted import expected_count, together
 
 Threshold = Annotated[
     list[str] | None,
@@ -65,11 +64,6 @@ def chances(
     client: Client,
 ) -> xr.Dataset:
     """A variable for each limit, such as NO2_above_200. Days also have their local `date`."""
-    if not isinstance(model, ConditionalDSIL):
-        raise ValueError(
-            f"--threshold needs a distribution, and this {type(model).__name__} has none. Put "
-            'type = "ConditionalDSIL" in the experiment\'s [model], and run `zsr fit` again.'
-        )
     models: dict[str, Any] = {str(one._state.inputs.y): one for one in model._each_output}
     parts: dict[str, xr.DataArray] = {}
     for y, limits in limits_of(list(models), threshold, period).items():

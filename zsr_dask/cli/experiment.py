@@ -12,25 +12,28 @@ from sklearn.utils import all_estimators
 
 from zsr_dask._checks import unknown_name
 from zsr_dask.cluster.checkpoint import digest
-from zsr_dask.data.features import Calendar, Wind
-from zsr_dask.data.lags import Lags
+from zsr_dask.data.features import Calendar, Lags, Wind
 from zsr_dask.data.network import NetworkReadings
 from zsr_dask.data.problem import Problem
 from zsr_dask.embeddings import BAHSIC, DICA, KMM, MeanEmbedder
 from zsr_dask.io.store import open_store
+from zsr_dask.models.auto import AutoDSIL
 from zsr_dask.models.baseline import Baseline
 from zsr_dask.models.conditional import ConditionalDSIL
 from zsr_dask.models.dsil import DSIL
-from zsr_dask.models.estimator import Estimator
 from zsr_dask.models.idw import IDW
-from zsr_dask.models.mplc import MPLC
 from zsr_dask.models.paper import paper_models
-from zsr_dask.models.similarity import SimilarityRegressor
-from zsr_dask.models.wrapper import SklearnRegressor, parameter_names
-from zsr_dask.selection.auto import AutoDSIL
-from zsr_dask.selection.folds import LeaveOneTargetOut, PredefinedFolds, Splitter, ZeroShotKFold
-from zsr_dask.selection.grid import Grid
-from zsr_dask.selection.spatial import SpatialKFold
+from zsr_dask.models.per_target import MPLC, SimilarityRegressor
+from zsr_dask.models.wrapper import SklearnRegressor
+from zsr_dask.training.estimator import Estimator
+from zsr_dask.training.folds import (
+    LeaveOneTargetOut,
+    PredefinedFolds,
+    SpatialKFold,
+    Splitter,
+    ZeroShotKFold,
+)
+from zsr_dask.training.search import SearchStrategy, parameter_names
 
 _KEYS = [
     "store",
@@ -100,7 +103,7 @@ def read_contest(path: Path) -> Contest:
     with _reading(path) as document:
         given = _named("setting", document, _KEYS)
         problem = _problem(given, path.parent)
-        problems = {output: problem._for(output) for output in problem._outputs}
+        problems = {output: problem._part(output) for output in problem._outputs}
         base = _build("model", given.get("model", {}), _MODELS).get_params()
         named = {key.casefold() for key in given.get("model", {})} - {"kernel", "metric"}
         shared = {key: value for key, value in base.items() if key.casefold() in named}
@@ -138,7 +141,7 @@ def _experiment(document: dict[str, Any], folder: Path) -> Experiment:
     if "models" in given and "model" not in given:
         raise ValueError("[models] is for `zsr compare`. This command takes one [model].")
     model = _build("model", given.get("model", {}), _MODELS)
-    Grid(model, grid := _grid(given, [model]))
+    SearchStrategy(model, grid := _grid(given, [model]))
     return Experiment(problem, model, grid, *_procedure(given, folder))
 
 

@@ -3,23 +3,23 @@
 from pathlib import Path
 from typing import Annotated
 
-import fsspec
 import typer
 import xarray as xr
 from distributed import Client
 
+from zsr_dask._files import filesystem
 from zsr_dask.cli.connect import Scheduler, Workers, connect
 from zsr_dask.cli.exceeding import Period, Threshold, chances, read_thresholds, tell_counts
 from zsr_dask.cli.experiment import Experiment, read_experiment
 from zsr_dask.cli.tables import print_table, print_validation
 from zsr_dask.io.export import write_predictions
 from zsr_dask.io.store import open_store
-from zsr_dask.models.estimator import load_model
-from zsr_dask.selection.calibration import calibrate
-from zsr_dask.selection.grid import SelfTuning, describe
+from zsr_dask.models.saving import load_model
 from zsr_dask.selection.result import CrossValidationResult
 from zsr_dask.selection.search import search
 from zsr_dask.selection.validation import cross_validate
+from zsr_dask.training.calibration import calibrate
+from zsr_dask.training.search import describe
 
 ExperimentFile = Annotated[Path, typer.Argument(help="The experiment's TOML file.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the output if it exists.")]
@@ -33,7 +33,7 @@ def check_output(path: str, overwrite: bool, endings: tuple[str, ...] = ("",)) -
     """Refuse an output now that would be refused after the long work."""
     if not path.rstrip("/").lower().endswith(endings):
         raise ValueError(f"Cannot tell the format of {path}: end it in {' or '.join(endings)}.")
-    files, name = fsspec.url_to_fs(path)
+    files, name = filesystem(path)
     if files.exists(name) and not overwrite:
         raise FileExistsError(f"{path} already exists. Pass --overwrite, or choose another path.")
 
@@ -95,7 +95,7 @@ def fit(
     given = read_experiment(experiment, checkpoint)
     check_output(model, overwrite)
     with connect(scheduler, workers) as client:
-        if given.grid or isinstance(given.model, SelfTuning):
+        if given.grid or given.model._tunes_itself:
             kept = given.checkpoint_of("fit")
             found = search(
                 given.model, given.problem, given.grid, given.cv, client, checkpoint=kept
@@ -106,7 +106,7 @@ def fit(
             fitted = found.best_model
         else:
             fitted = given.model.fit(given.problem, client=client)
-        if intervals or isinstance(fitted, SelfTuning):
+        if intervals:
             fitted = calibrate(fitted, given.problem, given.cv, client)
     fitted.save(model)
     typer.echo(f"Trained on {fitted.n_rows_:,} rows and saved {model}.")

@@ -10,7 +10,7 @@ from zsr_dask.cli.connect import Scheduler, Workers, connect
 from zsr_dask.cli.exceeding import Period, Threshold, read_thresholds
 from zsr_dask.cli.experiment import read_experiment
 from zsr_dask.cli.modelling import CheckpointFolder, Overwrite, check_output, run_experiment
-from zsr_dask.data.limits import limits_of
+from zsr_dask.data.periods import limits_of
 from zsr_dask.io.store import open_store
 from zsr_dask.selection.presenting import LEVEL
 from zsr_dask.selection.reloading import load_result

@@ -5,14 +5,21 @@ import logging
 import os
 from typing import Any
 
-import fsspec
 import numpy as np
 
 from zsr_dask._archive import PathLike, read_archive, write_archive
+from zsr_dask._files import filesystem
 
 logger = logging.getLogger(__name__)
 
 _KIND, _MANIFEST = "checkpoint", "manifest"
+
+
+class Text(str):
+    """Text that `digest` takes as it is, without quotes."""
+
+    def __repr__(self) -> str:
+        return str(self)
 
 
 def digest(*parts: Any) -> str:
@@ -30,19 +37,20 @@ def digest(*parts: Any) -> str:
 class Checkpoint:
     """A folder with a file for each finished piece of work, and a manifest of whose work it is."""
 
-    def __init__(self, folder: PathLike, identity: dict[str, str]) -> None:
+    def __init__(self, folder: PathLike, identity: dict[str, list[str]]) -> None:
+        """`identity` has the digest of each part of the work, and then any older ones for it."""
         self._folder = os.fspath(folder).rstrip("/")
-        files, path = fsspec.url_to_fs(self._folder, use_listings_cache=False)
+        files, path = filesystem(self._folder)
         found = files.ls(path, detail=False) if files.exists(path) else []
         names = [name.rpartition("/")[2] for name in found if not name.endswith(".partial")]
         self._keys = {name.removesuffix(".zsr") for name in names if name}
         if not self._keys:
-            self.put(_MANIFEST, identity)
+            self.put(_MANIFEST, {part: own[0] for part, own in identity.items()})
             return
         if _MANIFEST not in self._keys:
             raise ValueError(f"{folder} is not a checkpoint. Name a new or empty folder.")
         stored = self.get(_MANIFEST)
-        if differing := [part for part in identity if stored.get(part) != identity[part]]:
+        if differing := [part for part in identity if stored.get(part) not in identity[part]]:
             raise ValueError(
                 f"The checkpoint {folder} belongs to a run that differs in its "
                 f"{' and '.join(differing)}. Delete it, or name another folder."

@@ -1,10 +1,9 @@
 """What the monitored sites read in the same hour, as features of another site."""
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import dask.array as da
 import numpy as np
@@ -15,19 +14,14 @@ from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import Task, TaskRef
 
 from zsr_dask._archive import archived
-from zsr_dask._checks import check_choice, check_count, listing
-from zsr_dask.cluster.runner import Runner
+from zsr_dask._checks import check_choice, check_count, listing, warn
+from zsr_dask.cluster.executor import Executor
 from zsr_dask.data.features import Columns, Feature
-from zsr_dask.data.globe import check_coordinates, distances, positions
-from zsr_dask.data.inputs import DIMS, as_grid, over_grid
-from zsr_dask.data.interpolation import KRIGED, inverse_distance, kriged
-from zsr_dask.data.learned import LearnedFeature
+from zsr_dask.data.problem import LearnedFeature, Problem, as_grid, over_grid
+from zsr_dask.data.sites import DIMS, check_coordinates, distances, positions
 from zsr_dask.data.units import check_units
 
-if TYPE_CHECKING:
-    from zsr_dask.data.problem import Problem
-
-KRIGED_COLUMN = "network_kriged"
+KRIGED_COLUMN, SPREAD_COLUMN = "network_kriged", "network_spread"
 # Estimates that one task makes.
 _CHUNK_ROWS = 2**16
 # Of the stations' spacing: how far rounding may move a station's coordinates.
@@ -53,12 +47,22 @@ class NetworkReadings(LearnedFeature):
     coordinates: Sequence[str] = ("lon", "lat")
     geographic: bool = True
     n_neighbors: int = 64
+    is_measured, uses_readings = False, True
 
     def __post_init__(self) -> None:
         check_choice("value of geographic", self.geographic, [True, False])
         check_coordinates(self.coordinates, self.geographic)
         check_count("n_neighbors", self.n_neighbors, least=1)
         object.__setattr__(self, "coordinates", tuple(self.coordinates))
+
+    @property
+    def identity(self) -> str:
+        return f"NetworkReadings({self._arguments})"
+
+    @property
+    def _arguments(self) -> str:
+        where = f"coordinates={self.coordinates!r}, geographic={self.geographic!r}"
+        return f"{where}, n_neighbors={self.n_neighbors!r}"
 
     @property
     def sources(self) -> tuple[str, ...]:
@@ -77,7 +81,7 @@ class NetworkReadings(LearnedFeature):
         estimate = kriged(readings[few], near.away[few], near.apart, near.nugget)
         return [mean, np.where(np.isnan(estimate), mean, estimate)]
 
-    def learn(self, training: "Problem", runner: Runner) -> Feature:
+    def learn(self, training: Problem, executor: Executor) -> Feature:
         if len(training.targets) < 2:
             raise ValueError(
                 "Network readings need 2 training targets or more, since none sees itself, and a "
@@ -98,6 +102,10 @@ class InverseDistance(NetworkReadings):
     """The one column that the model `IDW` predicts with."""
 
     power: float = 2.0
+
+    @property
+    def identity(self) -> str:
+        return f"InverseDistance({self._arguments}, power={self.power!r})"
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -128,6 +136,15 @@ class Network(Feature):
     targets: tuple[str, ...]
     places: np.ndarray
     nugget: float
+    is_measured, uses_readings = False, True
+
+    @property
+    def coordinates(self) -> Sequence[str]:
+        return self.given.coordinates
+
+    @property
+    def geographic(self) -> bool:
+        return self.given.geographic
 
     @property
     def sources(self) -> tuple[str, ...]:
@@ -167,10 +184,9 @@ class Network(Feature):
             > _SAME_PLACE * self.nugget
         ]
         if moved:
-            warnings.warn(
+            warn(
                 f"The sites {listing(labels[moved])} have the names of training stations but lie "
-                "elsewhere, so they count as other sites and see those stations' readings.",
-                stacklevel=6,
+                "elsewhere, so they count as other sites and see those stations' readings."
             )
             own[moved] = -1
         return own
@@ -188,10 +204,9 @@ class Network(Feature):
                 "in predict(sites, readings=data)."
             )
         if not found.all():
-            warnings.warn(
+            warn(
                 f"The readings lack the training stations {listing(labels[~found])}, so the model "
-                "goes by the others. To use them all, pass them as readings=.",
-                stacklevel=6,
+                "goes by the others. To use them all, pass them as readings=."
             )
         series = readings[self.y]
         check_units(self.y, self.units, series.attrs.get("units"), "the model")
@@ -241,3 +256,37 @@ def _estimate(
             out[:] = chunks[chunk][row - starts[chunk]]
         estimates[:, number] = given._estimates(near, readings)
     return estimates
+
+
+# Further neighbours are screened off by these, and get almost no weight.
+KRIGED = 16
+
+
+def inverse_distance(readings: np.ndarray, away: np.ndarray, power: float) -> np.ndarray:
+    """The mean weighted by 1/distance^power. A neighbour at distance 0 takes all the weight."""
+    present = ~np.isnan(readings)
+    relative = np.maximum(away / (away.max(initial=0) or 1), 1e-12)
+    weights = np.exp(np.minimum(-power * np.log(relative), 600))
+    total = weights @ present
+    return weights @ np.where(present, readings, 0) / np.where(total > 0, total, np.nan)
+
+
+def kriged(readings: np.ndarray, away: np.ndarray, apart: np.ndarray, nugget: float) -> np.ndarray:
+    """Ordinary kriging with the variogram nugget + distance, on the neighbours present each time.
+
+    Unlike inverse distances, it counts a cluster of neighbours as little more than one.
+    """
+    count, present = len(away), ~np.isnan(readings)
+    _, first, pattern = np.unique(
+        2 ** np.arange(count) @ present, return_index=True, return_inverse=True
+    )
+    system = np.ones((count + 1, count + 1))
+    system[:count, :count] = 1 + apart / nugget
+    np.fill_diagonal(system, 0)
+    # An absent neighbour's equation becomes "its weight is 0".
+    used = np.column_stack([present.T[first], present.any(axis=0)[first]])
+    systems = np.where(used[:, :, None] & used[:, None, :], system, np.eye(count + 1))
+    wanted = used * np.append(1 + away / nugget, 1)
+    weights = np.linalg.solve(systems, wanted[..., None])[:, :count, 0]
+    estimate = np.einsum("tn,nt->t", weights[pattern], np.where(present, readings, 0))
+    return np.where(present.any(axis=0), estimate, np.nan)

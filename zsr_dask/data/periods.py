@@ -1,22 +1,49 @@
-"""Means over local days and years, which count only if they have enough of their hours."""
+"""The periods of air-quality law, the data capture that each needs, and limits on them.
 
-from collections.abc import Sequence
+Days, months and years are in local standard time, as in 40 CFR Part 50, so a day always has 24
+hours. A mean needs 75% of its readings. A year needs that in each quarter (40 CFR Part 50,
+Appendices N and T), and 85% in all (Directive (EU) 2024/2881, Annex V).
+"""
+
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import compress
+from numbers import Real
 
 import numpy as np
 import pandas as pd
 from scipy.sparse import csr_array
 
-from zsr_dask._checks import check_choice, check_share, check_timezone
-from zsr_dask.data.fold import Fold
-from zsr_dask.data.time_groups import Runs
+from zsr_dask._checks import (
+    check_choice,
+    check_share,
+    check_timezone,
+    listed,
+    listing,
+    unknown_name,
+)
+from zsr_dask.data.problem import Fold
+from zsr_dask.solvers.blocks import Runs
 
-# The share of its times that a mean needs, as in the EU and US rules.
-MIN_COVERAGE = 0.75
-_UNITS = {"day": "D", "year": "Y"}
+MIN_COVERAGE, _YEAR_COVERAGE = 0.75, 0.85
+# Each period's name, and what its values are called.
+PERIODS = {
+    "hour": "reading",
+    "day": "daily mean",
+    "max8h": "daily maximum 8-hour mean",
+    "month": "monthly mean",
+    "year": "annual mean",
+}
+_UNITS = {"hour": "h", "day": "D", "max8h": "D", "month": "M", "year": "Y"}
+_HOUR, _WINDOW = pd.Timedelta("1h"), pd.Timedelta("8h")
+_LONGEST_STEP = {"day": "1D", "max8h": "8h", "month": "31D", "year": "92D"}
 # However little of a year the folds test, its mean rests on no less than this.
 _LEAST_OF_A_YEAR = pd.Timedelta("14D")
+
+
+def counted_in(period: str) -> str:
+    """What a count of exceedances is a count of."""
+    return {"hour": "readings", "max8h": "days"}.get(period, f"{period}s")
 
 
 def local_time(time: pd.Index, timezone: str | None) -> pd.DatetimeIndex:
@@ -41,59 +68,165 @@ def group_sums(values: np.ndarray, groups: np.ndarray, count: int) -> np.ndarray
     return (members @ np.nan_to_num(values).T).T
 
 
-@dataclass(frozen=True)
-class Periods:
-    """Each time's period, and the pairs that a mean needs: in one row, or a row per target.
+def standard_offset(time: pd.Index, timezone: str | None) -> np.timedelta64:
+    """How far local standard time is ahead of UTC: the lesser of January's and July's offsets."""
+    year = pd.Timestamp(time[len(time) // 2]).year
+    seasons = pd.DatetimeIndex([f"{year}-01-15", f"{year}-07-15"])
+    return (local_time(seasons, timezone) - seasons).min().to_timedelta64().astype("m8[s]")
 
-    `begin` has the UTC time at which each period begins.
+
+def lacks(period: str, step: pd.Timedelta | None) -> str | None:
+    """Why times with this step have no such period, if they have none. An index has no step."""
+    if period == "hour":
+        return None
+    if step is None:
+        return f"A {PERIODS[period]} needs dates, but 'time' is a plain index."
+    if step > pd.Timedelta(_LONGEST_STEP[period]):
+        return f"Readings every {step / _HOUR:g} hours have no {PERIODS[period]}."
+    return None
+
+
+def step_of(time: pd.Index) -> pd.Timedelta | None:
+    """The `time_step` of dates, or None for a plain index."""
+    return time_step(time) if time.dtype.kind == "M" else None
+
+
+def check_period(period: str | None, min_coverage: float | None) -> None:
+    if period is not None:
+        check_choice("period", period, PERIODS)
+    if min_coverage is not None:
+        check_share("min_coverage", min_coverage)
+
+
+class Periods:
+    """The periods that some UTC times fall in. With no period, each time is its own.
+
+    Parameters
+    ----------
+    step : the time that a value stands for; by default the usual gap between the times
+    min_coverage : the share of its times that a period needs, in place of the law's
+    folds, n_targets : with folds, a year needs its coverage only of the share that they test
+
+    Attributes
+    ----------
+    begin : the UTC time at which each period begins
+
+    Examples
+    --------
+    >>> days = Periods("day", pd.date_range("2024-07-01", periods=48, freq="h"), "Europe/Madrid")
+    >>> days.values(np.ones((1, 48))), str(days.begin[0])
+    (array([[ 1.,  1., nan]]), '2024-06-30T23:00:00')
     """
 
-    codes: Runs
-    needed: np.ndarray
-    begin: np.ndarray
+    def __init__(
+        self,
+        period: str | None,
+        time: pd.Index,
+        timezone: str | None,
+        *,
+        step: pd.Timedelta | None = None,
+        min_coverage: float | None = None,
+        folds: Sequence[Fold] = (),
+        n_targets: int = 1,
+    ) -> None:
+        check_period(period, min_coverage)
+        self.period, self.timezone, self.step = period, timezone, step or step_of(time)
+        if period and (why := lacks(period, self.step)):
+            raise ValueError(why)
+        self.time, self.begin = time.to_numpy(), time.to_numpy()
+        self.are_times = not period or not self.step or (period == "hour" and self.step >= _HOUR)
+        if self.are_times:
+            return
+        assert period
+        assert self.step
+        self._offset = standard_offset(time, timezone)
+        starts, codes = np.unique(self._floor(_UNITS[period]), return_inverse=True)
+        self.begin, self._codes = starts.astype("M8[s]") - self._offset, Runs.of(codes)
+        self._share = MIN_COVERAGE if min_coverage is None else min_coverage
+        self._needed = self._share * self._lengths(starts, starts + 1)[None]
+        if period == "year":
+            self._needed *= _YEAR_COVERAGE / MIN_COVERAGE if min_coverage is None else 1
+            firsts = (starts.astype("M8[M]")[:, None] + [0, 3, 6, 9]).ravel()
+            quarters = np.searchsorted(firsts, self._floor("M"), side="right") - 1
+            self._quarters = Runs.of(quarters)
+            self._quarterly = self._share * self._lengths(firsts, firsts + 3)[None]
+            if folds:
+                least = np.minimum(_LEAST_OF_A_YEAR / self.step, self._needed)
+                tested = _tested_shares(folds, n_targets, codes, len(starts))
+                self._needed = np.maximum(self._needed * tested, least)
+                tested = _tested_shares(folds, n_targets, quarters, len(firsts))
+                self._quarterly = self._quarterly * tested
 
-    def means(self, start: int, values: np.ndarray) -> np.ndarray:
-        """Over (target, period), for the targets from `start` on."""
-        codes, size = self.codes.expand(), self.needed.shape[1]
-        needed = self.needed if len(self.needed) == 1 else self.needed[start : start + len(values)]
-        counts = group_sums(~np.isnan(values), codes, size)
-        enough = counts >= np.maximum(needed - 1e-9, 1)
-        return group_sums(values, codes, size) / np.where(enough, counts, np.nan)
+    def __len__(self) -> int:
+        return len(self.begin)
 
+    def _floor(self, unit: str) -> np.ndarray:
+        return (self.time + self._offset).astype(f"M8[{unit}]")
 
-def check_period(period: str | None, min_coverage: float) -> None:
-    if period is not None:
-        check_choice("period", period, _UNITS)
-    check_share("min_coverage", min_coverage)
+    def _lengths(self, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
+        """How many steps each span holds."""
+        return np.round((ends.astype("M8[s]") - starts.astype("M8[s]")) / self.step)
 
+    @property
+    def codes(self) -> np.ndarray:
+        """The number of each time's period."""
+        return np.arange(len(self.time)) if self.are_times else self._codes.expand()
 
-def periods(
-    time: pd.Index,
-    timezone: str | None,
-    period: str,
-    min_coverage: float,
-    folds: Sequence[Fold] = (),
-    n_targets: int = 1,
-    step: pd.Timedelta | None = None,
-) -> Periods:
-    """With `folds`, a year needs its coverage only of the share of it that they test."""
-    local = local_time(time, timezone).to_numpy()
-    starts, codes = np.unique(local.astype(f"M8[{_UNITS[period]}]"), return_inverse=True)
-    begin, end = (
-        pd.DatetimeIndex(edge.astype("M8[s]")).tz_localize(
-            timezone or "UTC", ambiguous=np.ones(len(edge), bool), nonexistent="shift_forward"
+    @property
+    def dates(self) -> np.ndarray:
+        """The local date on which each period begins."""
+        return (self.begin + self._offset).astype("M8[D]").astype("M8[s]")
+
+    def values(self, series: np.ndarray, first_target: int = 0) -> np.ndarray:
+        """Each period's value, from values over (series, time). It is NaN if too many are NaN."""
+        return self._peaks(series) if self.period == "max8h" else self.means(series, first_target)
+
+    def means(self, series: np.ndarray, first_target: int = 0) -> np.ndarray:
+        """As `values`, but the mean of a day where that gives its 8-hour peak."""
+        if self.are_times:
+            return series
+
+        def own(needed: np.ndarray) -> np.ndarray:
+            return (needed if len(needed) == 1 else needed[first_target:][: len(series)]) - 1e-9
+
+        present, codes = ~np.isnan(series), self.codes
+        counts = group_sums(present, codes, len(self))
+        enough = counts >= np.maximum(own(self._needed), 1)
+        if self.period == "year":
+            quarters = group_sums(present, self._quarters.expand(), 4 * len(self))
+            enough &= (quarters >= own(self._quarterly)).reshape(len(series), -1, 4).all(axis=2)
+        return group_sums(series, codes, len(self)) / np.where(enough, counts, np.nan)
+
+    def _peaks(self, series: np.ndarray) -> np.ndarray:
+        """A window belongs to the day of its last hour, as in Directive 2008/50/EC, Annex VII."""
+        assert self.step
+        order, step = np.argsort(self.time), self.step.to_timedelta64()
+        time, series, window = self.time[order], series[:, order], _WINDOW.to_timedelta64()
+        # A window may end at a time that has no reading, or that the axis lacks.
+        ends = np.arange(time[0], time[-1] + window, step)
+        start, stop = (np.searchsorted(time, edge, "right") for edge in (ends - window, ends))
+        held = stop > start
+        sums, counts = (
+            _window_sums(terms, start[held], stop[held])
+            for terms in (np.nan_to_num(series), ~np.isnan(series))
         )
-        for edge in (starts, starts + 1)
-    )
-    step = step or time_step(time)
-    needed = min_coverage * np.round(((end - begin) / step).to_numpy())[None]
-    if folds and period == "year":
-        least = np.minimum(_LEAST_OF_A_YEAR / step, needed)
-        needed = np.maximum(needed * _tested_shares(folds, n_targets, codes), least)
-    return Periods(Runs.of(codes), needed, begin.tz_convert(None).to_numpy())
+        means = sums / np.where(counts >= max(self._share * (window / step), 1), counts, np.nan)
+        options = {"step": self.step, "min_coverage": self._share}
+        days = Periods("day", pd.Index(ends[held]), self.timezone, **options)
+        peaks = np.fmax.reduceat(means, np.searchsorted(days.codes, np.arange(len(days))), axis=1)
+        peaks[np.isnan(days.means(means))] = np.nan
+        return pd.DataFrame(peaks, columns=days.begin).reindex(columns=self.begin).to_numpy()
 
 
-def _tested_shares(folds: Sequence[Fold], n_targets: int, codes: np.ndarray) -> np.ndarray:
+def _window_sums(terms: np.ndarray, start: np.ndarray, stop: np.ndarray) -> np.ndarray:
+    """Term by term: the rounding of a running total would put a mean at a limit above it."""
+    padded = np.pad(terms.astype(float), [(0, 0), (0, 1)])
+    return np.add.reduceat(padded, np.column_stack([start, stop]).ravel(), axis=1)[:, ::2]
+
+
+def _tested_shares(
+    folds: Sequence[Fold], n_targets: int, codes: np.ndarray, count: int
+) -> np.ndarray:
     """Over (target, period). Targets that are tested in the same folds share the work."""
     member = np.zeros((n_targets, len(folds)), bool)
     for number, fold in enumerate(folds):
@@ -104,5 +237,55 @@ def _tested_shares(folds: Sequence[Fold], n_targets: int, codes: np.ndarray) -> 
         tested = np.zeros(len(codes))
         for fold in compress(folds, own):
             tested[fold.test_times] = 1
-        shares.append(np.bincount(codes, tested) / np.bincount(codes))
+        held = np.bincount(codes, minlength=count)
+        shares.append(np.where(held, np.bincount(codes, tested, count) / np.maximum(held, 1), 1))
     return np.array(shares)[pattern.ravel()]
+
+
+# One threshold or several, or those by the output's name.
+Thresholds = float | Sequence[float] | Mapping[str, float | Sequence[float]] | None
+
+
+@dataclass(frozen=True)
+class Limit:
+    """A value that the output should not pass over a period."""
+
+    threshold: float
+    period: str
+
+    def __post_init__(self) -> None:
+        check_choice("period", self.period, PERIODS)
+        number = isinstance(self.threshold, Real) and not isinstance(self.threshold, bool)
+        if not (number and np.isfinite(self.threshold)):
+            raise ValueError(f"threshold must be one finite number, not {self.threshold!r}.")
+        object.__setattr__(self, "threshold", float(self.threshold))
+
+    def check(self, time: pd.Index) -> None:
+        """Refuse times that have no such period."""
+        if why := lacks(self.period, step_of(time)):
+            raise ValueError(why)
+
+
+def limits_of(outputs: Sequence[str], threshold: Thresholds, period: str) -> dict[str, list[Limit]]:
+    """The limits of each output that has any.
+
+    >>> limits_of(["NO2", "O3"], {"O3": 120}, "max8h")
+    {'O3': [Limit(threshold=120.0, period='max8h')]}
+    """
+    if threshold is None:
+        if period != "hour":
+            raise ValueError(f"The period {period!r} is that of a threshold. Give one too.")
+        return {}
+    if not isinstance(threshold, Mapping):
+        if len(outputs) > 1:
+            raise ValueError(
+                f"Say which of {listing(outputs)} a threshold is for: threshold="
+                f"{{{outputs[0]!r}: 50}}, or --threshold {outputs[0]}=50."
+            )
+        threshold = {outputs[0]: threshold}
+    for name in (name for name in threshold if name not in outputs):
+        raise unknown_name("output", name, outputs)
+    return {
+        name: list(dict.fromkeys(Limit(one, period) for one in listed(own)))
+        for name, own in threshold.items()
+    }

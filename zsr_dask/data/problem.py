@@ -1,26 +1,269 @@
-"""A Dataset together with the roles of its variables."""
+"""A problem: a Dataset with the roles of its variables, and what is fitted afresh in each fold."""
 
-from collections.abc import Iterable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from copy import copy
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import cached_property, singledispatch
+from typing import Any, cast
 
 import dask.array as da
 import numpy as np
 import pandas as pd
 import xarray as xr
 from numpy.typing import ArrayLike
-from sklearn.base import BaseEstimator
 
-from zsr_dask._checks import check_timezone
-from zsr_dask.cluster.runner import Runner
-from zsr_dask.data.features import Feature, Variable
-from zsr_dask.data.globe import positions
-from zsr_dask.data.inputs import DIMS, Inputs, as_grid
-from zsr_dask.data.learned import LearnedFeature, LearnedSide, in_fold
-from zsr_dask.data.network import NetworkReadings
-from zsr_dask.data.side import read_side, side_table
+from zsr_dask._archive import archived
+from zsr_dask._checks import check_timezone, listed, listing
+from zsr_dask.cluster.checkpoint import Text
+from zsr_dask.cluster.executor import Executor
+from zsr_dask.data.features import Calendar, Columns, Feature, Variable
+from zsr_dask.data.sites import (
+    DIMS,
+    SideTable,
+    find_places,
+    find_variable,
+    positions,
+    read_side,
+    usual_coordinates,
+)
 from zsr_dask.data.units import check_units
+
+
+@singledispatch
+def in_fold(given: Any) -> Any:
+    """What an item of `features`, `side` or `weights` stands for inside a fold.
+
+    The embeddings register their estimators here.
+    """
+    return given
+
+
+class _Learned:
+    @property
+    def site_sources(self) -> tuple[str, ...]:
+        """The variables over `target` that it reads."""
+        return ()
+
+    def check(self, problem: "Problem") -> None:
+        """Refuse a problem that no fold of it could be fitted on."""
+
+
+class LearnedFeature(_Learned, Feature):
+    """A feature that stands for another, which each training set makes for itself.
+
+    `learn` is given the training set as a problem of its own, so it cannot see a test output. What
+    it returns is kept in the model: an `@archived` dataclass of plain values and arrays.
+    """
+
+    @abstractmethod
+    def learn(self, training: "Problem", executor: Executor) -> Feature:
+        """The fitted feature. `training` has the problem's other features, but no learned one."""
+
+    def derive(self, columns: Columns, time: pd.Index) -> list[np.ndarray]:
+        raise ValueError(f"{self} is fitted along with a model, so it has no values of its own.")
+
+
+class SideMap(ABC):
+    """Fitted side information, for any target."""
+
+    @property
+    def dropped(self) -> tuple[str, ...]:
+        """The problem's side information that the model does without."""
+        return ()
+
+    @abstractmethod
+    def describe(self, data: xr.Dataset, executor: Executor) -> dict[str, np.ndarray]:
+        """Columns of side information, as `read_side` gives them. No output may be read."""
+
+
+class LearnedSide(_Learned, ABC):
+    """Side information that each training set makes for itself."""
+
+    @abstractmethod
+    def learn(self, training: "Problem", executor: Executor) -> SideMap:
+        """As `LearnedFeature.learn`."""
+
+
+class SampleWeights(ABC):
+    """Weights that make each training set resemble the sites to be predicted."""
+
+    @abstractmethod
+    def learn(
+        self,
+        training: "Problem",
+        rows: np.ndarray,
+        sites: "Problem | None",
+        names: list[str],
+        executor: Executor,
+    ) -> "Weigher":
+        """The weights for a model whose feature columns are `names`.
+
+        `rows` counts each training target's rows. Of `sites`, only the features may be read.
+        """
+
+
+class Weigher(ABC):
+    """Fitted sample weights."""
+
+    @abstractmethod
+    def __call__(self, x: np.ndarray) -> np.ndarray:
+        """The weight of each row of features."""
+
+    @property
+    @abstractmethod
+    def identity(self) -> np.ndarray:
+        """Numbers that tell these weights from others in a checkpoint."""
+
+
+def with_targets(data: xr.Dataset) -> xr.Dataset:
+    """Give back the dimension that selecting a single target takes away."""
+    single = "target" in data.coords and data["target"].ndim == 0
+    return data.expand_dims("target") if single else data
+
+
+def as_grid(data: xr.Dataset) -> xr.Dataset:
+    """The Dataset with labelled dimensions `target` and `time`, the latter in naive UTC."""
+    if not isinstance(data, xr.Dataset):
+        raise TypeError(
+            f"Expected an xarray.Dataset, not {type(data).__name__}. Open a store with "
+            "open_store, or use Problem.from_arrays."
+        )
+    data = with_targets(data)
+    for dim in DIMS:
+        if dim not in data.dims:
+            raise ValueError(
+                f"The data needs dimensions 'target' and 'time', but has {listing(data.dims)}. "
+                "Rename them, as in data.rename(station='target'); pick one hour as time=[stamp]."
+            )
+        index = data.get_index(dim)
+        if len(index) == 0:
+            raise ValueError(f"The data is empty: its {dim!r} dimension has length 0.")
+        if index.hasnans:
+            raise ValueError(f"The data has a missing {dim!r} label.")
+        if not index.is_unique:
+            raise ValueError(f"The data repeats the {dim} {listing(index[index.duplicated()], 3)}.")
+        if getattr(index, "tz", None) is not None:
+            data = data.assign_attrs({"timezone": str(index.tz)} | data.attrs)
+            data = data.assign_coords({dim: index.tz_convert(None)})
+        elif dim not in data.coords:
+            data = data.assign_coords({dim: np.arange(len(index))})
+    if data["time"].dtype.kind not in "Miuf":
+        raise ValueError("'time' must hold dates or numbers. Convert it with pandas.to_datetime.")
+    return data
+
+
+def over_grid(variable: xr.Variable) -> xr.Variable:
+    """The variable over (target, time), with length 1 along a dimension that it lacks."""
+    if set(variable.dims) == set(DIMS):
+        return variable if variable.dims == DIMS else variable.transpose(*DIMS)
+    return variable.set_dims(DIMS)
+
+
+@archived("Inputs")
+@dataclass(frozen=True)
+class Inputs:
+    """The names, units and time zone of a problem, with none of its values."""
+
+    y: str | None
+    features: tuple[Feature, ...]
+    side: tuple[str, ...]
+    units: dict[str, str]
+    timezone: str | None
+    learned_side: tuple[LearnedSide | SideMap, ...] = ()
+
+    def __post_init__(self) -> None:
+        # Format 1 lists a conditional model's clock among the features.
+        object.__setattr__(
+            self, "features", tuple(f for f in self.features if isinstance(f, Feature))
+        )
+
+    @property
+    def feature_names(self) -> list[str]:
+        """The feature columns. One that two features make counts once."""
+        return list(dict.fromkeys(name for feature in self.features for name in feature.names))
+
+    @property
+    def extra_names(self) -> list[str]:
+        """The columns that travel with the rows, but are no features."""
+        return [name for feature in self.features for name in feature.extra_names]
+
+    @property
+    def network(self) -> Any:
+        """The feature that is made from other targets' readings, if there is one."""
+        return next((feature for feature in self.features if feature.uses_readings), None)
+
+    def identity(self, *more: str) -> Text:
+        """The inputs as a checkpoint knows them. This text is part of its format, so it stays."""
+        features = [*(feature.identity for feature in self.features), *more]
+        return Text(
+            f"Inputs(y={self.y!r}, features=({', '.join(features)}{',' * (len(features) == 1)}), "
+            f"side={self.side!r}, units={self.units!r}, timezone={self.timezone!r})"
+        )
+
+    def marks(self, wanted: Callable[[Feature], bool]) -> np.ndarray:
+        """Which feature columns are made by a feature for which `wanted` is true."""
+        names = {name for feature in self.features if wanted(feature) for name in feature.names}
+        return np.array([name in names for name in self.feature_names], bool)
+
+    def side_table(self, data: xr.Dataset, executor: Executor) -> SideTable:
+        """The side information that a fitted model has: what it reads, and what it derives."""
+        maps = cast(Sequence[SideMap], self.learned_side)
+        dropped = {name for fitted in maps for name in fitted.dropped}
+        table = read_side(data, [name for name in self.side if name not in dropped])
+        for fitted in maps:
+            table |= fitted.describe(data, executor)
+        return table
+
+    def positions(self, data: xr.Dataset) -> np.ndarray:
+        """Each target's position if the network's readings are used, and else no columns."""
+        if self.network is None:
+            return np.empty((data.sizes["target"], 0))
+        return positions(data, self.network.coordinates, self.network.geographic)
+
+    @property
+    def sources(self) -> list[str]:
+        """The variables that the features read."""
+        return list(dict.fromkeys(name for feature in self.features for name in feature.sources))
+
+    @property
+    def local_zone(self) -> str | None:
+        """The data's zone, or else the one that a feature was given."""
+        zones = [getattr(own, "timezone", None) for own in (self, *self.features)]
+        return next(filter(None, zones), None)
+
+    def attach(self, data: xr.Dataset, readings: xr.Dataset | None = None) -> xr.Dataset:
+        """The Dataset with every source that the features make from other targets' readings."""
+        made = {k: v for one in self.features for k, v in one.attach(data, readings).items()}
+        return data.assign(made) if made else data
+
+    def check(self, data: xr.Dataset) -> None:
+        """Refuse a Dataset that the output or features cannot be read from."""
+        directions = {name for feature in self.features for name in feature.directions}
+        for name in [*filter(None, [self.y]), *self.sources]:
+            variable = find_variable(data, name)
+            if not set(variable.dims) <= set(DIMS):
+                raise ValueError(f"{name!r} is over {variable.dims}. Reduce it to (target, time).")
+            if variable.dtype.kind not in "biuf" and name not in directions:
+                raise ValueError(
+                    f"{name!r} does not hold numbers. Convert it; or list it under side if it "
+                    "describes a target; or use Wind if it is a compass point."
+                )
+        if self.y is not None and data.variables[self.y].ndim != 2:
+            raise ValueError(f"The output {self.y!r} must vary over both target and time.")
+        if data["time"].dtype.kind != "M" and any(isinstance(f, Calendar) for f in self.features):
+            raise ValueError("Calendar needs dates, but 'time' is a plain index.")
+
+    def derive(self, columns: Columns, time: np.ndarray) -> list[np.ndarray]:
+        """The feature columns and then the extra ones, each broadcastable to (target, time)."""
+        index = pd.Index(time)
+        if isinstance(index, pd.DatetimeIndex):
+            index = index.tz_localize("UTC").tz_convert(self.timezone or "UTC")
+        derived: dict[str, np.ndarray] = {}
+        for feature in self.features:
+            names = feature.names + feature.extra_names
+            derived.update(zip(names, feature.derive(columns, index), strict=True))
+        return [derived[name] for name in self.feature_names + self.extra_names]
 
 
 class Problem:
@@ -33,30 +276,36 @@ class Problem:
     y : str, list of names, or None
         The output. Several each keep their own gaps, and get their own model and scores. None
         gives a problem to predict on.
-    features : list of names, `Wind`, `Calendar`, `Lags`, `NetworkReadings` and `DICA`
+    features : list of names, `Wind`, `Calendar`, `Lags`, `RunningMeans`, `NetworkReadings`, `DICA`
         What varies by hour. A row with a missing output or feature is left out and counted.
     side : list of names, `MeanEmbedder` and `BAHSIC`
         What describes a target. Text is one-hot encoded, ignoring letter case.
     new_sites : xarray.Dataset or None
-        The features of the sites to be predicted, at which a final model's `KMM` weights aim.
+        The features of the sites to be predicted, for a model with `weights=KMM()`.
+
+    Examples
+    --------
+    >>> from zsr_dask import synthetic_network
+    >>> Problem(synthetic_network(3, days=2), "NO2", ["rain"], ["traffic"])
+    <Problem: 'NO2' at 3 targets × 48 times, from ['rain'] and side information ['traffic']>
     """
 
     def __init__(
         self,
         data: xr.Dataset,
         y: str | Sequence[str] | None = None,
-        features: Sequence[str | Feature | BaseEstimator] = (),
-        side: Sequence[str | LearnedSide | BaseEstimator] = (),
+        features: Sequence[Any] = (),
+        side: Sequence[Any] = (),
         *,
         new_sites: xr.Dataset | None = None,
     ) -> None:
         self.data = as_grid(data)
         self._several = isinstance(y, list | tuple)
-        self._outputs: tuple[str, ...] = _listed("y", () if y is None else y, str)
+        self._outputs: tuple[str, ...] = _listed("y", y, str)
         if self._several and not self._outputs:
             raise ValueError("y must name at least one output.")
-        listed = _listed("features", features, str, Feature)
-        derived = tuple(Variable(f) if isinstance(f, str) else f for f in listed)
+        given = _listed("features", features, str, Feature)
+        derived = tuple(Variable(f) if isinstance(f, str) else f.for_data(self.data) for f in given)
         described = _listed("side", side, str, LearnedSide)
         names = tuple(one for one in described if isinstance(one, str))
         learned = tuple(one for one in described if not isinstance(one, str))
@@ -85,11 +334,10 @@ class Problem:
         for one in self._learned:
             one.check(self)
             read_side(self.data, one.site_sources)
-            if isinstance(one, NetworkReadings):
-                positions(self.data, one.coordinates, one.geographic)
+        self._inputs.positions(self.data)
         # The times that count, if not all. The others stay in the data, for features to look back.
         self._times: np.ndarray | None = None
-        self._new_sites = None if new_sites is None else self._at(new_sites)
+        self._new_sites = None if new_sites is None else at_sites(self, new_sites)
 
     @classmethod
     def from_arrays(cls, X: ArrayLike, S: ArrayLike, Y: ArrayLike | None = None) -> "Problem":
@@ -137,7 +385,7 @@ class Problem:
     @property
     def uses_network_readings(self) -> bool:
         """Whether other targets' outputs of the same hour are features: an easier setting."""
-        return any(isinstance(feature, NetworkReadings) for feature in self._inputs.features)
+        return self._inputs.network is not None
 
     @property
     def _learned(self) -> list[LearnedFeature | LearnedSide]:
@@ -145,73 +393,41 @@ class Problem:
         parts = *self._inputs.features, *self._inputs.learned_side
         return [one for one in parts if isinstance(one, LearnedFeature | LearnedSide)]
 
-    def _changed(self, **inputs: Any) -> "Problem":
-        problem = copy(self)
-        problem._inputs = replace(self._inputs, **inputs)
-        return problem
+    @cached_property
+    def _places(self) -> np.ndarray:
+        """A number for each target, which instruments at one place share."""
+        network = self._inputs.network
+        where = (
+            (network.coordinates, network.geographic) if network else usual_coordinates(self.data)
+        )
+        return find_places(self.data, self._side, *where)
 
-    def _for(self, output: str) -> "Problem":
-        """The problem of one of the outputs."""
-        problem = self._changed(y=output)
-        problem._outputs, problem._several = (output,), False
-        return problem
-
-    def _with(self, features: Sequence[Feature]) -> "Problem":
-        """The problem with these features too."""
-        if not (new := [one for one in features if one not in self._inputs.features]):
-            return self
-        y = self._outputs if self._several else self._inputs.y
-        inputs = self._inputs
-        side: list[Any] = [*inputs.side, *inputs.learned_side]
-        sites = None if self._new_sites is None else self._new_sites.data
-        return Problem(self.data, y, [*inputs.features, *new], side, new_sites=sites)
-
-    def _at(self, sites: xr.Dataset) -> "Problem":
-        """The plain features at other sites, with no output."""
-        inputs, sites = self._plain()._inputs, as_grid(sites)
-        sites = sites.assign_attrs(timezone=sites.attrs.get("timezone") or inputs.timezone)
-        try:
-            other = Problem(sites, None, inputs.features)
-        except ValueError as error:
-            raise ValueError(f"At the new sites: {error}") from None
-        for name, units in other._inputs.units.items():
-            check_units(name, inputs.units.get(name), units, "the problem")
-        return other
-
+    @property
     def _plain(self) -> "Problem":
         """The problem without what is fitted inside folds."""
         kept = tuple(f for f in self._inputs.features if not isinstance(f, LearnedFeature))
-        return self._changed(features=kept, learned_side=()) if self._learned else self
+        return self._with_inputs(features=kept, learned_side=()) if self._learned else self
 
-    def _predictive(self) -> "Problem":
-        """The problem without the columns that a model added for its own bookkeeping."""
-        return self._changed(features=tuple(f for f in self._inputs.features if f.predictive))
-
-    def _within(self, targets: np.ndarray, times: np.ndarray) -> "Problem":
-        """One block of the problem."""
+    def _with_inputs(self, **changes: Any) -> "Problem":
+        """A copy in which some fields of its `Inputs` are replaced."""
         problem = copy(self)
-        problem.data, problem._times = self.data.isel(target=targets), times
-        problem._side = {name: values[targets] for name, values in self._side.items()}
+        problem._inputs = replace(self._inputs, **changes)
         return problem
 
-    def _learn(self, targets: np.ndarray, times: np.ndarray, runner: Runner) -> "Problem":
-        """The whole problem, with what is learned fitted to this training block."""
-        training = self._plain()._predictive()._within(targets, times)
-
-        def fitted(parts: Sequence[Any]) -> tuple[Any, ...]:
-            learned = LearnedFeature | LearnedSide
-            return tuple(p.learn(training, runner) if isinstance(p, learned) else p for p in parts)
-
-        features, side = fitted(self._inputs.features), fitted(self._inputs.learned_side)
-        replaced = [one for feature in features for one in feature.replaces]
-        features = tuple(feature for feature in features if feature not in replaced)
-        return self._as(replace(self._inputs, features=features, learned_side=side), runner)
-
-    def _as(self, inputs: Inputs, runner: Runner) -> "Problem":
-        """The problem as a model with these fitted inputs sees it."""
-        problem = self._for(str(inputs.y))
-        problem._inputs, problem.data = inputs, inputs.attach(self.data)
-        problem._side = side_table(self.data, inputs, runner)
+    def _part(
+        self,
+        output: str | None = None,
+        targets: np.ndarray | None = None,
+        times: np.ndarray | None = None,
+    ) -> "Problem":
+        """A copy narrowed to one output, or to some targets and times by their positions."""
+        problem = self._with_inputs(y=output or self._inputs.y)
+        if output is not None:
+            problem._outputs, problem._several = (output,), False
+        if targets is not None:
+            problem.data, problem._times = self.data.isel(target=targets), times
+            problem._side = {name: values[targets] for name, values in self._side.items()}
+            problem._places = self._places[targets]
         return problem
 
     def __repr__(self) -> str:
@@ -223,10 +439,57 @@ class Problem:
         )
 
 
+def with_features(problem: Problem, features: Sequence[Feature]) -> Problem:
+    """The problem with these features too."""
+    inputs = problem._inputs
+    if not (new := [one for one in features if one not in inputs.features]):
+        return problem
+    y = problem._outputs if problem._several else inputs.y
+    sites = None if problem._new_sites is None else problem._new_sites.data
+    side = [*inputs.side, *inputs.learned_side]
+    return Problem(problem.data, y, [*inputs.features, *new], side, new_sites=sites)
+
+
+def at_sites(problem: Problem, sites: xr.Dataset) -> Problem:
+    """The problem's plain features at other sites, with no output."""
+    inputs, sites = problem._plain._inputs, as_grid(sites)
+    zone = inputs.timezone and (sites.attrs.get("timezone") or inputs.timezone)
+    try:
+        other = Problem(sites.assign_attrs(timezone=zone), None, inputs.features)
+    except ValueError as error:
+        raise ValueError(f"At the new sites: {error}") from None
+    for name, units in other._inputs.units.items():
+        check_units(name, inputs.units.get(name), units, "the problem")
+    return other
+
+
+def learn_inputs(
+    problem: Problem, targets: np.ndarray, times: np.ndarray, executor: Executor
+) -> Inputs:
+    """The problem's inputs, with those that are learned fitted to these targets and times."""
+    training = problem._plain._part(targets=targets, times=times)
+
+    def fitted(parts: Sequence[Any]) -> tuple[Any, ...]:
+        learned = LearnedFeature | LearnedSide
+        return tuple(p.learn(training, executor) if isinstance(p, learned) else p for p in parts)
+
+    features, side = fitted(problem._inputs.features), fitted(problem._inputs.learned_side)
+    replaced = [one for feature in features for one in feature.replaces]
+    features = tuple(feature for feature in features if feature not in replaced)
+    return replace(problem._inputs, features=features, learned_side=side)
+
+
+def as_seen_by(inputs: Inputs, problem: Problem, executor: Executor) -> Problem:
+    """The problem as a model with these fitted inputs sees it."""
+    seen = problem._part(str(inputs.y))
+    seen._inputs, seen.data = inputs, inputs.attach(problem.data)
+    seen._side, seen._places = inputs.side_table(problem.data, executor), problem._places
+    return seen
+
+
 def _listed(argument: str, given: Any, *kinds: type) -> tuple[Any, ...]:
     """One item or several, without repeats."""
-    items = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
-    items = list(map(in_fold, items))
+    items = list(map(in_fold, listed(given)))
     for item in items:
         if not isinstance(item, kinds):
             also = ", Wind(...), Calendar() and the like" if Feature in kinds else ""
@@ -254,3 +517,27 @@ def column_names(prefix: str, count: int) -> list[str]:
 
 def _numbers(values: Any) -> Any:
     return values if isinstance(values, da.Array) else np.asarray(values, float)
+
+
+@dataclass(frozen=True, eq=False)
+class Fold:
+    """Positions along `problem.targets` and `problem.time`.
+
+    Training is (train_targets × train_times), the test is (test_targets × test_times), and the two
+    mixed blocks are discarded.
+    """
+
+    train_targets: np.ndarray
+    train_times: np.ndarray
+    test_targets: np.ndarray
+    test_times: np.ndarray
+
+    @classmethod
+    def everything(cls, problem: Problem) -> "Fold":
+        """The fold that trains on a whole problem."""
+        return cls.training(np.arange(len(problem.targets)), np.arange(len(problem.time)))
+
+    @classmethod
+    def training(cls, targets: np.ndarray, times: np.ndarray) -> "Fold":
+        """The fold of a final model, which has nothing to test on."""
+        return cls(targets, times, targets[:0], times[:0])

@@ -1,7 +1,7 @@
 """Kernel mean embeddings: compare, weight and condition on distributions."""
 
-# These tell Problem what its `features` and `side` make of three of the estimators.
-from zsr_dask.embeddings import climates, invariants, side_selection  # noqa: F401
+# These tell Problem what its `features` and `side` and `weights` make of four of the estimators.
+from zsr_dask.embeddings import aiming, climates, invariants, side_selection  # noqa: F401
 from zsr_dask.embeddings.bahsic import BAHSIC
 from zsr_dask.embeddings.cluhsic import CLUHSIC
 from zsr_dask.embeddings.conditional import ConditionalEmbedding

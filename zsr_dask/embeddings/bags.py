@@ -11,13 +11,14 @@ import pandas as pd
 from distributed import Client
 
 from zsr_dask._checks import listing
-from zsr_dask.cluster.runner import current_client, open_runner
+from zsr_dask.cluster.executor import current_client, open_executor
+from zsr_dask.data.loading import sample_features, scan_features
 from zsr_dask.data.problem import Problem
-from zsr_dask.data.scanning import led_by, sample_features, scan_features
 from zsr_dask.embeddings.core import SUMMED_ROWS
 from zsr_dask.embeddings.labels import column_names, in_order, other_columns
 from zsr_dask.embeddings.samples import as_sample, check_exact, check_shape, check_varying
-from zsr_dask.embeddings.spaces import Options, Space
+from zsr_dask.embeddings.spaces import Options
+from zsr_dask.kernels.features import FeatureMap
 
 # Scales, bandwidths and landmarks are chosen from about this many rows.
 SAMPLED_ROWS = 5000
@@ -100,7 +101,7 @@ class TargetBags:
     standardize: bool | None = True  # Features come in all sorts of units.
 
     def __init__(self, problem: Problem, client: Client | None = None, output: bool = False):
-        if not (problem := problem._plain()).feature_names:
+        if not (problem := problem._plain).feature_names:
             raise ValueError("This problem has no features to embed. Give it some.")
         if output and problem._inputs.y is None:
             raise ValueError("This problem has no output. Give y, or Y for from_arrays.")
@@ -114,16 +115,16 @@ class TargetBags:
         self.width = len(problem.feature_names) + output
 
     def sample(self, count: int, seed: int) -> np.ndarray:
-        with open_runner(self.client) as runner:
-            parts = sample_features(self.problem, count, runner, self.output, seed)
+        with open_executor(self.client) as executor:
+            parts = sample_features(self.problem, count, executor, self.output, seed)
         self._check_present([len(part) > 0 for part in parts])
         return np.vstack(parts)
 
     def total(self, function: Scan) -> list[Any]:
         """The function's result for each target, in one pass. A row's place is its time step."""
-        timed = led_by(np.argsort(np.argsort(self.problem.time)), self.problem)
-        with open_runner(self.client) as runner:
-            results = scan_features(timed, partial(_scan_target, function), runner, self.output)
+        scan = partial(_scan_target, function, np.argsort(np.argsort(self.problem.time)))
+        with open_executor(self.client) as executor:
+            results = scan_features(self.problem, scan, executor, self.output, times=True)
         self._check_present([result is not None for result in results])
         return results
 
@@ -174,7 +175,7 @@ def sample_size(options: Options) -> int:
     return max(SAMPLED_ROWS, 2 * (options.n_components or 0))
 
 
-def fit_space(bags: Bags, options: Options) -> Space:
+def fit_space(bags: Bags, options: Options) -> FeatureMap:
     """The space of the pooled bags."""
     return options.space(bags.sample(sample_size(options), options.seed), bags.standardize)
 
@@ -194,5 +195,5 @@ def _scan_chunk(function: Scan, chunk: np.ndarray, start: int, name: str) -> Any
     return function(rows, start + np.arange(len(rows)))
 
 
-def _scan_target(function: Scan, rows: np.ndarray) -> Any:
-    return function(rows[:, 1:], rows[:, 0].astype(int)) if len(rows) else None
+def _scan_target(function: Scan, ranks: np.ndarray, rows: np.ndarray, times: np.ndarray) -> Any:
+    return function(rows, ranks[times]) if len(rows) else None

@@ -1,6 +1,5 @@
 """The distribution of a target's own features, as its side information."""
 
-import warnings
 from dataclasses import dataclass
 from functools import partial
 
@@ -9,36 +8,36 @@ import pandas as pd
 import xarray as xr
 
 from zsr_dask._archive import archived
-from zsr_dask._checks import listing
-from zsr_dask.cluster.runner import Runner
+from zsr_dask._checks import listing, warn
+from zsr_dask.cluster.executor import Executor
 from zsr_dask.data.features import Feature
-from zsr_dask.data.learned import LearnedSide, SideMap, in_fold
-from zsr_dask.data.problem import Problem
-from zsr_dask.data.scanning import sample_features, scan_features
+from zsr_dask.data.loading import sample_features, scan_features
+from zsr_dask.data.problem import LearnedSide, Problem, SideMap, in_fold
 from zsr_dask.embeddings.bags import sample_size
 from zsr_dask.embeddings.embedders import MeanEmbedder
 from zsr_dask.embeddings.recipes import Recipe, own_features
 from zsr_dask.embeddings.seasons import lopsided, seasons
-from zsr_dask.embeddings.spaces import Options, Space
+from zsr_dask.embeddings.spaces import Options
+from zsr_dask.kernels.features import FeatureMap
 
 # Models standardise each column, which would raise a faint component to the rank of the first.
 _EXPLAINED, _MOST_COLUMNS = 0.95, 8
 
 
-def climate_space(problem: Problem, options: Options, runner: Runner) -> Space:
+def climate_space(problem: Problem, options: Options, executor: Executor) -> FeatureMap:
     """The space of the targets' pooled feature rows."""
-    rows = np.vstack(sample_features(problem, sample_size(options), runner, seed=options.seed))
+    rows = np.vstack(sample_features(problem, sample_size(options), executor, seed=options.seed))
     if not len(rows):
         raise ValueError(f"No row has all of {listing(problem.feature_names)}.")
-    return runner.gather([runner.submit(options.space, rows, True)])[0]
+    return executor.gather([executor.submit(options.space, rows, True)])[0]
 
 
-def climates(problem: Problem, space: Space, runner: Runner) -> np.ndarray:
+def climates(problem: Problem, space: FeatureMap, executor: Executor) -> np.ndarray:
     """Each target's embedding, from one pass. It is NaN for a target with no complete row."""
-    return np.array(scan_features(problem, partial(_mean, space), runner))
+    return np.array(scan_features(problem, partial(_mean, space), executor))
 
 
-def _mean(space: Space, rows: np.ndarray) -> np.ndarray:
+def _mean(space: FeatureMap, rows: np.ndarray) -> np.ndarray:
     return space.sums(rows, np.zeros(len(rows), int), 1)[0] / (len(rows) or np.nan)
 
 
@@ -60,18 +59,18 @@ class EmbeddedSide(Recipe, LearnedSide):
         if taken := [name for name in problem._side if name.startswith("embedding_")]:
             raise ValueError(f"MeanEmbedder makes columns such as {taken[0]!r}. Rename yours.")
 
-    def learn(self, training: Problem, runner: Runner) -> SideMap:
+    def learn(self, training: Problem, executor: Executor) -> SideMap:
         # Over all times, as any other target will be described. This problem has no output.
         own = Problem(training.data, None, own_features(training))
-        space = climate_space(own, Options.of(self.estimator()), runner)
-        vectors = climates(own, space, runner)
+        space = climate_space(own, Options.of(self.estimator()), executor)
+        vectors = climates(own, space, executor)
         center = vectors.mean(axis=0)
         _, sizes, axes = np.linalg.svd(vectors - center, full_matrices=False)
         variances = sizes[sizes > 1e-9 * np.linalg.norm(vectors)] ** 2
         enough = np.searchsorted(variances.cumsum(), _EXPLAINED * variances.sum()) + 1
         axes = axes[: min(len(variances), enough, _MOST_COLUMNS)]
         axes *= np.sign([axis[np.abs(axis).argmax()] for axis in axes])[:, None]
-        usual = seasons(own, runner).sum(axis=0) if own.time.dtype.kind == "M" else None
+        usual = seasons(own, executor).sum(axis=0) if own.time.dtype.kind == "M" else None
         return Climate(own._inputs.features, space, center, axes.T, usual)
 
 
@@ -81,27 +80,26 @@ class Climate(SideMap):
     """The leading components of the training targets' embeddings, and their rows in each season."""
 
     features: tuple[Feature, ...]
-    space: Space
+    space: FeatureMap
     center: np.ndarray
     axes: np.ndarray
     seasons: np.ndarray | None
 
-    def describe(self, data: xr.Dataset, runner: Runner) -> dict[str, np.ndarray]:
+    def describe(self, data: xr.Dataset, executor: Executor) -> dict[str, np.ndarray]:
         own = Problem(data, None, self.features)
         if own.time.dtype.kind == "M" and self.seasons is not None:
-            _warn_of_seasons(own.targets[lopsided(seasons(own, runner), self.seasons)])
+            _warn_of_seasons(own.targets[lopsided(seasons(own, executor), self.seasons)])
         # A target with no complete row gets no prediction, so the average will do for it.
-        columns = np.nan_to_num(climates(own, self.space, runner) - self.center) @ self.axes
+        columns = np.nan_to_num(climates(own, self.space, executor) - self.center) @ self.axes
         return {f"embedding_{number}": column for number, column in enumerate(columns.T)}
 
 
 def _warn_of_seasons(sites: pd.Index) -> None:
     if len(sites):
-        warnings.warn(
+        warn(
             f"The model describes each site by its weather, which at {listing(sites)} is from "
             "another part of the year than training's. It will take the season for the site's "
-            "climate. Predict over a period like training's, and select times after.",
-            stacklevel=7,
+            "climate. Predict over a period like training's, and select times after."
         )
 
 

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from zsr_dask._checks import check_choice, check_count, check_number
+from zsr_dask._checks import check_choice, check_count, check_number, check_numbers
 from zsr_dask.data.problem import Problem
 from zsr_dask.embeddings.atoms import function_values
 from zsr_dask.embeddings.conditional_basis import choose_basis, searches_bandwidth
@@ -197,17 +197,6 @@ def _as_array(values: Any, name: str, ndim: int) -> Any:
     if np.isnan(array.shape).any():
         raise ValueError(f"The size of {name} is unknown. Call compute_chunk_sizes() on it.")
     return array
-
-
-def check_numbers(values: ArrayLike, name: str, least: float, most: float) -> np.ndarray:
-    """One number in a range, or a list of them, as floats."""
-    numbers = np.asarray(values)
-    numeric = numbers.dtype.kind in "iuf" and numbers.ndim < 2 and numbers.size
-    if not numeric or not ((least <= numbers) & (numbers <= most)).all():
-        raise ValueError(
-            f"{name} must be a number from {least} to {most}, or a list of them, not {values!r}."
-        )
-    return numbers.astype(float)
 
 
 def _by_strips(

@@ -10,8 +10,8 @@ from zsr_dask._archive import archived
 from zsr_dask.embeddings.atoms import choose_atoms
 from zsr_dask.embeddings.conditional_sums import Basis, Sums
 from zsr_dask.embeddings.spaces import choose_kernel, choose_map
+from zsr_dask.kernels.features import Nystroem, thinning
 from zsr_dask.kernels.functions import Kernel
-from zsr_dask.kernels.maps import Nystroem
 
 PILOT_ROWS = 8000
 # The most values of y that the low-rank form tells apart.
@@ -20,7 +20,6 @@ _CUTS = 32
 _SEARCH_RANK = 256
 # The bandwidths to try: the median distance times these powers of two.
 _POWERS = range(-5, 4)
-_GOLDEN = (5**0.5 - 1) / 2
 
 
 @archived("ProductKernel")
@@ -67,12 +66,6 @@ class Pilot:
             np.append(self.folds, other.folds),
             _few_values(np.append(self.values, other.values)),
         )
-
-
-def thinning(numbers: np.ndarray, share: float) -> np.ndarray:
-    """Marks about this share of some consecutive whole numbers."""
-    # Steps of the golden ratio spread evenly, and fall in with no daily or weekly cycle.
-    return numbers * _GOLDEN % 1 < share
 
 
 def cuts_of(y: np.ndarray) -> np.ndarray:

@@ -11,8 +11,7 @@ import numpy as np
 from dask.delayed import delayed
 from distributed import Client
 
-from zsr_dask.cluster.runner import current_client
-from zsr_dask.cluster.threads import one_blas_thread
+from zsr_dask.cluster.executor import current_client, one_blas_thread
 from zsr_dask.embeddings.conditional_basis import Pilot
 from zsr_dask.embeddings.conditional_sums import Basis, Sums
 from zsr_dask.embeddings.samples import as_sample, check_paired

@@ -9,9 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from zsr_dask.embeddings.atoms import shares
-from zsr_dask.embeddings.spaces import FeatureMap
 from zsr_dask.embeddings.validity import valid_cdf
-from zsr_dask.kernels.formulas import with_constant
+from zsr_dask.kernels.features import Fourier, Nystroem, with_constant
 
 # Rows whose features are held at a time.
 STRIP_ROWS = 2048
@@ -25,7 +24,7 @@ class Basis:
 
     center: np.ndarray
     scale: np.ndarray
-    features: FeatureMap
+    features: Nystroem | Fourier
     atoms: np.ndarray
     cuts: np.ndarray
 

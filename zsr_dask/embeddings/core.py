@@ -9,8 +9,8 @@ from numpy.typing import ArrayLike
 from zsr_dask.embeddings.labels import column_names, column_order, in_order
 from zsr_dask.embeddings.samples import as_sample, as_weights, check_exact, check_paired
 from zsr_dask.embeddings.spaces import FeatureMap, choose_kernel
+from zsr_dask.kernels.features import strips
 from zsr_dask.kernels.functions import Kernel
-from zsr_dask.kernels.maps import strips
 
 # Sums over pairs of rows hold one strip at a time, so only their time limits them.
 SUMMED_ROWS = 50_000

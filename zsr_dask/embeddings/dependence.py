@@ -10,8 +10,8 @@ from zsr_dask.embeddings.bags import SAMPLED_ROWS, as_rows
 from zsr_dask.embeddings.core import SUMMED_ROWS
 from zsr_dask.embeddings.embedders import options_for_each
 from zsr_dask.embeddings.samples import as_sample, check_exact, check_paired, check_varying
-from zsr_dask.embeddings.spaces import Options, Space, some_rows
-from zsr_dask.kernels.maps import strips
+from zsr_dask.embeddings.spaces import Options, some_rows
+from zsr_dask.kernels.features import FeatureMap, strips
 
 # The low-rank forms hold this many features at most, which is 1.6 GB.
 MOST_FEATURES = 200_000_000
@@ -65,11 +65,11 @@ def as_variables(variables: Sequence[Any], rank: int | None, exact_rows: int) ->
     return samples
 
 
-def spaces_of(samples: list[np.ndarray], options: list[Options]) -> list[Space]:
+def spaces_of(samples: list[np.ndarray], options: list[Options]) -> list[FeatureMap]:
     return [own.space(sample) for sample, own in zip(samples, options, strict=True)]
 
 
-def hsic_in(spaces: list[Space], samples: list[np.ndarray], unbiased: bool = False) -> float:
+def hsic_in(spaces: list[FeatureMap], samples: list[np.ndarray], unbiased: bool = False) -> float:
     """HSIC in these spaces: exact, or low-rank for two variables whose spaces have maps."""
     n, pairs = len(samples[0]), list(zip(spaces, samples, strict=True))
     if spaces[0].features is None:

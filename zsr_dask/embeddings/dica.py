@@ -10,8 +10,8 @@ from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, Transfo
 from zsr_dask._archive import archived
 from zsr_dask._checks import check_choice, check_count, check_number
 from zsr_dask.embeddings.estimators import Outputs, as_labels, explained, new_rows, training_rows
-from zsr_dask.embeddings.spaces import Options, Space
-from zsr_dask.kernels.maps import strips
+from zsr_dask.embeddings.spaces import Options
+from zsr_dask.kernels.features import FeatureMap, strips
 
 # y may explain fewer directions than are wanted. This share of x's own variance orders the rest.
 _FILL = 1e-4
@@ -22,7 +22,7 @@ _FILL = 1e-4
 class Projection:
     """The components z(x) @ directions − offset."""
 
-    space: Space
+    space: FeatureMap
     directions: np.ndarray
     offset: np.ndarray
 
@@ -106,7 +106,7 @@ class DICA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         return self.fit(X, y, groups).transform(X)
 
 
-def _moments(spaces: list[Space], samples: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+def _moments(spaces: list[FeatureMap], samples: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
     """The mean and covariance of the samples' features, side by side."""
     n, pairs = len(samples[0]), list(zip(spaces, samples, strict=True))
     mean = np.hstack([space.sums(x, np.zeros(n, int), 1)[0] for space, x in pairs]) / n

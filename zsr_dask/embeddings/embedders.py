@@ -20,8 +20,8 @@ from zsr_dask.embeddings.bags import (
     sample_size,
 )
 from zsr_dask.embeddings.samples import check_paired
-from zsr_dask.embeddings.spaces import Options, Space, check_map
-from zsr_dask.kernels.maps import strips
+from zsr_dask.embeddings.spaces import Options, check_map
+from zsr_dask.kernels.features import FeatureMap, strips
 
 
 class _Embedder(BaseEstimator):
@@ -106,7 +106,7 @@ class JointEmbedder(_Embedder):
         return means[:, :-1, :-1] - centered * means[:, :-1, -1:] * means[:, -1:, :-1]
 
 
-def mean_vectors(bags: Bags, space: Space) -> np.ndarray:
+def mean_vectors(bags: Bags, space: FeatureMap) -> np.ndarray:
     """Each bag's mean of z, as (bag, component)."""
     sums = np.array(bags.total(partial(_sum, space)))
     return sums[:, :-1] / sums[:, -1:]
@@ -141,11 +141,11 @@ def paired_bags(X: Any, Y: Any, client: Client | None) -> tuple[Bags, int]:
     return ArrayBags(joined, client), x.width
 
 
-def _sum(space: Space, rows: np.ndarray, steps: np.ndarray) -> np.ndarray:
+def _sum(space: FeatureMap, rows: np.ndarray, steps: np.ndarray) -> np.ndarray:
     return np.append(space.sums(rows, np.zeros(len(rows), int), 1), len(rows))
 
 
-def _products(x: Space, y: Space, rows: np.ndarray, steps: np.ndarray) -> np.ndarray:
+def _products(x: FeatureMap, y: FeatureMap, rows: np.ndarray, steps: np.ndarray) -> np.ndarray:
     """Σ (z, 1)(z′, 1)ᵀ, whose last row and column hold the marginal sums and the count."""
     total = np.zeros((x.width + 1, y.width + 1))
     for part in strips(len(rows), max(total.shape)):

@@ -8,7 +8,8 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from zsr_dask._checks import unknown_name
 from zsr_dask.embeddings.labels import as_frame, column_names
 from zsr_dask.embeddings.samples import as_sample, check_paired, check_varying
-from zsr_dask.embeddings.spaces import Options, Space
+from zsr_dask.embeddings.spaces import Options
+from zsr_dask.kernels.features import FeatureMap
 
 
 def training_rows(estimator: Any, X: Any) -> np.ndarray:
@@ -57,7 +58,7 @@ def as_outputs(y: Any, rows: np.ndarray, kernel: str, **shared: Any) -> tuple[np
 class Outputs:
     """The space of the training outputs, and the way from any outputs to numbers in it."""
 
-    space: Space
+    space: FeatureMap
 
     def __init__(self, y: Any, rows: np.ndarray, kernel: str, options: Options, what: str) -> None:
         outputs, own = as_outputs(

@@ -1,6 +1,5 @@
 """The hidden Markov filter of Fukumizu, Song and Gretton (2013)."""
 
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Self
 
@@ -10,7 +9,7 @@ from sklearn.base import BaseEstimator
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.validation import check_is_fitted
 
-from zsr_dask._checks import check_number
+from zsr_dask._checks import check_number, warn
 from zsr_dask.embeddings.atoms import function_values
 from zsr_dask.embeddings.gaps import with_gaps
 from zsr_dask.embeddings.labels import (
@@ -199,16 +198,14 @@ def _warn_skipped(seen: np.ndarray, used: int) -> None:
     """Gaps are expected. Readings that were there and counted for nothing are not."""
     whole, some = seen.all(axis=1).sum(), seen.any(axis=1).sum()
     if used < whole:
-        warnings.warn(
+        warn(
             f"{whole - used:,} of {whole:,} observations are unlike any that training had in such "
-            "a state, so they were skipped. Check their units, or train on a wider run.",
-            stacklevel=3,
+            "a state, so they were skipped. Check their units, or train on a wider run."
         )
     if 2 * whole < some:
-        warnings.warn(
+        warn(
             f"{some - whole:,} of {some:,} observations lack a column, most often number "
-            f"{seen.sum(axis=0).argmin()}, so they were skipped. Fill it, or train without it.",
-            stacklevel=3,
+            f"{seen.sum(axis=0).argmin()}, so they were skipped. Fill it, or train without it."
         )
 
 

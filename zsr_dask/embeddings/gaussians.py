@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from zsr_dask.embeddings.samples import as_sample
-from zsr_dask.embeddings.spaces import Space
+from zsr_dask.kernels.features import FeatureMap
 from zsr_dask.kernels.functions import Kernel
 
 
@@ -51,7 +51,7 @@ def draw(gaussians: Gaussians, which: np.ndarray, rng: np.random.Generator) -> n
     return rows + gaussians.means[which]
 
 
-def rescaled(gaussians: Gaussians, space: Space) -> Gaussians:
+def rescaled(gaussians: Gaussians, space: FeatureMap) -> Gaussians:
     scales = np.outer(space.scale, space.scale)
     return Gaussians(space.scaled(gaussians.means), gaussians.covariances / scales)
 

@@ -21,7 +21,8 @@ from zsr_dask.embeddings.permutations import (
     draw_orders,
     pvalue,
 )
-from zsr_dask.embeddings.spaces import Options, Space
+from zsr_dask.embeddings.spaces import Options
+from zsr_dask.kernels.features import FeatureMap
 
 # Permuting this many groups of rows is as valid as permuting each row, and as powerful. It costs
 # one product for each pair of groups, however many permutations there are.
@@ -144,7 +145,7 @@ def _test_problem(
 
 
 def _scan(
-    spaces: tuple[Space, Space],
+    spaces: tuple[FeatureMap, FeatureMap],
     columns: list[int],
     times: int,
     size: int,

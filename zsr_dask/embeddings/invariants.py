@@ -7,11 +7,10 @@ import pandas as pd
 
 from zsr_dask._archive import archived
 from zsr_dask._checks import check_count
-from zsr_dask.cluster.runner import Runner
+from zsr_dask.cluster.executor import Executor
 from zsr_dask.data.features import Columns, Feature
-from zsr_dask.data.learned import LearnedFeature, in_fold
-from zsr_dask.data.problem import Problem
-from zsr_dask.data.scanning import sample_features
+from zsr_dask.data.loading import sample_features
+from zsr_dask.data.problem import LearnedFeature, Problem, in_fold
 from zsr_dask.embeddings.dica import DICA, Projection
 from zsr_dask.embeddings.recipes import Recipe, own_features, varying
 
@@ -45,20 +44,20 @@ class InvariantFeatures(Recipe, LearnedFeature):
                 "one that is over (target, time), or leave DICA out."
             )
 
-    def learn(self, training: Problem, runner: Runner) -> Feature:
+    def learn(self, training: Problem, executor: Executor) -> Feature:
         if (m := len(training.targets)) < 2:
             raise ValueError(
                 "DICA needs 2 training targets or more, and a training set has 1. Use more folds, "
                 "fewer levels of them, or more targets."
             )
-        training = training._changed(features=own_features(training))
+        training = training._with_inputs(features=own_features(training))
         count = self.sampled_rows(min(_TARGET_ROWS * m, _MOST_ROWS))
-        parts = sample_features(training, count, runner, True, self.estimator().seed)
+        parts = sample_features(training, count, executor, True, self.estimator().seed)
         rows, groups = np.vstack(parts), np.repeat(np.arange(m), list(map(len, parts)))
         columns = varying(rows[:, :-1], "DICA")
-        task = runner.submit(self._projection, rows[:, columns], rows[:, -1], groups)
+        task = executor.submit(self._projection, rows[:, columns], rows[:, -1], groups)
         used = tuple(training.feature_names[column] for column in columns)
-        return Invariants(training._inputs.features, used, runner.gather([task])[0])
+        return Invariants(training._inputs.features, used, executor.gather([task])[0])
 
     def _projection(self, x: np.ndarray, y: np.ndarray, groups: np.ndarray) -> Projection:
         return self.estimator().fit(x, y, groups).projection_

@@ -1,6 +1,5 @@
 """Location-scale shift (Zhang and others, 2013): the test features are X·W(y) + B(y)."""
 
-import warnings
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -11,12 +10,12 @@ from sklearn.base import BaseEstimator
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.validation import check_is_fitted
 
-from zsr_dask._checks import check_choice, check_count, check_number
+from zsr_dask._checks import check_choice, check_count, check_number, warn
 from zsr_dask.embeddings.estimators import Outputs, new_rows, same_columns, training_rows
 from zsr_dask.embeddings.matching import FITTED_ROWS
 from zsr_dask.embeddings.samples import EXACT_ROWS, as_sample, check_paired, check_varying
-from zsr_dask.embeddings.spaces import Options, Space
-from zsr_dask.kernels.maps import Nystroem
+from zsr_dask.embeddings.spaces import Options
+from zsr_dask.kernels.features import FeatureMap, Nystroem
 
 # W, B and β vary along the principal components of y's features that have this share of the first.
 _SMOOTH = 1e-3
@@ -83,7 +82,7 @@ class LocationScaleShift(BaseEstimator):
         settings = {"maxiter": self.max_iter, "ftol": 1e-11, "gtol": 1e-7}
         found = minimize(loss, start.ravel(), jac=True, method="L-BFGS-B", options=settings)
         if found.nit >= self.max_iter:
-            warnings.warn("The shift did not converge. Raise max_iter.", ConvergenceWarning, 2)
+            warn("The shift did not converge. Raise max_iter.", ConvergenceWarning)
         self.coefficients_, self.n_iter_ = found.x.reshape(start.shape), found.nit
         self.weights_ = len(rows) * softmax(basis @ self.coefficients_[:, -1])
         return self
@@ -116,7 +115,7 @@ class LocationScaleShift(BaseEstimator):
 class _Loss:
     """The penalised MMD² and its gradient, from the coefficients of log W, B and log β."""
 
-    space: Space
+    space: FeatureMap
     x: np.ndarray
     basis: np.ndarray
     goal: np.ndarray

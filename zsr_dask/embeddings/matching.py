@@ -1,6 +1,5 @@
 """Weights that make one sample's embedding match another's: covariate shift and target shift."""
 
-import warnings
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -11,11 +10,12 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.validation import check_is_fitted
 
 from zsr_dask._archive import archived
-from zsr_dask._checks import check_number
+from zsr_dask._checks import check_number, warn
 from zsr_dask.embeddings.bags import ArrayBags, sample_size
 from zsr_dask.embeddings.embedders import mean_vectors
 from zsr_dask.embeddings.estimators import Outputs, explained, new_rows, same_columns, training_rows
-from zsr_dask.embeddings.spaces import Options, Space
+from zsr_dask.embeddings.spaces import Options
+from zsr_dask.kernels.features import FeatureMap
 
 # The low-rank forms fit their weight function to at most this many rows.
 FITTED_ROWS = 20_000
@@ -26,7 +26,7 @@ FITTED_ROWS = 20_000
 class Weighting:
     """The weight function β(x) = z(x)·coefficients + offset, held between 0 and `bound`."""
 
-    space: Space
+    space: FeatureMap
     coefficients: np.ndarray
     offset: float
     bound: float
@@ -36,7 +36,7 @@ class Weighting:
 
     @classmethod
     def of_mean_one(
-        cls, space: Space, coefficients: np.ndarray, bound: float, rows: np.ndarray
+        cls, space: FeatureMap, coefficients: np.ndarray, bound: float, rows: np.ndarray
     ) -> Self:
         """The function with the offset that makes these rows' mean weight 1."""
         raw = space.project(rows, coefficients)
@@ -68,13 +68,13 @@ def matching_coefficients(
     settings = {"gtol": 1e-8, "ftol": 1e-15, "maxiter": 5000, "maxcor": 30}
     found = minimize(dual, goal, jac=True, method="L-BFGS-B", options=settings)
     if np.abs(found.jac).max() > 1e-3:
-        warnings.warn("The weights did not converge. Raise regularization.", ConvergenceWarning, 4)
+        warn("The weights did not converge. Raise regularization.", ConvergenceWarning)
     return axes @ found.x[:-1]
 
 
 def embed_shift(
     options: Options, rows: np.ndarray, X_test: Any, what: str
-) -> tuple[Space, np.ndarray, np.ndarray]:
+) -> tuple[FeatureMap, np.ndarray, np.ndarray]:
     """The space of a shift, the numbers of the training rows to fit to, and the test embedding."""
     both = ArrayBags({"X": rows, "X_test": X_test})
     # In the exact form the map spans the training rows. No weights can match the rest of μ_test.
@@ -99,7 +99,7 @@ class _Matcher(BaseEstimator):
         ridge = self.regularization * max(z.var(axis=0).sum(), 1e-12)
         return matching_coefficients(z, goal, ridge, self.max_weight)
 
-    def _weigh(self, space: Space, coefficients: np.ndarray, rows: np.ndarray) -> Self:
+    def _weigh(self, space: FeatureMap, coefficients: np.ndarray, rows: np.ndarray) -> Self:
         self.weighting_ = Weighting.of_mean_one(space, coefficients, float(self.max_weight), rows)
         self.weights_ = self.weighting_(rows)
         self.effective_rows_ = float(len(rows) / np.mean(self.weights_**2))

@@ -16,8 +16,8 @@ from zsr_dask.embeddings.bags import (
     sample_size,
 )
 from zsr_dask.embeddings.products import Embedded, distances, mean_kernel
-from zsr_dask.embeddings.spaces import Options, Space
-from zsr_dask.kernels.maps import strips
+from zsr_dask.embeddings.spaces import Options
+from zsr_dask.kernels.features import FeatureMap, strips
 
 
 class TwoSamples:
@@ -36,7 +36,7 @@ class TwoSamples:
             self.parts = [ArrayBags({"X": X, "Y": Y}, client)]
             self.lengths = [len(array) for array in self.parts[0].arrays]
 
-    def space(self, options: Options) -> Space:
+    def space(self, options: Options) -> FeatureMap:
         count = sample_size(options) // len(self.parts)
         sample = np.vstack([bags.sample(count, options.seed) for bags in self.parts])
         return options.space(sample, self.parts[0].standardize)
@@ -136,7 +136,7 @@ def distributional_variance(
     return float(max(gram.diagonal().mean() - gram.mean(), 0))
 
 
-def _sums(space: Space, rows: np.ndarray, steps: np.ndarray) -> np.ndarray:
+def _sums(space: FeatureMap, rows: np.ndarray, steps: np.ndarray) -> np.ndarray:
     """Σ z, then Σ ‖z‖², then the number of rows."""
     total = np.zeros(space.width + 2)
     for part in strips(len(rows), space.width):

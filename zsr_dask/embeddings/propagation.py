@@ -1,6 +1,5 @@
 """Kernel belief propagation (Song, Gretton, Bickson, Low and Guestrin, 2011)."""
 
-import warnings
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -12,7 +11,7 @@ from sklearn.base import BaseEstimator
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.validation import check_is_fitted
 
-from zsr_dask._checks import check_choice, check_count, check_number, listing, unknown_name
+from zsr_dask._checks import check_choice, check_count, check_number, listing, unknown_name, warn
 from zsr_dask.embeddings.atoms import choose_atoms, shares
 from zsr_dask.embeddings.gaps import with_gaps
 from zsr_dask.embeddings.labels import as_frame
@@ -26,7 +25,7 @@ from zsr_dask.embeddings.propagation_messages import (
 )
 from zsr_dask.embeddings.propagation_records import extended
 from zsr_dask.embeddings.spaces import check_map, choose_kernel
-from zsr_dask.kernels.maps import Nystroem
+from zsr_dask.kernels.features import Nystroem
 
 
 @dataclass(frozen=True)
@@ -119,11 +118,10 @@ class BeliefPropagation(BaseEstimator):
         # The delta kernel's values are symbols, which lie on no line.
         values, known, short = extended(values, known, [] if self.kernel == "delta" else edges)
         if short:
-            warnings.warn(
+            warn(
                 f"The records of {listing(nodes[a] for a in short)} miss conditions that their "
                 "neighbours saw, as when a monitor ran in one season. They were extended along a "
-                "straight line, so beliefs in those conditions are extrapolations.",
-                stacklevel=2,
+                "straight line, so beliefs in those conditions are extrapolations."
             )
         described = [self._describe(values[known[:, a], a], node) for a, node in enumerate(nodes)]
         self._atoms, self._masses, features = zip(*described, strict=True)
@@ -158,11 +156,10 @@ class BeliefPropagation(BaseEstimator):
         sweeps = (0.0, self.tol, 1) if self._tree else (self.damping, self.tol, self.max_iter)
         changes = propagate(logs, ~known, self._ratios, self._powers, *sweeps)
         if not (converged := self._tree or changes[-1] <= self.tol):
-            warnings.warn(
+            warn(
                 f"Beliefs still moved by {changes[-1]:.2g} after {len(changes)} sweeps. Raise "
                 "damping or max_iter, or remove edges that close loops.",
                 ConvergenceWarning,
-                stacklevel=2,
             )
         index, marginals = X.index if framed else pd.RangeIndex(len(values)), {}
         mean: Any = values.copy()

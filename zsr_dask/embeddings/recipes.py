@@ -48,7 +48,7 @@ class Recipe:
 
 def own_features(problem: Problem) -> tuple[Feature, ...]:
     """The features that can differ between targets. The calendar would only tell their periods."""
-    variables, features = problem.data.variables, problem._plain()._inputs.features
+    variables, features = problem.data.variables, problem._plain._inputs.features
     return tuple(f for f in features if any("target" in variables[n].dims for n in f.sources))
 
 

@@ -4,18 +4,16 @@ Each learns x given y from a joint embedding, and applies that to a prior on y. 
 result are raw: some may be negative, and their sum is near 1 only where the pairs cover the prior.
 """
 
-import warnings
-
 import numpy as np
 from numpy.typing import ArrayLike
 
-from zsr_dask._checks import check_number
+from zsr_dask._checks import check_number, warn
 from zsr_dask.embeddings.core import Embedding, JointEmbedding
 from zsr_dask.embeddings.labels import one_row
 from zsr_dask.embeddings.samples import check_exact, check_shape
 from zsr_dask.embeddings.spaces import FeatureMap, choose_map
+from zsr_dask.kernels.features import Nystroem
 from zsr_dask.kernels.functions import Kernel
-from zsr_dask.kernels.maps import Nystroem
 
 # The chain rule's result holds a row for each pair.
 MOST_PAIRS = 10_000_000
@@ -142,10 +140,9 @@ def _total(weights: np.ndarray, what: str, prior: Embedding, *given: Embedding) 
     if abs(prior.weights.sum()) < UNHEARD_OF * np.abs(prior.weights).sum():
         return 1.0  # A difference of two distributions gives a difference of means.
     if not 0.5 < (total := float(weights.sum())) < 1.5:
-        warnings.warn(
+        warn(
             f"The result's weights sum to {total:.2g} rather than 1, so it is not to be trusted. "
-            f"Check that the pairs cover the {what}, and that the prior's weights sum to 1.",
-            stacklevel=3,
+            f"Check that the pairs cover the {what}, and that the prior's weights sum to 1."
         )
     return total if total > UNHEARD_OF else np.nan
 

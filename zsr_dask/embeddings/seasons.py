@@ -1,27 +1,29 @@
 """Which part of the year a record covers. Its weather stands for that part alone."""
 
+from functools import partial
+
 import numpy as np
 import pandas as pd
 
-from zsr_dask.cluster.runner import Runner
+from zsr_dask.cluster.executor import Executor
+from zsr_dask.data.loading import scan_features
 from zsr_dask.data.problem import Problem
-from zsr_dask.data.scanning import led_by, scan_features
 
 _SEASONS, _LEAST_OVERLAP = 24, 0.7
 
 
-def seasons(problem: Problem, runner: Runner) -> np.ndarray:
+def seasons(problem: Problem, executor: Executor) -> np.ndarray:
     """Each target's complete rows in each half month, or in each 24th of a plain index."""
     time = problem.time
     if isinstance(time, pd.DatetimeIndex):
         season = (time.day_of_year.to_numpy() - 1) * _SEASONS // 366
     else:
         season = np.argsort(np.argsort(time)) * _SEASONS // len(time)
-    return np.array(scan_features(led_by(season, problem), _count, runner))
+    return np.array(scan_features(problem, partial(_count, season), executor, times=True))
 
 
-def _count(rows: np.ndarray) -> np.ndarray:
-    return np.bincount(rows[:, 0].astype(int), minlength=_SEASONS)
+def _count(season: np.ndarray, rows: np.ndarray, times: np.ndarray) -> np.ndarray:
+    return np.bincount(season[times], minlength=_SEASONS)
 
 
 def lopsided(counts: np.ndarray, usual: np.ndarray) -> np.ndarray:

@@ -8,11 +8,10 @@ from scipy.linalg import hadamard
 
 from zsr_dask._archive import archived
 from zsr_dask._checks import check_count
-from zsr_dask.cluster.runner import Runner
-from zsr_dask.data.learned import LearnedSide, SideMap, in_fold
-from zsr_dask.data.problem import Problem
-from zsr_dask.data.scanning import scan_features
-from zsr_dask.data.side import SideEncoder
+from zsr_dask.cluster.executor import Executor
+from zsr_dask.data.loading import scan_features
+from zsr_dask.data.problem import LearnedSide, Problem, SideMap, in_fold
+from zsr_dask.data.sites import SideEncoder
 from zsr_dask.embeddings.bahsic import BAHSIC
 from zsr_dask.embeddings.recipes import Recipe
 
@@ -35,7 +34,7 @@ class SelectedSide(Recipe, LearnedSide):
                 "beside it, or keep fewer."
             )
 
-    def learn(self, training: Problem, runner: Runner) -> SideMap:
+    def learn(self, training: Problem, executor: Executor) -> SideMap:
         table, m = training._side, len(training.targets)
         if m < 4:
             raise ValueError(
@@ -47,10 +46,10 @@ class SelectedSide(Recipe, LearnedSide):
         side = encoder.encode(table, np.arange(m))
         varies, order = np.ptp(side, axis=0) > 0, []
         if varies.any():
-            moments = np.array(scan_features(training, _moments, runner, output=True))
-            task = runner.submit(self._ranking, side[:, varies], moments)
+            moments = np.array(scan_features(training, _moments, executor, output=True))
+            task = executor.submit(self._ranking, side[:, varies], moments)
             # A text variable ranks as its best category does.
-            order = owners[varies][np.argsort(runner.gather([task])[0])].tolist()
+            order = owners[varies][np.argsort(executor.gather([task])[0])].tolist()
         kept = list(dict.fromkeys(order))[: self._wanted(len(table))]
         return Shortlist(tuple(name for name in table if name not in kept))
 
@@ -70,7 +69,7 @@ class Shortlist(SideMap):
     def dropped(self) -> tuple[str, ...]:
         return self.names
 
-    def describe(self, data: xr.Dataset, runner: Runner) -> dict[str, np.ndarray]:
+    def describe(self, data: xr.Dataset, executor: Executor) -> dict[str, np.ndarray]:
         return {}
 
 

@@ -5,12 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from zsr_dask._archive import archived
 from zsr_dask._checks import check_choice, check_count, check_number
 from zsr_dask.embeddings.samples import check_exact
+from zsr_dask.kernels.features import FeatureMap, Fourier, Nystroem, distinct_sample
 from zsr_dask.kernels.functions import KERNELS, Kernel
-from zsr_dask.kernels.maps import Fourier, Nystroem, strips
-from zsr_dask.kernels.sampling import distinct_sample
 
 APPROXIMATIONS = ["nystroem", "cholesky", "fourier"]
 # A map's own matrices are square in its width.
@@ -19,8 +17,6 @@ MOST_COMPONENTS = 5000
 CANDIDATES = 4000
 
 _WITH_BANDWIDTH = [name for name in KERNELS if name not in ("linear", "delta")]
-
-FeatureMap = Nystroem | Fourier
 
 
 def choose_kernel(sample: np.ndarray, kernel: str | Kernel, bandwidth: float | None) -> Kernel:
@@ -50,7 +46,7 @@ def choose_map(
     n_components: int,
     approximation: str = "nystroem",
     seed: int = 0,
-) -> FeatureMap:
+) -> Nystroem | Fourier:
     """A map of about `n_components` features, or of fewer if those span the sample."""
     check_map(n_components, approximation, seed)
     if approximation == "fourier":
@@ -66,59 +62,6 @@ def some_rows(sample: np.ndarray, count: int, seed: int) -> np.ndarray:
     # A power of two divides and multiplies back without rounding, as the delta kernel needs.
     scale = np.ldexp(1.0, np.frexp(sample.std(axis=0))[1])
     return distinct_sample(sample / scale, count, seed) * scale
-
-
-@archived("Space")
-@dataclass(frozen=True)
-class Space:
-    """A fitted scaling of the columns, a kernel on the scaled rows, and its map if it has one."""
-
-    center: np.ndarray
-    scale: np.ndarray
-    kernel: Kernel
-    features: FeatureMap | None = None
-
-    @property
-    def columns(self) -> int:
-        return len(self.center)
-
-    @property
-    def width(self) -> int:
-        assert self.features is not None
-        return self.features.width
-
-    def scaled(self, rows: np.ndarray) -> np.ndarray:
-        return (rows - self.center) / self.scale
-
-    def __call__(self, rows: np.ndarray) -> np.ndarray:
-        """z(x) for each row."""
-        assert self.features is not None
-        return self.features(self.scaled(rows))
-
-    def project(self, rows: np.ndarray, directions: np.ndarray) -> np.ndarray:
-        """z(x) @ directions, without holding z."""
-        if isinstance(features := self.features, Nystroem):
-            folded = features.whitening @ directions
-            parts = (self.scaled(rows[part]) for part in strips(len(rows), self.width))
-            return np.concatenate([self.kernel(x, features.landmarks) @ folded for x in parts])
-        parts = (rows[part] for part in strips(len(rows), self.width))
-        return np.concatenate([self(x) @ directions for x in parts])
-
-    def sums(self, rows: np.ndarray, groups: np.ndarray, count: int) -> np.ndarray:
-        """Σ z(x) over each of `count` groups, given each row's group."""
-        features, order = self.features, np.argsort(groups, kind="stable")
-        totals = np.zeros((count, self.width))
-        for part in strips(len(rows), self.width):
-            x = rows[order[part]]
-            if isinstance(features, Nystroem):
-                values = self.kernel(self.scaled(x), features.landmarks)
-            else:
-                values = self(x)
-            present, starts = np.unique(groups[order[part]], return_index=True)
-            # `reduceat` is several times slower than a plain sum.
-            totals[present] += np.add.reduceat(values, starts) if starts[-1] else values.sum(axis=0)
-        # Whitening is linear, so the sums are whitened and not each row.
-        return totals @ features.whitening if isinstance(features, Nystroem) else totals
 
 
 @dataclass(frozen=True)
@@ -144,7 +87,7 @@ class Options:
     def exact(self) -> bool:
         return self.n_components is None
 
-    def space(self, sample: np.ndarray, standardize: bool | None = None) -> Space:
+    def space(self, sample: np.ndarray, standardize: bool | None = None) -> FeatureMap:
         """The space for a sample. By default the columns are scaled if the bandwidth is chosen."""
         space = self._unmapped(sample, standardize)
         return space if self.exact else self._with_map(space, sample)
@@ -155,7 +98,7 @@ class Options:
         what: str,
         standardize: bool | None = None,
         landmarks: np.ndarray | None = None,
-    ) -> Space:
+    ) -> FeatureMap:
         """A space that always has a map, chosen from `landmarks` or else from the sample.
 
         In the exact form the map spans all of those rows.
@@ -165,7 +108,7 @@ class Options:
             check_exact(len(landmarks), what)
         return self._with_map(self._unmapped(sample, standardize), landmarks)
 
-    def _unmapped(self, sample: np.ndarray, standardize: bool | None) -> Space:
+    def _unmapped(self, sample: np.ndarray, standardize: bool | None) -> FeatureMap:
         if standardize is None:
             standardize = self.bandwidth is None and self.kernel in _WITH_BANDWIDTH
         center, scale = np.zeros(sample.shape[1]), np.ones(sample.shape[1])
@@ -173,9 +116,9 @@ class Options:
             center, spread = sample.mean(axis=0), sample.std(axis=0)
             scale = np.where(spread > 1e-12 * np.abs(center), spread, 1)
         kernel = choose_kernel((sample - center) / scale, self.kernel, self.bandwidth)
-        return Space(center, scale, kernel)
+        return FeatureMap(center, scale, kernel)
 
-    def _with_map(self, space: Space, rows: np.ndarray) -> Space:
+    def _with_map(self, space: FeatureMap, rows: np.ndarray) -> FeatureMap:
         if self.n_components is None:
             return replace(space, features=Nystroem.at(space.kernel, space.scaled(rows)))
         chosen = (self.n_components, self.approximation, self.seed)

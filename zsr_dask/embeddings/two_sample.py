@@ -16,8 +16,8 @@ from zsr_dask.embeddings.permutations import (
     check_permutations,
     pvalue,
 )
-from zsr_dask.embeddings.spaces import Options, Space
-from zsr_dask.kernels.maps import strips
+from zsr_dask.embeddings.spaces import Options
+from zsr_dask.kernels.features import FeatureMap, strips
 
 # Dealing out more blocks of the shorter sample than this adds time and no power.
 _ENOUGH_BLOCKS = 250
@@ -91,7 +91,12 @@ def mmd_test(
 
 
 def _block_sums(
-    space: Space, length: int, count: int, shuffle: int | None, rows: np.ndarray, steps: np.ndarray
+    space: FeatureMap,
+    length: int,
+    count: int,
+    shuffle: int | None,
+    rows: np.ndarray,
+    steps: np.ndarray,
 ) -> np.ndarray:
     """Σ z and then the number of rows, for each of `count` blocks of a series of that length."""
     blocks = steps * count // length

@@ -31,8 +31,8 @@ from zsr_dask._files import (
     replacing,
     sync,
 )
-from zsr_dask.cluster.runner import Runner, current_client, open_runner
-from zsr_dask.io.store.batches import submit_batches
+from zsr_dask.cluster.executor import Executor, current_client, open_executor
+from zsr_dask.cluster.passes import submit_batches
 from zsr_dask.io.store.reading import SPAN, ZARR_METADATA, is_plain, plain_store
 from zsr_dask.io.store.repository import is_remote, locate, unseen
 
@@ -118,7 +118,7 @@ def write_predictions(
         return
     draft = partial_name(location)
     try:
-        with open_runner(client) as runner:
+        with open_executor(client) as runner:
             _write_zarr(data, draft, _unused_separator(location), runner)
         _put_in_place(draft, location)
     except ConnectionError:
@@ -214,7 +214,7 @@ def _cells(array: xr.DataArray) -> tuple[pa.Array, bool]:
     return column, any(map(_NEEDS_QUOTES.search, words))
 
 
-def _write_zarr(data: xr.Dataset, location: str, separator: str, runner: Runner) -> None:
+def _write_zarr(data: xr.Dataset, location: str, separator: str, runner: Executor) -> None:
     if not is_remote(location):
         make_folder(Path(location).parent)
     variables, store = _over_both(data), plain_store(location)

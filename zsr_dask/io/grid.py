@@ -11,7 +11,7 @@ from scipy.sparse import csr_array
 
 from zsr_dask._checks import check_choice, listing, unknown_name
 from zsr_dask.data.compass import IS_DIRECTION, is_direction, to_bearing, to_vectors
-from zsr_dask.data.globe import check_coordinates
+from zsr_dask.data.sites import check_coordinates
 from zsr_dask.data.units import normal_form
 from zsr_dask.io.ingest.netcdf import (
     is_instant,

@@ -1,1 +1,1 @@
-"""Kernels on arrays, and the blockwise Gram matrix."""
+"""Kernels, feature maps, and the blockwise Gram matrix."""

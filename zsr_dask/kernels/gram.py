@@ -1,19 +1,70 @@
-"""The DSIL Gram matrix as a lazy, blockwise dask array."""
+"""The DSIL kernel in three forms, and its Gram matrix as a lazy, blockwise dask array."""
 
+from collections.abc import Callable
 from functools import partial
-from itertools import chain, combinations_with_replacement
+from itertools import chain, combinations_with_replacement, pairwise
 from typing import Any
 
-import dask
 import dask.array as da
 import numpy as np
 from dask.base import tokenize
-from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import Alias, Task, TaskRef
 from numpy.typing import ArrayLike
 
 from zsr_dask._checks import check_choice
-from zsr_dask.kernels.formulas import FORMULAS
+from zsr_dask.kernels.features import with_constant
+
+Formula = Callable[[np.ndarray, np.ndarray, np.ndarray, np.ndarray], np.ndarray]
+
+# Entries of a strip of the Gram matrix that stays in cache while it is being combined.
+_STRIP = 2**16
+
+
+def phi(x: np.ndarray, s: np.ndarray) -> np.ndarray:
+    """The feature map (1, s) ⊗ (1, x), in the order x̃, s₁x̃, s₂x̃, …
+
+    >>> phi(np.array([[3.0]]), np.array([[2.0]]))
+    array([[1., 3., 2., 6.]])
+    """
+    outer = with_constant(s)[:, :, None] * with_constant(x)[:, None, :]
+    return outer.reshape(len(x), (s.shape[1] + 1) * (x.shape[1] + 1))
+
+
+def _by_phi(x: np.ndarray, s: np.ndarray, x2: np.ndarray, s2: np.ndarray) -> np.ndarray:
+    return phi(x, s) @ phi(x2, s2).T
+
+
+def _by_product(x: np.ndarray, s: np.ndarray, x2: np.ndarray, s2: np.ndarray) -> np.ndarray:
+    kernel = with_constant(x) @ with_constant(x2).T
+    kernel *= with_constant(s) @ with_constant(s2).T
+    return kernel
+
+
+def _by_quadratic(x: np.ndarray, s: np.ndarray, x2: np.ndarray, s2: np.ndarray) -> np.ndarray:
+    kernel = np.empty((len(x), len(x2)))
+    x2, s2 = np.ascontiguousarray(x2.T), np.ascontiguousarray(s2.T)
+    step = max(16, _STRIP // max(1, kernel.shape[1]))
+    scratch = np.empty((2, step, kernel.shape[1]))
+    for start in range(0, len(x), step):
+        rows = slice(start, start + step)
+        strip = kernel[rows]
+        u, v = scratch[:, : len(strip)]
+        np.add(np.matmul(x[rows], x2, out=u), np.matmul(s[rows], s2, out=v), out=strip)
+        strip += 1
+        strip *= strip
+        strip -= np.square(u, out=u)
+        strip -= np.square(v, out=v)
+        strip += 1
+        strip *= 0.5
+    return kernel
+
+
+FORMULAS: dict[str, Formula] = {
+    "quadratic": _by_quadratic,
+    "phi": _by_phi,
+    "product": _by_product,
+}
+
 
 # 32 MiB a block: large enough to hide the scheduler's overhead, small enough for a 1 GB worker.
 _AUTO_ROWS = 2048
@@ -83,27 +134,20 @@ def _symmetric(formula: str, parts: list[Any], grid: tuple[tuple[int, ...], ...]
     wholes: list[Any] = [_chunked(part, (len(part),)) for part in parts]
     inputs = [TaskRef((whole.name, 0, 0)) for whole in wholes]
     token = tokenize(formula, grid, *wholes)
-    name, spans = f"gram-{token}", da.core.slices_from_chunks(grid[:1])
-    tasks: dict[Any, Any] = {}
+    name, spans = f"gram-{token}", [slice(*ends) for ends in pairwise(np.cumsum([0, *grid[0]]))]
+    tasks: dict[Any, Any] = {**wholes[0].__dask_graph__(), **wholes[1].__dask_graph__()}
     for i, j in combinations_with_replacement(range(len(spans)), 2):
         key = (f"upper_gram-{token}", i, j)
         tasks[key] = Task(key, partial(_upper_block, formula, spans[i], spans[j]), *inputs)
         tasks[name, j, i] = Task((name, j, i), np.transpose, TaskRef(key))
         tasks[name, i, j] = Alias((name, i, j), key)
-    graph = HighLevelGraph.from_collections(name, tasks, wholes)
-    return da.Array(graph, name, grid, meta=np.empty((0, 0)))
+    return da.Array(tasks, name, grid, meta=np.empty((0, 0)))
 
 
 def assemble(matrix: da.Array) -> np.ndarray:
     """Compute a matrix in this thread. Unlike `compute`, never hold both it and all its blocks."""
-    whole, name = np.empty(matrix.shape), f"place-{matrix.name}"
-    graph = dict(matrix.dask)
-    keys = []
-    regions = da.core.slices_from_chunks(matrix.chunks)
-    for index, region in zip(np.ndindex(matrix.numblocks), regions, strict=True):
-        keys.append(key := (name, *index))
-        graph[key] = Task(key, partial(whole.__setitem__, region), TaskRef((matrix.name, *index)))
-    dask.get(graph, keys)
+    whole = np.empty(matrix.shape)
+    da.store(matrix, whole, lock=False, scheduler="sync")
     return whole
 
 

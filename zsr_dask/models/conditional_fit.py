@@ -5,24 +5,33 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+import pandas as pd
 
 from zsr_dask._archive import archived
-from zsr_dask.data.averaging_times import PERIODS, Clock, Days
 from zsr_dask.data.features import Calendar
-from zsr_dask.data.inputs import Inputs
-from zsr_dask.embeddings.validity import valid_cdf
-from zsr_dask.kernels.maps import strips
-from zsr_dask.models.fits import Fit
-from zsr_dask.models.kernel_fit import Basis
+from zsr_dask.data.periods import PERIODS, Periods, lacks, step_of
+from zsr_dask.data.rows import TrainingSet
+from zsr_dask.embeddings.validity import exceedances, quantiles, valid_cdf
+from zsr_dask.kernels.features import FeatureMap, strips, with_constant
+from zsr_dask.training.predictor import Distribution, Predictor, Rows
 
-# Takes CDFs and their atoms, and gives a row for each CDF.
-Read = Callable[[np.ndarray, np.ndarray], np.ndarray]
+
+@archived("Clock")
+@dataclass(frozen=True)
+class Clock:
+    """The usual gap between training's times, in seconds. A plain index has none."""
+
+    step: int | None
+
+    @property
+    def gap(self) -> pd.Timedelta | None:
+        return None if self.step is None else pd.Timedelta(seconds=self.step)
 
 
 @archived("Layout")
 @dataclass(frozen=True)
 class Layout:
-    """Which feature column is the clock, and which describe an hour and a day."""
+    """The time step, the number of feature columns, and which describe an hour and a day."""
 
     clock: Clock
     column: int
@@ -30,24 +39,23 @@ class Layout:
     daily: tuple[int, ...]
 
     @classmethod
-    def of(cls, inputs: Inputs) -> "Layout":
-        (clock,) = (one for one in inputs.features if isinstance(one, Clock))
-        names = inputs.feature_names
-        hourly = tuple(n for n, name in enumerate(names) if name not in clock.names)
+    def of(cls, train: TrainingSet) -> "Layout":
+        names, step = train.inputs.feature_names, step_of(pd.Index(train.time.values))
         # Over a day these average to 0 but for gaps, which standardising would make a feature.
         idle = [
-            name for one in inputs.features if isinstance(one, Calendar) for name in one.names[:2]
+            n for one in train.inputs.features if isinstance(one, Calendar) for n in one.names[:2]
         ]
-        daily = tuple(n for n in hourly if names[n] not in idle)
-        return cls(clock, names.index(clock.names[0]), hourly, daily)
+        daily = tuple(n for n, name in enumerate(names) if name not in idle)
+        clock = Clock(step and max(1, int(step.total_seconds())))
+        return cls(clock, len(names), tuple(range(len(names))), daily)
 
-    def rows(self, period: str, x: np.ndarray, days: Days | None) -> np.ndarray:
+    def rows(self, period: str, x: np.ndarray, days: Periods | None) -> np.ndarray:
         """What describes each hour or day, from one site's features over (column, time)."""
         if period == "hour" or days is None:
             return x[list(self.hourly)].T
         # An 8-hour peak follows the day's weather, and the peaks of that weather.
-        statistics = ["day"] if period == "day" else ["day", period]
-        return np.vstack([days.values(one, x[list(self.daily)]) for one in statistics]).T
+        statistics = [days.means] if period == "day" else [days.means, days.values]
+        return np.vstack([one(x[list(self.daily)]) for one in statistics]).T
 
 
 @archived("Embedded")
@@ -55,78 +63,72 @@ class Layout:
 class Embedded:
     """The raw weights of the `atoms`, given rows of x and then s, are basis(rows) @ coef."""
 
-    basis: Basis
+    basis: FeatureMap
     coef: np.ndarray
     atoms: np.ndarray
     choice: dict[str, float | str]
 
     @cached_property
-    def _running(self) -> np.ndarray:
+    def running(self) -> np.ndarray:
         return self.coef.cumsum(axis=1)
 
     def mean(self, rows: np.ndarray) -> np.ndarray:
         line, means = self.coef @ self.atoms, np.empty(len(rows))
         for strip in strips(len(rows), len(line)):
-            means[strip] = self.basis(rows[strip]) @ line
+            means[strip] = with_constant(self.basis(rows[strip])) @ line
         return means
-
-    def read(self, read: Read, rows: np.ndarray, width: int) -> np.ndarray:
-        answers = np.empty((len(rows), width))
-        for strip in strips(len(rows), len(self.coef)):
-            answers[strip] = read(valid_cdf(self.basis(rows[strip]) @ self._running), self.atoms)
-        return answers
 
 
 @archived("ConditionalFit")
 @dataclass(frozen=True)
-class ConditionalFit(Fit):
+class ConditionalFit(Predictor):
     """`embeddings` lacks a period of which training had no complete one."""
 
     layout: Layout
     embeddings: dict[str, Embedded]
     converged: bool = True
 
-    def predict(self, x: np.ndarray, side: np.ndarray, targets: np.ndarray) -> np.ndarray:
-        rows = np.hstack([self.layout.rows("hour", x.T, None), side[targets]])
-        return self.embeddings["hour"].mean(rows)
+    def mean(self, rows: Rows) -> np.ndarray:
+        return self.embeddings["hour"].mean(np.hstack([rows.x, rows.side]))
+
+    def has_distribution(self, period: str | None) -> bool:
+        if period in ("day", "max8h"):
+            self.check(period)
+        return (period or "hour") in self.embeddings
+
+    def distribution(self, rows: Rows, periods: Periods) -> Distribution:
+        period = periods.period or "hour"
+        x = self.layout.rows(period, rows.series(rows.x.T, periods), periods)
+        counted = periods.values(rows.series(np.ones((1, len(rows))), periods))[0]
+        present = ~np.isnan(x).any(axis=1) & ~np.isnan(counted)
+        described = np.hstack([x[present], np.tile(rows.sites.side, (present.sum(), 1))])
+        return _Embedding(self.embeddings[period], described, present)
 
     def check(self, period: str) -> None:
         if period not in self.embeddings:
             raise ValueError(
-                self.layout.clock.lacks(period)
+                lacks(period, self.layout.clock.gap)
                 or f"Training had too few days with 75% of their hours for a {PERIODS[period]}. "
                 "Look for gaps in the output and features, or fold by a time_block of whole days."
             )
 
 
-@dataclass(frozen=True)
-class Reader:
-    """A `SiteFunction` that reads `width` values off each period's distribution.
+class _Embedding(Distribution):
+    def __init__(self, embedded: Embedded, rows: np.ndarray, present: np.ndarray) -> None:
+        self._embedded, self._rows, self._present = embedded, rows, present
+        self.mean = np.full(len(present), np.nan)
+        self.mean[present] = embedded.mean(rows)
 
-    Only the times marked in `counted` are used.
-    """
+    def quantile(self, q: np.ndarray) -> np.ndarray:
+        return self._read(quantiles, q)
 
-    layout: Layout
-    embedded: Embedded
-    period: str
-    days: Days | None
-    read: Read
-    width: int
-    counted: np.ndarray | bool = True
+    def exceedance(self, thresholds: np.ndarray) -> np.ndarray:
+        return self._read(exceedances, thresholds)
 
-    def __call__(self, side: np.ndarray, features: list[np.ndarray], _: np.ndarray) -> np.ndarray:
-        answers = []
-        for site, description in enumerate(side):
-            x = np.array([feature[site] for feature in features], float)
-            # As in training, an hour that lacks one feature lacks them all.
-            present = ~np.isnan(x).any(axis=0) & self.counted
-            x[:, ~present] = np.nan
-            if self.days is not None:
-                present = ~np.isnan(self.days.values(self.period, x[[self.layout.column]])[0])
-            rows = self.layout.rows(self.period, x, self.days)
-            present &= ~np.isnan(rows).any(axis=1)
-            rows = np.hstack([rows[present], np.tile(description, (present.sum(), 1))])
-            answer = np.full((len(present), self.width), np.nan)
-            answer[present] = self.embedded.read(self.read, rows, self.width)
-            answers.append(answer.ravel())
-        return np.array(answers)
+    def _read(self, read: Callable[..., np.ndarray], wanted: np.ndarray) -> np.ndarray:
+        embedded, at = self._embedded, np.flatnonzero(self._present)
+        found = np.full((len(self._present), len(wanted)), np.nan)
+        for strip in strips(len(at), len(embedded.coef)):
+            raw = with_constant(embedded.basis(self._rows[strip])) @ embedded.running
+            found[at[strip]] = read(valid_cdf(raw), embedded.atoms, wanted)
+        return found

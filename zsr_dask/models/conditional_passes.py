@@ -5,17 +5,16 @@ from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
+import pandas as pd
 
-from zsr_dask.data.averaging_times import PERIODS, Days
-from zsr_dask.embeddings.conditional_basis import thinning
+from zsr_dask.data.loading import TimeAxis
+from zsr_dask.data.periods import Periods, lacks
+from zsr_dask.data.rows import TrainingSet
 from zsr_dask.embeddings.conditional_sums import Sums
-from zsr_dask.kernels.maps import Nystroem
+from zsr_dask.kernels.features import FeatureMap, Landmarks, Nystroem, thinning
 from zsr_dask.models.conditional_fit import ConditionalFit, Embedded, Layout
 from zsr_dask.models.conditional_tuning import Settings, Tuned, tune
-from zsr_dask.models.kernel_fit import Basis
-from zsr_dask.models.subset import Subset
-from zsr_dask.solvers.blocks import Answer, Block, Program, Query, join
-from zsr_dask.solvers.by_target import by_target
+from zsr_dask.solvers.blocks import Arrays, Pass, Program, RowBlock, add, by_target, join
 
 _PILOT_ROWS = 12_000
 # Fewer days than this say nothing of a distribution.
@@ -29,30 +28,32 @@ class _Rows:
     layout: Layout
     timezone: str | None
     side: np.ndarray
+    time: TimeAxis
 
     @property
     def periods(self) -> list[str]:
-        return [period for period in PERIODS if not self.layout.clock.lacks(period)]
+        return [p for p in ("hour", "day", "max8h") if not lacks(p, self.layout.clock.gap)]
 
-    def of(self, blocks: Sequence[Block]) -> Iterator[dict[str, np.ndarray]]:
+    def of(self, blocks: Sequence[RowBlock]) -> Iterator[dict[str, np.ndarray]]:
         """For each target and period, complete rows with the columns target, clock, x and y."""
         for own in by_target(blocks):
             x = np.vstack([block.features() for block in own]).T
-            y, clock = np.concatenate([block.y for block in own]), x[self.layout.column]
+            y = np.concatenate([block.y for block in own])
+            time = self.time.values[np.concatenate([block.times for block in own])]
+            clock = (time.astype("M8[s]") if time.dtype.kind == "M" else time).astype(float)
             order = np.argsort(clock)
             x, y, clock = x[:, order], y[order], clock[order]
             parts = {"hour": (clock, self.layout.rows("hour", x, None), y)}
             if daily := self.periods[1:]:
-                assert self.layout.clock.step
-                days = Days(
-                    clock.astype(int).astype("M8[s]"), self.timezone, self.layout.clock.step
-                )
                 for period in daily:
+                    days = Periods(
+                        period, pd.Index(time[order]), self.timezone, step=self.layout.clock.gap
+                    )
                     described = self.layout.rows(period, x, days)
                     parts[period] = (
                         days.begin.astype(float),
                         described,
-                        days.values(period, y[None])[0],
+                        days.values(y[None])[0],
                     )
             rows = {
                 period: np.column_stack([np.full(len(part[0]), own[0].targets[0]), *part])
@@ -61,21 +62,19 @@ class _Rows:
             yield {period: one[~np.isnan(one).any(axis=1)] for period, one in rows.items()}
 
 
-def train_embeddings(settings: Settings, train: Subset) -> Program[ConditionalFit]:
-    rows = _Rows(Layout.of(train.inputs), train.inputs.local_zone, train.side)
+def train_embeddings(settings: Settings, train: TrainingSet) -> Program[ConditionalFit]:
+    rows = _Rows(Layout.of(train), train.inputs.local_zone, train.side, train.time)
     per_day = max(1, 24 * 3600 / (rows.layout.clock.step or np.inf))
     shares = {p: _PILOT_ROWS * (1 if p == "hour" else per_day) / train.rows for p in rows.periods}
-    tuned = yield Query(
-        partial(_pilot, rows, shares), partial(_tune, settings, train, rows.periods)
-    )
-    embeddings = yield Query(partial(_sums, rows, tuned), partial(_solve, tuned), additive=True)
+    tuned = yield Pass(partial(_pilot, rows, shares), partial(_tune, settings, train, rows.periods))
+    embeddings = yield Pass(partial(_sums, rows, tuned), partial(_solve, tuned), combine=add)
     return ConditionalFit(rows.layout, embeddings)
 
 
-def _pilot(rows: _Rows, shares: dict[str, float], blocks: Sequence[Block]) -> Answer:
+def _pilot(rows: _Rows, shares: dict[str, float], blocks: Sequence[RowBlock]) -> Arrays:
     """For each period in turn: some rows, each target's extreme outputs, and its count of rows."""
 
-    def sample(own: np.ndarray, share: float) -> Answer:
+    def sample(own: np.ndarray, share: float) -> Arrays:
         # Each target starts elsewhere, or all would give the same hours.
         chosen = thinning(np.arange(len(own)) + 1009 * own[:, 0], share)
         extremes = [own[:, -1].min(), own[:, -1].max()] if len(own) else []
@@ -88,7 +87,7 @@ def _pilot(rows: _Rows, shares: dict[str, float], blocks: Sequence[Block]) -> An
 
 
 def _tune(
-    settings: Settings, train: Subset, periods: list[str], *parts: np.ndarray
+    settings: Settings, train: TrainingSet, periods: list[str], *parts: np.ndarray
 ) -> dict[str, Tuned]:
     return {
         period: tune(settings, train, pilot, extremes, len(pilot) / counts.sum())
@@ -99,7 +98,7 @@ def _tune(
     }
 
 
-def _sums(rows: _Rows, tuned: dict[str, Tuned], blocks: Sequence[Block]) -> Answer:
+def _sums(rows: _Rows, tuned: dict[str, Tuned], blocks: Sequence[RowBlock]) -> Arrays:
     """The batch's total for each period, so that memory does not grow with the targets."""
     targets, totals = list(rows.of(blocks)), np.empty(len(tuned), object)
     for number, (period, one) in enumerate(tuned.items()):
@@ -117,6 +116,11 @@ def _solve(tuned: dict[str, Tuned], totals: np.ndarray) -> dict[str, Embedded]:
         coef = sums.solve(basis, one.choice["regularization"]).coef
         # Coefficients on the kernel itself spare every prediction the whitening.
         coef = np.vstack([coef[:1], features.whitening @ coef[1:]])
-        stored = Basis(basis.center, basis.scale, features.kernel, features.landmarks)
+        stored = FeatureMap(
+            basis.center,
+            basis.scale,
+            features.kernel,
+            Landmarks(features.kernel, features.landmarks),
+        )
         embeddings[period] = Embedded(stored, coef, basis.atoms, one.choice)
     return embeddings

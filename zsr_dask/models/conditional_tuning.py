@@ -7,16 +7,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from zsr_dask.data.blocking import plain_blocks
+from zsr_dask.data.loading import plain_blocks
+from zsr_dask.data.rows import TrainingSet
 from zsr_dask.embeddings.atoms import choose_atoms
 from zsr_dask.embeddings.conditional_basis import ATOMS, ProductKernel, cuts_of, searches_bandwidth
 from zsr_dask.embeddings.conditional_sums import Basis, Sums
-from zsr_dask.kernels.maps import Nystroem
-from zsr_dask.models import kernel_fit
-from zsr_dask.models.bandwidths import FeatureKernel, SideKernel
-from zsr_dask.models.subset import Subset
-from zsr_dask.solvers.blocks import run_program
-from zsr_dask.solvers.moments import Moments, measure
+from zsr_dask.kernels.features import FeatureMap, Nystroem
+from zsr_dask.solvers.blocks import Moments, measure, run_program
+from zsr_dask.training.kernels import FeatureKernel, SideKernel
 
 _SEARCH_RANK, _FOLDS, _RUNS = 128, 3, 48
 # The values to try for each setting, and the place to start from. Widths multiply the median.
@@ -56,7 +54,7 @@ class _Point(NamedTuple):
 
 
 def tune(
-    settings: Settings, train: Subset, pilot: np.ndarray, extremes: np.ndarray, share: float
+    settings: Settings, train: TrainingSet, pilot: np.ndarray, extremes: np.ndarray, share: float
 ) -> Tuned:
     """`pilot` is this share of the rows, with the columns target, clock, x and y."""
     targets, x, y = pilot[:, 0].astype(int), pilot[:, 2:-1], pilot[:, -1]
@@ -68,12 +66,12 @@ def tune(
     given = settings.regularization and settings.regularization * share
 
     @cache
-    def on_features(relevance: float) -> kernel_fit.Basis:
+    def on_features(relevance: float) -> FeatureMap:
         kernel = FeatureKernel(settings.kernel_x, settings.bandwidth_x, relevance, 1, True)
         return run_program(kernel.fit(sample), [blocks])[0]
 
     @cache
-    def on_side(name: str) -> kernel_fit.Basis:
+    def on_side(name: str) -> FeatureMap:
         return SideKernel(name, None, 1, True).fit(train)[0]
 
     @cache

@@ -1,39 +1,38 @@
 """Direct Side Information Learning."""
 
 from collections.abc import Sequence
-from dataclasses import replace
-from numbers import Real
-from typing import Self, cast
+from dataclasses import KW_ONLY, dataclass
+from functools import partial
 
 import numpy as np
 import pandas as pd
 import xarray as xr
-from sklearn.base import clone
 
-from zsr_dask._checks import check_choice, check_count, check_number
-from zsr_dask.data.problem import Problem
-from zsr_dask.embeddings.aiming import Matching
-from zsr_dask.embeddings.matching import KMM
+from zsr_dask._archive import archived
+from zsr_dask._checks import attempt, check_choice, check_number
+from zsr_dask.cluster.executor import reserve
+from zsr_dask.data.problem import Problem, with_targets
+from zsr_dask.data.rows import TrainingSet
+from zsr_dask.kernels.features import Scaling, with_constant
 from zsr_dask.kernels.functions import KERNELS
-from zsr_dask.models.bandwidths import FeatureKernel, SideKernel
-from zsr_dask.models.bilinear import Bilinear, BilinearFit
-from zsr_dask.models.fits import Fit, Outcome
-from zsr_dask.models.kernel_fit import KernelFit
-from zsr_dask.models.learner import Route
+from zsr_dask.kernels.gram import assemble, gram
 from zsr_dask.models.nonlinear import Nonlinear, factorises
-from zsr_dask.models.response import TRANSFORMS, Response, ResponseFit, Rows, unwrapped
-from zsr_dask.models.subset import Subset
 from zsr_dask.models.svr import (
     FEW_COEFFICIENTS,
     SOLVERS,
+    Loss,
     SupportVectorEstimator,
+    check_finite,
     choose_solver,
     gram_bytes,
-    sums_bytes,
+    innermost,
 )
-from zsr_dask.solvers.blocks import Program
-from zsr_dask.solvers.by_target import on_changed
-from zsr_dask.solvers.moments import measured
+from zsr_dask.solvers.blocks import Pass, Program, all_rows, sums_bytes
+from zsr_dask.solvers.insensitive import InsensitiveSolver
+from zsr_dask.solvers.least_squares import Design, Ridge, Settings, Solution
+from zsr_dask.training.fitting import FitTask
+from zsr_dask.training.kernels import FeatureKernel, SideKernel
+from zsr_dask.training.predictor import LinearPredictor, Outcome, Predictor
 
 # Past this many rows landmarks are quicker than the exact kernel, however many coefficients.
 _QUICK_GRAM = 5000
@@ -98,58 +97,24 @@ class DSIL(SupportVectorEstimator):
     s0             1.0  1.0
     """
 
-    def __init__(
-        self,
-        C: float = 1.0,
-        epsilon: float = 0.1,
-        loss: str = "epsilon_insensitive",
-        solver: str = "auto",
-        standardize: bool = True,
-        side_scale: float = 1.0,
-        n_side: int | None = None,
-        *,
-        tol: float = 1e-6,
-        max_iter: int | None = None,
-        kernel_x: str = "linear",
-        kernel_s: str = "linear",
-        bandwidth_x: float | None = None,
-        bandwidth_s: float | None = None,
-        relevance: float = 0.0,
-        n_components: int = 200,
-        weights: str | KMM | None = None,
-        output_transform: str | None = None,
-        floor: float | None = None,
-        max_rows: int | None = None,
-    ) -> None:
-        self.C = C
-        self.epsilon = epsilon
-        self.loss = loss
-        self.solver = solver
-        self.standardize = standardize
-        self.side_scale = side_scale
-        self.n_side = n_side
-        self.tol = tol
-        self.max_iter = max_iter
-        self.kernel_x = kernel_x
-        self.kernel_s = kernel_s
-        self.bandwidth_x = bandwidth_x
-        self.bandwidth_s = bandwidth_s
-        self.relevance = relevance
-        self.n_components = n_components
-        self.weights = weights
-        self.output_transform = output_transform
-        self.floor = floor
-        self.max_rows = max_rows
+    C: float = 1.0
+    epsilon: float = 0.1
+    loss: str = "epsilon_insensitive"
+    solver: str = "auto"
+    standardize: bool = True
+    side_scale: float = 1.0
+    n_side: int | None = None
+    _: KW_ONLY
+    kernel_s: str = "linear"
+    bandwidth_s: float | None = None
+
+    _has_own_kernel = True
 
     @property
-    def _fit(self) -> BilinearFit | KernelFit:
-        return cast(BilinearFit | KernelFit, unwrapped(self._state.fit))
-
-    @property
-    def _bilinear(self) -> BilinearFit:
-        if not isinstance(self._fit, BilinearFit):
+    def _bilinear(self) -> "BilinearFit":
+        if not isinstance(self._solution, BilinearFit):
             raise AttributeError("Only linear kernels have coefficients. See result.importance().")
-        return self._fit
+        return self._solution
 
     @property
     def coef_(self) -> pd.DataFrame:
@@ -162,7 +127,11 @@ class DSIL(SupportVectorEstimator):
 
     def target_coefficients(self, sites: xr.Dataset | Problem | None = None) -> pd.DataFrame:
         """Each target's own linear model in the data's units, for training targets or `sites`."""
-        labels, side = self._state.describe(sites.data if isinstance(sites, Problem) else sites)
+        state = self._state
+        labels, side = pd.Index(state.targets, name="target"), state.side
+        if sites is not None:
+            data = with_targets(sites.data if isinstance(sites, Problem) else sites)
+            labels, side = data.get_index("target"), state.describe(data).side
         return pd.DataFrame(self._bilinear.lines(side), labels, self._line_names())
 
     def _line_names(self) -> list[str]:
@@ -171,96 +140,48 @@ class DSIL(SupportVectorEstimator):
     @property
     def solver_(self) -> str:
         """The solver that was used."""
-        return self._fit.solver
+        return self._solution.solver
 
     @property
     def objective_(self) -> float:
         """The objective at the solution, in standardised units if `standardize`."""
-        return self._fit.objective
+        return self._solution.objective
 
     @property
     def duality_gap_(self) -> float:
         """At most how far `objective_` is above the minimum."""
-        return self._fit.gap
+        return self._solution.gap
 
     @property
     def n_iter_(self) -> int:
         """The solver's steps."""
-        return self._fit.steps
+        return self._solution.steps
 
     def _check_params(self) -> None:
         super()._check_params()
         check_choice("solver", self.solver, SOLVERS)
         check_number("side_scale", self.side_scale, zero=True)
-        check_number("relevance", self.relevance, zero=True)
-        check_count("n_components", self.n_components, least=1)
-        for name in "x", "s":
-            check_choice(f"kernel_{name}", getattr(self, f"kernel_{name}"), KERNELS)
-            if (bandwidth := getattr(self, f"bandwidth_{name}")) is not None:
-                check_number(f"bandwidth_{name}", bandwidth)
-        if isinstance(self.weights, KMM):
-            self.weights._check()
-            Matching.of(self.weights)
-        elif self.weights is not None and not (
-            isinstance(self.weights, str) and self.weights == "targets"
-        ):
-            raise ValueError(
-                f"weights must be 'targets', an embeddings.KMM() or None, not {self.weights!r}."
-            )
-        if self.output_transform is not None:
-            check_choice("output_transform", self.output_transform, TRANSFORMS)
-        if self.max_rows is not None:
-            check_count("max_rows", self.max_rows, least=1)
-        number = isinstance(self.floor, Real) and not isinstance(self.floor, bool)
-        if self.floor is not None and not (number and np.isfinite(self.floor)):
-            raise ValueError(f"floor must be a number such as 0, or None, not {self.floor!r}.")
+        check_choice("kernel_s", self.kernel_s, KERNELS)
+        if self.bandwidth_s is not None:
+            check_number("bandwidth_s", self.bandwidth_s)
 
     @property
     def _is_linear(self) -> bool:
         return self.kernel_x == self.kernel_s == "linear"
 
     @property
-    def _feature_kernel(self) -> FeatureKernel:
-        if self.kernel_x == "linear":
-            return FeatureKernel("linear", None, 0, 0, self.standardize)
-        return FeatureKernel(
-            self.kernel_x, self.bandwidth_x, self.relevance, self.n_components, self.standardize
-        )
-
-    @property
     def _side_kernel(self) -> SideKernel:
         return SideKernel(self.kernel_s, self.bandwidth_s, self.side_scale, self.standardize)
 
-    def _matching(self) -> Matching | None:
-        return Matching.of(self.weights) if isinstance(self.weights, KMM) else None
-
-    def _identity(self) -> str:
-        if matching := self._matching():
-            return clone(self).set_params(weights=repr(matching))._identity()
-        return super()._identity()
-
-    def _rows(self, train: Subset) -> Rows:
-        if (matching := self._matching()) and matching not in train.aims:
-            raise ValueError(
-                "KMM weights need sites to aim at. Give their weather as Problem(..., "
-                "new_sites=data), or as new_sites in the experiment. For plain rows, pass "
-                "sample_weight=KMM().fit(X, X_test).weights_ instead."
-            )
-        response = Response.of(train, self.output_transform)
-        rows = Rows.of(train, response, self.weights == "targets", self.max_rows)
-        return replace(rows, aim=train.aims[matching]) if matching else rows
-
-    def _expects_passes(self) -> bool:
-        options = self.weights, self.output_transform, self.floor, self.max_rows
-        plain = self._is_linear and all(option is None for option in options)
-        return not self._squared or self.solver == "gram" or not plain
+    def _rereads_rows(self) -> bool:
+        return not (self._squared and self.solver != "gram" and self._is_linear)
 
     def _complexity(self) -> tuple[float, ...]:
         curved = (self.kernel_x != "linear") + (self.kernel_s != "linear")
         return curved, self.C, self.side_scale, -self.epsilon
 
-    def _route(self, train: Subset, room: int) -> Route:
-        squared, change, m = self._squared, self._rows(train), len(train.side)
+    def _task(self, train: TrainingSet, memory_limit: int) -> FitTask:
+        squared, change, m = self._squared, self._preparation(train), len(train.side)
         rows = round(change.share * train.rows)
         width = 1 + (
             train.n_features if self.kernel_x == "linear" else min(self.n_components, rows)
@@ -273,52 +194,130 @@ class DSIL(SupportVectorEstimator):
             mapped = 0 if squared else 2 * 8 * width * int(train.moments.rows.max())
             needs["structured"] = direct * needs["structured"] + sums_bytes(m, width) + mapped
         wide = size > max(rows, FEW_COEFFICIENTS) and (self._is_linear or rows <= _QUICK_GRAM)
-        solver, why = choose_solver(self.solver, rows, size, needs, room, wide)
+        solver, why = choose_solver(self.solver, rows, size, needs, memory_limit, wide)
 
-        together = squared or solver == "gram" or not self._is_linear
-        shares_sides = squared and not self._is_linear
-        family = (
-            (self.loss, self._is_linear, self._feature_kernel, None if together else self.epsilon),
-            (self._matching() or self.weights, self.output_transform, self.max_rows),
-            None if shares_sides else self._side_kernel,
-        )
-        from_moments = squared and solver != "gram" and self._is_linear and change.are_unchanged
-        return Route(solver, why, family, together, not from_moments, room)
+        # The linear ε-insensitive solver shares no matrix, but starts well from the C before.
+        warm_start = not squared and solver != "gram" and self._is_linear
+        side = None if squared and not self._is_linear else self._side_kernel
+        shared = self.loss, self._is_linear, self.epsilon if warm_start else None, side
+        reads = solver == "gram" or self._rereads_rows()
+        return FitTask(train, (self,), memory_limit, solver, why, shared, reads, warm_start)
 
-    def _solve(
-        self, train: Subset, route: Route, path: Sequence[Self], start: Fit | None
-    ) -> Program[list[Outcome]]:
-        change = self._rows(train)
-        program = self._solve_response(train, change, route, path, start and unwrapped(start))
-        return program if change.are_unchanged else on_changed(change, program)
-
-    def _solve_response(
-        self, train: Subset, change: Rows, route: Route, path: Sequence[Self], start: Fit | None
-    ) -> Program[list[Outcome]]:
-        if not change.are_unchanged:
-            train = replace(train, moments=(yield from measured(len(train.side))))
-        outcomes = yield from self._solve_svr(train, route, path, start)
-        fits = {n: fit for n, fit in enumerate(outcomes) if isinstance(fit, Fit)}
-        if not fits:
-            return outcomes
-        response = change.response
-        corrections = yield from response.corrections(list(fits.values()), train.side)
-        for (n, fit), (factor, term) in zip(fits.items(), corrections, strict=True):
-            if (floor := path[n].floor) is not None or not response.is_output:
-                outcomes[n] = ResponseFit(fit, response, factor, term, floor, fit.converged)
-        return outcomes
-
-    def _solve_svr(
-        self, train: Subset, route: Route, path: Sequence[Self], start: Fit | None
-    ) -> Program[list[Outcome]]:
+    def _solve(self, task: FitTask, start: Predictor | None) -> Program[list[Outcome]]:
+        train, settings = task.train, [one._settings for one in task.candidates]
         if not self._is_linear:
-            nonlinear = Nonlinear(train, self._feature_kernel, self._squared, route.room)
-            solve = nonlinear.by_gram if route.solver == "gram" else nonlinear.by_landmarks
-            return (yield from solve([(one._side_kernel, one._settings) for one in path]))
+            kernel = self._feature_kernel or FeatureKernel("linear", None, 0, 0, self.standardize)
+            nonlinear = Nonlinear(train, kernel, self._squared, task.memory_limit)
+            solve = nonlinear.by_gram if task.solver == "gram" else nonlinear.by_landmarks
+            return (
+                yield from solve([(one._side_kernel, one._settings) for one in task.candidates])
+            )
         bilinear = Bilinear(train, self.standardize, self.side_scale, self._squared)
-        settings = [one._settings for one in path]
-        if route.solver == "gram":
-            return (yield from bilinear.by_gram(settings, route.room))
+        if task.solver == "gram":
+            return (yield from bilinear.by_gram(settings, task.memory_limit))
         if self._squared:
             return bilinear.by_moments(settings)
-        return [(yield from bilinear.by_passes(settings[0], start))]
+        return [(yield from bilinear.by_passes(settings[0], start and innermost(start)))]
+
+
+@archived("BilinearFit")
+@dataclass(frozen=True)
+class BilinearFit(LinearPredictor):
+    """W in the output's units, on x̃ and on s̃ = (1, (s − side_center) · side_factor)."""
+
+    coef: np.ndarray
+    x_center: np.ndarray
+    x_scale: np.ndarray
+    side_center: np.ndarray
+    side_factor: np.ndarray
+    solver: str
+    objective: float
+    gap: float
+    steps: int
+    converged: bool
+
+    def lines(self, side: np.ndarray) -> np.ndarray:
+        scaled = with_constant((side - self.side_center) * self.side_factor)
+        return Scaling(self.x_center, self.x_scale).unscale(scaled @ self.coef)
+
+    def raw_coef(self) -> np.ndarray:
+        """W on (1, s) and (1, x) in the data's units."""
+        coef = Scaling(self.x_center, self.x_scale).unscale(self.coef)
+        slopes = coef[1:] * self.side_factor[:, None]
+        return np.vstack([coef[0] - self.side_center @ slopes, slopes])
+
+
+class Bilinear:
+    """One training set under one scaling. `Settings` given to it are in standardised units."""
+
+    def __init__(
+        self, train: TrainingSet, standardize: bool, side_scale: float, squared: bool
+    ) -> None:
+        self._train, self._scaling = train, train.x_scaling(standardize)
+        self._loss = Loss(squared, train.y_scale(standardize))
+        side = train.side_scaling(standardize)
+        self._side_center, self._side_factor = side.center, side_scale / side.scale
+        self._side = (train.side - self._side_center) * self._side_factor
+
+    def by_moments(self, path: Sequence[Settings]) -> list[Outcome]:
+        """The squared loss on the structured solver."""
+        design = Design(self._side)
+        ridge = Ridge(design, self._scaling, self._train.moments)
+
+        def solve(settings: Settings) -> Predictor:
+            solution = ridge.solve(settings.C)
+            return self._fit("structured", design.lift(solution.coef), solution)
+
+        return [attempt(solve, settings) for settings in path]
+
+    def by_passes(self, settings: Settings, start: Predictor | None) -> Program[Predictor]:
+        """The ε-insensitive loss on the structured solver."""
+        design = Design(self._side)
+        solver = InsensitiveSolver(
+            design, self._scaling, self._train.moments, self._loss.in_output_units(settings)
+        )
+        warm = design.project(start.coef) if isinstance(start, BilinearFit) else None
+        solution = yield from solver.solve(warm)
+        return self._fit("structured", design.lift(solution.coef), solution)
+
+    def by_gram(self, path: Sequence[Settings], memory_limit: int) -> Program[list[Outcome]]:
+        """Either loss on one Gram matrix, built and used inside one task."""
+        return (
+            yield Pass(partial(all_rows, self._scaling), partial(self._on_gram, path, memory_limit))
+        )
+
+    def _on_gram(
+        self,
+        path: Sequence[Settings],
+        memory_limit: int,
+        targets: np.ndarray,
+        x: np.ndarray,
+        y: np.ndarray,
+        weight: np.ndarray,
+    ) -> list[Outcome]:
+        side = self._side[targets]
+
+        def solve(settings: Settings) -> Predictor:
+            solution = self._loss.solve_dual(kernel, y, weight, settings)
+            # The kernel is linear in φ, so the support vectors collapse into W.
+            coef = (with_constant(side).T * solution.coef[1:]) @ x
+            coef[0, 0] += solution.coef[0]
+            return self._fit("gram", coef, solution)
+
+        with reserve(gram_bytes(len(y), self._loss.squared), memory_limit):
+            kernel = assemble(gram(x[:, 1:], side))
+            return [attempt(solve, settings) for settings in path]
+
+    def _fit(self, solver: str, coef: np.ndarray, solution: Solution) -> BilinearFit:
+        return BilinearFit(
+            coef=check_finite(coef),
+            x_center=self._scaling.center,
+            x_scale=self._scaling.scale,
+            side_center=self._side_center,
+            side_factor=self._side_factor,
+            solver=solver,
+            objective=solution.objective / self._loss.unit**2,
+            gap=solution.gap / self._loss.unit**2,
+            steps=max(solution.steps, 1),
+            converged=bool(solution.converged),
+        )

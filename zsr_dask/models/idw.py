@@ -1,6 +1,5 @@
 """Inverse-distance weighting: the plainest use of the network's readings."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -11,16 +10,16 @@ from zsr_dask._checks import check_number
 from zsr_dask.data.features import Feature
 from zsr_dask.data.network import InverseDistance, NetworkReadings
 from zsr_dask.data.problem import Problem
-from zsr_dask.models.estimator import Estimator
-from zsr_dask.models.fits import Fit, LinearFit, Outcome
-from zsr_dask.models.learner import Route
-from zsr_dask.models.subset import Subset
+from zsr_dask.data.rows import TrainingSet
 from zsr_dask.solvers.blocks import Program
+from zsr_dask.training.estimator import Estimator
+from zsr_dask.training.fitting import FitTask
+from zsr_dask.training.predictor import LinearPredictor, Outcome, Predictor
 
 
 @archived("ColumnFit")
 @dataclass(frozen=True)
-class ColumnFit(LinearFit):
+class ColumnFit(LinearPredictor):
     """The prediction is one of the feature columns."""
 
     column: int
@@ -36,10 +35,25 @@ class IDW(Estimator):
 
     Positions and the number of neighbours are those of the problem's `NetworkReadings`, or else its
     defaults. The problem's other features only decide which rows count, so that scores compare.
+
+    Parameters
+    ----------
+    power : how fast a station's weight falls with its distance
+    floor : as for `Estimator`
+
+    Examples
+    --------
+    >>> import zsr_dask as zsr
+    >>> data = zsr.synthetic_network(n_targets=6, days=2)
+    >>> IDW().fit(zsr.Problem(data, "NO2")).predict(data).shape
+    (6, 48)
     """
 
-    def __init__(self, power: float = 2.0) -> None:
+    kriged_offset = False
+
+    def __init__(self, power: float = 2.0, *, floor: float | None = None) -> None:
         self.power = power
+        self.floor = floor
 
     def _fit_rows(self, X: Any, y: Any, sample_weight: Any) -> Self:
         raise TypeError("IDW needs stations and hours, which plain rows lack. Give it a Problem.")
@@ -50,20 +64,23 @@ class IDW(Estimator):
         return [InverseDistance(like.coordinates, like.geographic, like.n_neighbors, self.power)]
 
     def _check_params(self) -> None:
+        super()._check_params()
         check_number("power", self.power, zero=True)
 
-    def _expects_passes(self) -> bool:
+    def _rereads_rows(self) -> bool:
         return False
 
     def _complexity(self) -> tuple[float, ...]:
         return (self.power,)
 
-    def _route(self, train: Subset, room: int) -> Route:
-        return Route("inverse-distance", "there is nothing to fit", None, True, False, room)
+    def _task(self, train: TrainingSet, memory_limit: int) -> FitTask:
+        why = "there is nothing to fit"
+        return FitTask(
+            train, (self,), memory_limit, "inverse-distance", why, None, reads_rows=False
+        )
 
-    def _solve(
-        self, train: Subset, route: Route, path: Sequence[Self], start: Fit | None
-    ) -> Program[list[Outcome]]:
+    def _solve(self, task: FitTask, start: Predictor | None) -> Program[list[Outcome]]:
+        train, path = task.train, task.candidates
         yield from ()
         names = train.inputs.feature_names
         columns = [names.index(InverseDistance(power=one.power).names[0]) for one in path]

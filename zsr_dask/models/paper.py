@@ -4,9 +4,8 @@ from typing import Any
 
 from zsr_dask.models.baseline import Baseline
 from zsr_dask.models.dsil import DSIL
-from zsr_dask.models.estimator import Estimator
-from zsr_dask.models.mplc import MPLC
-from zsr_dask.models.similarity import SimilarityRegressor
+from zsr_dask.models.per_target import MPLC, SimilarityRegressor
+from zsr_dask.training.estimator import Estimator
 
 PAPER_GRID = {"C": [1e-3, 1e-2, 1e-1, 1, 10, 100, 1000]}
 

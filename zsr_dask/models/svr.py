@@ -1,22 +1,21 @@
 """What DSIL and its rivals share: the parameters of an SVR, and the ways to solve one."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from itertools import pairwise
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 from dask.utils import format_bytes
 
-from zsr_dask._checks import check_choice, check_count, check_number
-from zsr_dask.models.estimator import Estimator
-from zsr_dask.solvers.blocks import Program
-from zsr_dask.solvers.design import Design, Scaling, penalised
+from zsr_dask._checks import check_choice, check_count, check_number, too_large
+from zsr_dask.kernels.features import Scaling
+from zsr_dask.solvers.blocks import Moments, Program
 from zsr_dask.solvers.dual import solve_kernel_ridge, solve_svr
 from zsr_dask.solvers.insensitive import InsensitiveSolver
-from zsr_dask.solvers.moments import Moments
-from zsr_dask.solvers.objective import Settings, Solution
-from zsr_dask.solvers.ridge import Ridge
+from zsr_dask.solvers.least_squares import Design, Ridge, Settings, Solution, penalised
+from zsr_dask.training.estimator import Estimator
+from zsr_dask.training.predictor import Predictor
 
 LOSSES = ["epsilon_insensitive", "squared"]
 SOLVERS = ["auto", "structured", "gram"]
@@ -27,17 +26,17 @@ FEW_COEFFICIENTS = 1000
 class SupportVectorEstimator(Estimator):
     """A model made of fits that each minimise ½‖w‖² + C Σ L(r)."""
 
-    C: float
-    epsilon: float
-    loss: str
-    standardize: bool
-    tol: float
-    max_iter: int | None
+    _: KW_ONLY
+    tol: float = 1e-6
+    max_iter: int | None = None
+
+    # Each subclass lists these among its own parameters, in its own order.
+    C, epsilon, loss = 1.0, 0.1, "epsilon_insensitive"
 
     @property
     def n_iter_(self) -> int:
         """The solver's steps, or the most that it took for any one of several fits."""
-        return cast(Any, self._state.fit).steps
+        return self._solution.steps
 
     @property
     def _squared(self) -> bool:
@@ -48,6 +47,7 @@ class SupportVectorEstimator(Estimator):
         return Settings(self.C, self.epsilon, self.tol, self.max_iter)
 
     def _check_params(self) -> None:
+        super()._check_params()
         check_number("C", self.C)
         check_number("epsilon", self.epsilon, zero=True)
         check_choice("loss", self.loss, LOSSES)
@@ -58,6 +58,11 @@ class SupportVectorEstimator(Estimator):
 
     def _complexity(self) -> tuple[float, ...]:
         return self.C, -self.epsilon
+
+    @property
+    def _solution(self) -> Any:
+        """The solver's own predictor, without what the options put around it."""
+        return innermost(self._state.fit)
 
 
 @dataclass(frozen=True)
@@ -126,13 +131,8 @@ def gram_bytes(rows: int, squared: bool) -> int:
     return 8 * rows**2 * (2 if squared else 1)
 
 
-def sums_bytes(targets: int, width: int) -> int:
-    """The memory of each target's sums of squares, with the solver's copies."""
-    return 4 * 8 * targets * (width + 2) ** 2
-
-
 def choose_solver(
-    asked: str, rows: int, size: int, needs: dict[str, int], room: int, wide: bool
+    asked: str, rows: int, size: int, needs: dict[str, int], memory_limit: int, wide: bool
 ) -> tuple[str, str]:
     """The solver for `size` coefficients and the reason for it, given the bytes that each needs."""
     solver, why = asked, "as asked"
@@ -140,24 +140,26 @@ def choose_solver(
         solver, why = "structured", "its time is linear in the rows"
         if wide:
             solver, why = "gram", "there are more coefficients than rows"
-        elif needs["gram"] <= room < needs["structured"]:
+        elif needs["gram"] <= memory_limit < needs["structured"]:
             solver, why = "gram", "the structured solver's Hessian would not fit a worker"
-    if needs[solver] > room:
-        raise ValueError(_too_large(solver, rows, size, needs, room))
+    if needs[solver] > memory_limit:
+        raise ValueError(_too_large(solver, rows, size, needs, memory_limit))
     return solver, why
 
 
-def _too_large(solver: str, rows: int, size: int, needs: dict[str, int], room: int) -> str:
+def _too_large(solver: str, rows: int, size: int, needs: dict[str, int], memory_limit: int) -> str:
     other = "structured" if solver == "gram" else "gram"
     what = (
         f"The Gram matrix of {rows:,} rows" if solver == "gram" else f"Solving for {size:,} terms"
     )
     advice = (
         f'Use solver="{other}", which solves the same problem in {format_bytes(needs[other])}.'
-        if needs[other] <= room
+        if needs[other] <= memory_limit
         else f'solver="{other}" would not fit either: use fewer features or landmarks.'
     )
-    return (
-        f"{what} needs {format_bytes(needs[solver])}, and a worker has room for "
-        f"{format_bytes(room)} (60% of its memory). {advice}"
-    )
+    return f"{too_large(what, needs[solver], memory_limit)} {advice}"
+
+
+def innermost(predictor: Predictor) -> Predictor:
+    """The predictor that all the others in this one build on."""
+    return predictor if predictor.inner is None else innermost(predictor.inner)

@@ -1,9 +1,8 @@
 """Any scikit-learn regressor, on the concatenation of features and side information."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from functools import partial
-from typing import Any, Self, cast
+from typing import Any
 
 import numpy as np
 from dask.base import tokenize
@@ -12,25 +11,24 @@ from sklearn.base import clone, is_regressor
 
 from zsr_dask._archive import PathLike
 from zsr_dask._checks import check_choice
-from zsr_dask.cluster.memory import reserve
-from zsr_dask.models.estimator import Estimator
-from zsr_dask.models.fits import Fit, Outcome
-from zsr_dask.models.learner import Route
-from zsr_dask.models.subset import Subset
-from zsr_dask.solvers.blocks import Program, Query
-from zsr_dask.solvers.working_set import all_rows
+from zsr_dask.cluster.executor import reserve
+from zsr_dask.data.rows import TrainingSet
+from zsr_dask.solvers.blocks import Pass, Program, all_rows
+from zsr_dask.training.estimator import Estimator
+from zsr_dask.training.fitting import FitTask
+from zsr_dask.training.predictor import Outcome, Predictor, Rows
 
 
 @dataclass(frozen=True)
-class RegressorFit(Fit):
+class RegressorFit(Predictor):
     regressor: Any
     use_side: bool
     grain: np.ndarray
     converged = True
     storable = False
 
-    def predict(self, x: np.ndarray, side: np.ndarray, targets: np.ndarray) -> np.ndarray:
-        columns = _columns(x, self.grain, side[targets] if self.use_side else None)
+    def mean(self, rows: Rows) -> np.ndarray:
+        columns = _columns(rows.x, self.grain, rows.side if self.use_side else None)
         return np.ravel(self.regressor.predict(columns))
 
 
@@ -54,6 +52,7 @@ class SklearnRegressor(Estimator):
     use_side : bool
         Whether the encoded side information follows the features as further columns.
     n_side : as for `DSIL`
+    kernel_x, output_transform, floor and the other options : as for `Estimator`
 
     Examples
     --------
@@ -64,15 +63,16 @@ class SklearnRegressor(Estimator):
     array([2., 2.])
     """
 
-    def __init__(self, estimator: Any, *, use_side: bool = True, n_side: int | None = None) -> None:
-        self.estimator = estimator
-        self.use_side = use_side
-        self.n_side = n_side
+    estimator: Any
+    _: KW_ONLY
+    use_side: bool = True
+    n_side: int | None = None
+    kriged_offset: bool = False
 
     @property
     def estimator_(self) -> Any:
         """The fitted regressor."""
-        return cast(RegressorFit, self._state.fit).regressor
+        return self._state.fit.find(RegressorFit).regressor
 
     def save(self, path: PathLike) -> None:
         """Refuse, since only a pickle could hold the regressor."""
@@ -83,44 +83,41 @@ class SklearnRegressor(Estimator):
 
     def _identity(self) -> str:
         # A regressor's repr is cut short when it is long.
-        return f"{type(self.estimator).__name__}-{tokenize(clone(self.estimator), self.use_side)}"
+        options = clone(self).set_params(estimator=None).get_params()
+        return f"{type(self.estimator).__name__}-{tokenize(clone(self.estimator), options)}"
 
     def _check_params(self) -> None:
         if not _is_plain_regressor(self.estimator):
             raise ValueError(f"estimator must be a scikit-learn regressor, not {self.estimator!r}.")
         check_choice("value of use_side", self.use_side, [True, False])
-        if hasattr(self.estimator, "_parameter_constraints"):
-            self.estimator._validate_params()
-
-    def _expects_passes(self) -> bool:
-        return True
+        super()._check_params()
 
     def _complexity(self) -> tuple[float, ...]:
         return (self.use_side,)
 
-    def _route(self, train: Subset, room: int) -> Route:
-        if (needed := self._bytes(train)) > room:
+    def _task(self, train: TrainingSet, memory_limit: int) -> FitTask:
+        if (needed := self._bytes(train)) > memory_limit:
             raise ValueError(
                 f"A {type(self.estimator).__name__} holds all {train.rows:,} training rows in one "
                 f"task, about {format_bytes(needed)}, and a worker has room for "
-                f"{format_bytes(room)}. Use larger workers, or fewer targets or times."
+                f"{format_bytes(memory_limit)}. Use larger workers, or fewer targets or times."
             )
-        # A family of its own, so that a grid's points run side by side.
-        return Route(type(self.estimator).__name__, "as asked", id(self), True, True, room)
+        # It shares nothing, so that a grid's points run side by side.
+        name = type(self.estimator).__name__
+        return FitTask(train, (self,), memory_limit, name, "as asked", id(self))
 
-    def _bytes(self, train: Subset) -> int:
+    def _bytes(self, train: TrainingSet) -> int:
         """The rows as they arrive, as they are joined, and as the regressor copies them."""
         return 3 * 8 * train.rows * (train.n_features + self.use_side * train.side.shape[1] + 3)
 
-    def _solve(
-        self, train: Subset, route: Route, path: Sequence[Self], start: Fit | None
-    ) -> Program[list[Outcome]]:
+    def _solve(self, task: FitTask, start: Predictor | None) -> Program[list[Outcome]]:
+        train, path = task.train, task.candidates
         scan = partial(all_rows, train.x_scaling(standardize=False))
-        return [(yield Query(scan, partial(self._on_rows, train, route.room)))] * len(path)
+        return [(yield Pass(scan, partial(self._on_rows, train, task.memory_limit)))] * len(path)
 
-    def _on_rows(self, train: Subset, room: int, *rows: np.ndarray) -> Fit:
+    def _on_rows(self, train: TrainingSet, memory_limit: int, *rows: np.ndarray) -> Predictor:
         targets, x, y, weight = rows
-        with reserve(self._bytes(train), room):
+        with reserve(self._bytes(train), memory_limit):
             largest = np.abs(x[:, 1:]).max(axis=0)
             grain = 10 ** (13 - np.ceil(np.log10(np.where(largest > 0, largest, 1))))
             columns = _columns(x[:, 1:], grain, train.side[targets] if self.use_side else None)
@@ -147,10 +144,3 @@ def as_estimator(model: Any) -> Estimator:
             f"Expected a model such as DSIL(), or a scikit-learn regressor, not {model!r}."
         )
     return SklearnRegressor(model)
-
-
-def parameter_names(model: Estimator) -> dict[str, str]:
-    """The names that a grid may use, and the name for `set_params` that each stands for."""
-    names = list(model.get_params())
-    inner = {n.removeprefix("estimator__"): n for n in names if n.startswith("estimator__")}
-    return {name: name for name in names} | inner

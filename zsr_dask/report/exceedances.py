@@ -4,8 +4,7 @@ from functools import partial
 
 from distributed import Client
 
-from zsr_dask.data.averaging_times import PERIODS, counted_in
-from zsr_dask.data.limits import Limit
+from zsr_dask.data.periods import PERIODS, Limit, counted_in
 from zsr_dask.models.conditional import ConditionalDSIL
 from zsr_dask.report import style
 from zsr_dask.report.parts import Options, Plot, Section, Table, number

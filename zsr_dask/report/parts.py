@@ -10,7 +10,7 @@ import pandas as pd
 import xarray as xr
 from distributed import Client
 
-from zsr_dask.data.limits import Limit
+from zsr_dask.data.periods import Limit
 from zsr_dask.selection.saving import plain
 
 _MOST_ROWS = 2000

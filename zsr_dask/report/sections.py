@@ -17,10 +17,10 @@ from zsr_dask.report.station_plots import plot_coverage, plot_error_map
 from zsr_dask.report.verdict import verdict
 from zsr_dask.selection import summaries
 from zsr_dask.selection.agreement import MIN_COVERAGE, SCORES
-from zsr_dask.selection.grid import describe
 from zsr_dask.selection.presenting import informative
 from zsr_dask.selection.result import CrossValidationResult
 from zsr_dask.selection.search_result import SearchResult
+from zsr_dask.training.search import describe
 
 
 def averages(result: CrossValidationResult, options: Options) -> dict[str, pd.DataFrame]:

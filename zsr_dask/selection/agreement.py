@@ -1,6 +1,5 @@
 """How well predictions agree with readings: the statistics of openair's modStats, and R²."""
 
-import warnings
 from collections.abc import Iterator, Sequence
 from functools import partial
 
@@ -9,7 +8,8 @@ import pandas as pd
 import xarray as xr
 from distributed import Client
 
-from zsr_dask.data.periods import MIN_COVERAGE, Periods, check_period, periods
+from zsr_dask._checks import warn
+from zsr_dask.data.periods import MIN_COVERAGE, Periods, check_period
 from zsr_dask.selection.pairs import pair, scan
 
 SCORES = ["n", "FAC2", "MB", "MGE", "NMB", "NMGE", "RMSE", "r", "COE", "IOA", "R2"]
@@ -52,17 +52,18 @@ def scores(
     check_period(period, min_coverage)
     pairs = pair(observed, predicted)
     zone = timezone or pairs.attrs.get("timezone")
-    means = periods(pairs.get_index("time"), zone, period, min_coverage) if period else None
+    means = (
+        Periods(period, pairs.get_index("time"), zone, min_coverage=min_coverage)
+        if period
+        else None
+    )
     (table,) = agreement(pairs, [means], client)
     return public_scores(table, period, min_coverage)
 
 
 def public_scores(table: pd.DataFrame, period: str | None, min_coverage: float) -> pd.DataFrame:
     if period and not table["n"].any():
-        warnings.warn(
-            f"No {period} has pairs for {min_coverage:.0%} of its times. Lower min_coverage.",
-            stacklevel=3,
-        )
+        warn(f"No {period} has pairs for {min_coverage:.0%} of its times. Lower min_coverage.")
     return table[SCORES].copy()
 
 
@@ -89,7 +90,7 @@ def agreement(
 def _averaged(
     averages: Sequence[Periods | None], start: int, values: np.ndarray
 ) -> Iterator[np.ndarray]:
-    return (values if own is None else own.means(start, values) for own in averages)
+    return (values if own is None else own.values(values, start) for own in averages)
 
 
 def _first_pass(

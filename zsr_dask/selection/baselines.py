@@ -8,11 +8,11 @@ from distributed import Client
 
 from zsr_dask.data.problem import Problem
 from zsr_dask.models.dsil import DSIL
-from zsr_dask.models.estimator import Estimator
 from zsr_dask.models.idw import IDW
-from zsr_dask.selection.folds import Fold, Splitter
 from zsr_dask.selection.result import CrossValidationResult
 from zsr_dask.selection.validation import cross_validate
+from zsr_dask.training.estimator import Estimator
+from zsr_dask.training.folds import Fold, Splitter
 
 MODEL, CONSTANT, NO_SIDE, INTERPOLATION = "This model", "Constant", "No site description", "IDW"
 
@@ -29,7 +29,7 @@ def baselines(result: CrossValidationResult, client: Client | None) -> pd.DataFr
     """Relative MSE, with a row per outer fold and a column for the model and each baseline."""
 
     def compute() -> pd.DataFrame:
-        problem, cv = result._setup.problem(client)._predictive(), _SameFolds(result._folds)
+        problem, cv = result._setup.problem(client), _SameFolds(result._folds)
         rivals: dict[str, Estimator] = {NO_SIDE: DSIL(loss="squared", side_scale=0)}
         if problem.uses_network_readings:
             rivals[INTERPOLATION] = IDW()

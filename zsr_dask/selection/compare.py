@@ -12,18 +12,17 @@ import pandas as pd
 from distributed import Client
 
 from zsr_dask._archive import PathLike
-from zsr_dask._checks import listing, unknown_name
+from zsr_dask._checks import listing, unknown_name, warn
 from zsr_dask.cluster.checkpoint import Checkpoint, digest
-from zsr_dask.cluster.progress import progress_bar
-from zsr_dask.cluster.runner import open_runner
+from zsr_dask.cluster.executor import open_executor, progress_bar
 from zsr_dask.data.loading import fingerprint
 from zsr_dask.data.problem import Problem
-from zsr_dask.models.estimator import Estimator
-from zsr_dask.models.wrapper import SklearnRegressor, as_estimator, parameter_names
+from zsr_dask.models.wrapper import SklearnRegressor, as_estimator
 from zsr_dask.selection.comparison import Comparison
-from zsr_dask.selection.folds import Splitter, ZeroShotKFold, check_splitter
-from zsr_dask.selection.grid import Grid, GridSpec
 from zsr_dask.selection.validation import cross_validate
+from zsr_dask.training.estimator import Estimator
+from zsr_dask.training.folds import Splitter, ZeroShotKFold, check_splitter
+from zsr_dask.training.search import GridSpec, SearchStrategy, parameter_names
 
 logger = logging.getLogger(__name__)
 
@@ -62,10 +61,10 @@ def compare(
     # Making every problem's folds now finds a bad one before the long work.
     folds = {name: _folds(name, problem, cv or ZeroShotKFold()) for name, problem in named.items()}
     inner = inner_cv and digest(repr(inner_cv), *vars(inner_cv).values())
-    done = None if checkpoint is None else Checkpoint(checkpoint, {"command": "compare"})
+    done = None if checkpoint is None else Checkpoint(checkpoint, {"command": ["compare"]})
 
     def validate(problem: Problem, data: str, model: Estimator, own: GridSpec) -> pd.DataFrame:
-        points = Grid(model, own)
+        points = SearchStrategy(model, own)
         key = digest(data, inner, [candidate._identity() for candidate in points.models])
         if not (text := done and done.get(f"scores-{key}")):
             folder = checkpoint and f"{os.fspath(checkpoint).rstrip('/')}/fits-{key}"
@@ -81,9 +80,9 @@ def compare(
     tables = {}
     with progress_bar("Comparing", len(named) * len(entries), progress) as advance:
         for name, problem in named.items():
-            with open_runner(client) as runner:
-                content = done and fingerprint(problem, runner)
-            data = digest(content, problem._inputs, folds[name])
+            with open_executor(client) as executor:
+                content = done and fingerprint(problem, executor)
+            data = digest(content, problem._inputs.identity(), folds[name])
             for label, entry in entries.items():
                 logger.info("Cross-validating %s on %s.", label, name)
                 tables[name, label] = _told(f"{label} on {name}", validate, problem, data, *entry)
@@ -96,11 +95,10 @@ def _comparison(
 ) -> Comparison:
     folds = pd.concat(tables, names=["problem", "model", "fold"]).reset_index()
     if (on_edge := folds["on_edge"] != "").any():
-        warnings.warn(
+        warn(
             f"In {on_edge.sum()} of {len(folds)} folds, of "
             f"{listing(folds['model'][on_edge].unique())}, the best point is on the grid's edge. "
-            "A wider grid may do better.",
-            stacklevel=3,
+            "A wider grid may do better."
         )
     means = [[tables[p, m]["relative_mse"].mean(skipna=False) for m in models] for p in problems]
     return Comparison(pd.DataFrame(means, problems, models), folds)
@@ -116,7 +114,7 @@ def _told(where: str, function: Callable[..., Any], *args: Any) -> Any:
         except ValueError as error:
             raise ValueError(f"{where}: {error}") from error
     for message, category in dict.fromkeys((str(one.message), one.category) for one in caught):
-        warnings.warn(f"{where}: {message}", category, stacklevel=3)
+        warn(f"{where}: {message}", category)
     return result
 
 
@@ -171,12 +169,11 @@ def _entries(models: dict[str, Any], shared: GridSpec) -> dict[str, Entry]:
             {key: values for key, values in part.items() if key in own} for part in parts
         ]
         entries[name] = model, entry[1] if paired else [part for part in narrowed if part] or None
-        _told(name, Grid, *entries[name])
+        _told(name, SearchStrategy, *entries[name])
         if not paired and (lost := _set_by_hand(model) & {own[k] for p in narrowed for k in p}):
-            warnings.warn(
+            warn(
                 f"The grid replaces the {listing(sorted(lost))} that {name} was given. To keep it, "
-                "pair the model with a grid of its own.",
-                stacklevel=3,
+                "pair the model with a grid of its own."
             )
     for key in (key for part in parts for key in part if key not in known):
         raise unknown_name("parameter", key, sorted(known))

@@ -9,9 +9,9 @@ import xarray as xr
 from distributed import Client
 
 from zsr_dask._checks import listing
-from zsr_dask.cluster.runner import open_runner
-from zsr_dask.data.problem import Problem
-from zsr_dask.data.scanning import scan_features
+from zsr_dask.cluster.executor import open_executor
+from zsr_dask.data.loading import scan_features
+from zsr_dask.data.problem import Problem, at_sites
 from zsr_dask.selection.resemblance import Nearness, by_description, by_weather
 
 _MOST_PAIRS = 10_000_000
@@ -134,15 +134,15 @@ def diagnose(
     """
     if not isinstance(problem, Problem):
         raise TypeError(f"Expected a Problem, not a {type(problem).__name__}.")
-    new = problem._at(sites.data if isinstance(sites, Problem) else sites)
+    new = at_sites(problem, sites.data if isinstance(sites, Problem) else sites)
     if (pairs := len(new.targets) * len(problem.targets)) > _MOST_PAIRS:
         raise ValueError(
             f"That is {pairs:,} pairs of a site and a station, and the most is {_MOST_PAIRS:,}. "
             "Diagnose fewer sites at a time."
         )
-    with open_runner(client) as runner:
+    with open_executor(client) as executor:
         monitored = {
-            y: np.flatnonzero(scan_features(problem._for(y), len, runner, output=True))
+            y: np.flatnonzero(scan_features(problem._part(y), len, executor, output=True))
             for y in problem._outputs
         }
         # With no output, every target is a station.
@@ -155,8 +155,8 @@ def diagnose(
                 f"complete rows. The problem has {len(at)}."
             )
         found = {
-            "description": by_description(problem, at, monitored, new.data, runner),
-            "weather": by_weather(problem, at, new, runner),
+            "description": by_description(problem, at, monitored, new.data, executor),
+            "weather": by_weather(problem, at, new, executor),
         }
     if not (aspects := {name: own for name, own in found.items() if own}):
         raise ValueError(

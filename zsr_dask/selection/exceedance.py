@@ -10,17 +10,14 @@ import pandas as pd
 import xarray as xr
 from distributed import Client
 
-from zsr_dask.cluster.runner import Runner, open_runner
-from zsr_dask.data.averaging_times import PERIODS, Clock, Days
-from zsr_dask.data.fold import Fold
-from zsr_dask.data.inputs import DIMS, over_grid
-from zsr_dask.data.limits import Limit
-from zsr_dask.data.problem import Problem
-from zsr_dask.io.store.batches import submit_batches
+from zsr_dask.cluster.executor import Executor, open_executor
+from zsr_dask.cluster.passes import submit_batches
+from zsr_dask.data.periods import PERIODS, Limit, Periods
+from zsr_dask.data.problem import Fold, Problem, over_grid
+from zsr_dask.data.sites import DIMS
 from zsr_dask.models.conditional import ConditionalDSIL
-from zsr_dask.models.reading import posed
-from zsr_dask.selection.grid import Grid
-from zsr_dask.selection.nesting import Plan, run_plans
+from zsr_dask.training.estimator import posed
+from zsr_dask.training.search import Plan, SearchStrategy, run_plans
 
 BINS = 10
 _SUMS = ["n", "observed", "expected", "brier", "base_brier"]
@@ -31,9 +28,14 @@ def fold_embeddings(problem: Problem, folds: Sequence[Fold], client: Client | No
     model = ConditionalDSIL()
     blocks = [Fold.training(fold.train_targets, fold.train_times) for fold in folds]
     plans = [Plan(f"fold {number}", block, [], False) for number, block in enumerate(blocks)]
-    with open_runner(client) as runner:
+    with open_executor(client) as executor:
         (found,) = run_plans(
-            posed(problem, [model]), Grid(model, None), lambda _: plans, runner, None, False
+            posed(problem, [model]),
+            SearchStrategy(model, None),
+            lambda _: plans,
+            executor,
+            None,
+            False,
         ).values()
     return [finding.model for finding in found]
 
@@ -47,10 +49,9 @@ def tallies(
 ) -> pd.DataFrame:
     """Sums over the tested periods, by target and by bin of the probability."""
     totals = np.zeros((len(problem.targets), BINS, len(_SUMS)))
-    with open_runner(client) as runner:
+    with open_executor(client) as executor:
         for fold, model in zip(folds, models, strict=True):
-            model._fit.check(limit.period)
-            totals[fold.test_targets] += _tally_fold(problem, fold, model, limit, runner)
+            totals[fold.test_targets] += _tally_fold(problem, fold, model, limit, executor)
     index = pd.MultiIndex.from_product([problem.targets, range(BINS)], names=["target", "bin"])
     table = pd.DataFrame(totals.reshape(len(index), -1), index, _SUMS)
     if not table["n"].any():
@@ -81,43 +82,40 @@ class _Events:
     """From readings to 1 for an exceedance, 0 for none, or NaN. Only `counted` times are used."""
 
     limit: Limit
-    days: Days | None
+    days: Periods
     counted: np.ndarray
 
     @classmethod
     def at(cls, problem: Problem, times: np.ndarray, limit: Limit) -> "_Events":
-        time, days = problem.time, None
-        if limit.period != "hour":
-            days = Clock.of(time).days(limit.period, time, problem._inputs.local_zone)
+        time = problem.time
+        days = Periods(limit.period, time, problem._inputs.local_zone)
         return cls(limit, days, np.bincount(times, minlength=len(time)) > 0)
 
     def __call__(self, readings: np.ndarray) -> np.ndarray:
-        values = np.where(self.counted, readings, np.nan)
-        if self.days is not None:
-            values = self.days.values(self.limit.period, values.astype(float))
+        values = self.days.values(np.where(self.counted, readings, np.nan).astype(float))
         return np.where(np.isnan(values), np.nan, values > self.limit.threshold)
 
 
 def _tally_fold(
-    problem: Problem, fold: Fold, model: ConditionalDSIL, limit: Limit, runner: Runner
+    problem: Problem, fold: Fold, model: ConditionalDSIL, limit: Limit, executor: Executor
 ) -> np.ndarray:
     y = over_grid(problem.data.variables[str(problem._inputs.y)])
     count = partial(_count, _Events.at(problem, fold.train_times, limit))
-    above, n = np.sum(_scan({"y": y[fold.train_targets]}, count, runner), axis=0)
+    above, n = np.sum(_scan({"y": y[fold.train_targets]}, count, executor), axis=0)
 
     events, trained = _Events.at(problem, fold.test_times, limit), model._state
     # Lazy even in memory, so that the workers share the test targets.
     data = problem.data.isel(target=fold.test_targets).chunk()
-    sites = trained.sites(data, False, problem.data if problem.uses_network_readings else None)
-    chances = model._exceedance(sites, np.array(limit.threshold), limit.period, events.counted)
+    sites = trained.at(data, problem.data if trained.inputs.network else None, held_out=True)
+    chances = sites.exceedance(np.array(limit.threshold), limit.period, events.counted)
     # Each variable of a scan spans the hours, so days are padded to that length.
     padded = chances.variable.pad(time=(0, len(problem.time) - chances.sizes["time"]))
     variables = {"y": y[fold.test_targets], "chance": xr.Variable(DIMS, padded.data)}
-    return np.concatenate(_scan(variables, partial(_tally, events, above / n), runner))
+    return np.concatenate(_scan(variables, partial(_tally, events, above / n), executor))
 
 
-def _scan(variables: dict[str, xr.Variable], reduce: Any, runner: Runner) -> list[Any]:
-    holder, tasks = submit_batches(runner, variables, reduce)
+def _scan(variables: dict[str, xr.Variable], reduce: Any, executor: Executor) -> list[Any]:
+    holder, tasks = submit_batches(executor, variables, reduce)
     return holder.gather(tasks)
 
 

@@ -1,22 +1,24 @@
 """What each fold's model says about its own test block."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import dask.array as da
 import numpy as np
 import xarray as xr
+from distributed import Client
 
-from zsr_dask.cluster.runner import Runner
-from zsr_dask.data.fold import Fold
-from zsr_dask.data.problem import Problem
-from zsr_dask.data.scanning import sample_features
-from zsr_dask.models.estimator import Estimator
+from zsr_dask._checks import check_level
+from zsr_dask.cluster.executor import open_executor
+from zsr_dask.data.problem import Fold, Problem
+from zsr_dask.training.calibration import held_out_errors
+from zsr_dask.training.estimator import Estimator
 
 
 def fold_predictions(problem: Problem, model: Estimator) -> xr.DataArray:
     """Lazy predictions over the whole problem, of which only the test block is to be used."""
-    return model._state.predict(problem.data, warn=False, lazy=True)
+    return model._state.at(problem.data, held_out=True).predict()
 
 
 def out_of_fold(folds: Sequence[Fold], arrays: Sequence[xr.DataArray]) -> xr.DataArray:
@@ -44,12 +46,24 @@ def _only(values: da.Array, targets: np.ndarray) -> da.Array:
     return both.blocks[(np.arange(len(held)) + len(held) * ~held).tolist()]
 
 
-def held_out_sample(
-    problem: Problem, fold: Fold, model: Estimator, count: int, runner: Runner
-) -> tuple[np.ndarray, list[np.ndarray]]:
-    """Of the test targets that have rows: their side information, and some rows with y last."""
-    trained = model._state
-    test = problem._as(trained.inputs, runner)._within(fold.test_targets, fold.test_times)
-    samples = sample_features(test, count, runner, output=True)
-    present = np.flatnonzero([len(rows) for rows in samples])
-    return trained.encoder.encode(test._side, present), [samples[n] for n in present]
+def out_of_fold_intervals(
+    problem: Problem,
+    folds: Sequence[Fold],
+    models: list[Estimator],
+    level: float,
+    client: Client | None = None,
+) -> xr.Dataset:
+    """Lazy `prediction`, `lower` and `upper` in the test blocks.
+
+    A model that has no distribution is calibrated inside its own training block, and keeps that.
+    """
+    check_level(level)
+    each = []
+    with open_executor(client) as executor:
+        for fold, model in zip(folds, models, strict=True):
+            if not model._state.predictor.has_distribution(None):
+                calibration = held_out_errors(problem, fold, model, None, executor)
+                model._adopt(replace(model._state, calibration=calibration))
+            each.append(model._state.at(problem.data, held_out=True).intervals(level))
+    merged = {name: out_of_fold(folds, [one[name] for one in each]) for name in each[0]}
+    return xr.Dataset(merged, attrs=each[0].attrs)

@@ -11,10 +11,11 @@ from distributed import Client
 from sklearn.base import clone
 
 from zsr_dask._checks import unknown_name
-from zsr_dask.data.limits import Thresholds, limits_of
-from zsr_dask.models.estimator import Estimator, intervals_together, together
+from zsr_dask.data.periods import Thresholds, limits_of
 from zsr_dask.selection.agreement import MIN_COVERAGE
 from zsr_dask.selection.presenting import LEVEL, NO_MATHEMATICS, Result
+from zsr_dask.training.estimator import Estimator
+from zsr_dask.training.fitted import intervals_together, together
 
 
 class ByOutput(Result, Mapping[str, Any]):

@@ -9,10 +9,11 @@ import xarray as xr
 from distributed import Client
 
 from zsr_dask._checks import listing
-from zsr_dask.cluster.runner import open_runner
-from zsr_dask.data.inputs import DIMS, as_grid
+from zsr_dask.cluster.executor import open_executor
+from zsr_dask.cluster.passes import Consumer, submit_batches
+from zsr_dask.data.problem import as_grid
+from zsr_dask.data.sites import DIMS
 from zsr_dask.data.units import check_units
-from zsr_dask.io.store.batches import Consumer, submit_batches
 
 
 def pair(observed: xr.DataArray, predicted: xr.DataArray) -> xr.Dataset:
@@ -53,9 +54,9 @@ def scan(pairs: xr.Dataset, reduce: Consumer, client: Client | None) -> list[Any
     It gets floats, with NaN in every variable wherever one of them is missing.
     """
     variables = {str(name): array.variable for name, array in pairs.data_vars.items()}
-    with open_runner(client) as runner:
-        runner, tasks = submit_batches(runner, variables, partial(_complete, reduce))
-        return runner.gather(tasks)
+    with open_executor(client) as executor:
+        executor, tasks = submit_batches(executor, variables, partial(_complete, reduce))
+        return executor.gather(tasks)
 
 
 def _complete(reduce: Consumer, start: int, columns: Mapping[str, np.ndarray]) -> Any:

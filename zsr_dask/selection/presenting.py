@@ -11,7 +11,7 @@ from distributed import Client
 
 from zsr_dask._archive import PathLike, write_archive, write_whole
 from zsr_dask._checks import check_level
-from zsr_dask.data.limits import Thresholds, limits_of
+from zsr_dask.data.periods import Thresholds, limits_of
 from zsr_dask.selection.saving import KIND
 
 LEVEL = 0.9

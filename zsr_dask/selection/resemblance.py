@@ -8,18 +8,19 @@ import pandas as pd
 import xarray as xr
 
 from zsr_dask._checks import listing
-from zsr_dask.cluster.runner import Runner
+from zsr_dask.cluster.executor import Executor
+from zsr_dask.data.loading import scan_features
 from zsr_dask.data.problem import Problem
-from zsr_dask.data.scanning import led_by, scan_features
-from zsr_dask.data.side import SideEncoder, read_side
+from zsr_dask.data.sites import SideEncoder, read_side
 from zsr_dask.data.units import check_units
 from zsr_dask.embeddings.climates import climate_space, climates
 from zsr_dask.embeddings.products import distances
 from zsr_dask.embeddings.recipes import own_features
 from zsr_dask.embeddings.seasons import lopsided, seasons
 from zsr_dask.embeddings.side_selection import SelectedSide
-from zsr_dask.embeddings.spaces import Options, Space
-from zsr_dask.models.applicability import applicability, dissimilarities, whisker
+from zsr_dask.embeddings.spaces import Options
+from zsr_dask.kernels.features import FeatureMap
+from zsr_dask.training.applicability import applicability, dissimilarities, whisker
 
 _RANK, _DRAWS, _BLOCK = 200, 20, 168
 # An MMD is the root of a difference, so that of equal samples rounds to about this.
@@ -43,15 +44,18 @@ def by_description(
     at: np.ndarray,
     monitored: dict[str, np.ndarray],
     sites: xr.Dataset,
-    runner: Runner,
+    executor: Executor,
 ) -> Nearness | None:
     """The dissimilarity index of the area of applicability. `monitored` is `at` by output."""
     names = list(problem._inputs.side)
     for selector in problem._inputs.learned_side:
         if isinstance(selector, SelectedSide) and monitored:
             times = np.arange(len(problem.time))
-            blocks = (problem._plain()._for(y)._within(own, times) for y, own in monitored.items())
-            dropped = [selector.learn(block, runner).dropped for block in blocks]
+            blocks = (
+                problem._plain._part(y)._part(targets=own, times=times)
+                for y, own in monitored.items()
+            )
+            dropped = [selector.learn(block, executor).dropped for block in blocks]
             names = [name for name in names if not all(name in own for own in dropped)]
     if not names:
         return None
@@ -87,7 +91,9 @@ def _beyond(name: str, value: float | str, problem: Problem, stations: np.ndarra
     return f"{name!r} as {side} as {value:.6g} (theirs is {known.min():.6g} to {known.max():.6g})"
 
 
-def by_weather(problem: Problem, at: np.ndarray, sites: Problem, runner: Runner) -> Nearness | None:
+def by_weather(
+    problem: Problem, at: np.ndarray, sites: Problem, executor: Executor
+) -> Nearness | None:
     """The MMD between the targets' own features, in hours as alike as the two records allow."""
     if not (features := own_features(problem)):
         return None
@@ -95,7 +101,7 @@ def by_weather(problem: Problem, at: np.ndarray, sites: Problem, runner: Runner)
     asked = Problem(sites.data, None, features)
     if (known.time.dtype.kind == "M") != (asked.time.dtype.kind == "M"):
         raise ValueError("One of the stations and the new sites has dates, and the other an index.")
-    (_, theirs), (counts, ours) = _hours(known, runner), _hours(asked, runner)
+    (_, theirs), (counts, ours) = _hours(known, executor), _hours(asked, executor)
     if not counts.all():
         raise ValueError(
             f"No hour at {listing(asked.targets[counts == 0])} has all of "
@@ -115,11 +121,11 @@ def by_weather(problem: Problem, at: np.ndarray, sites: Problem, runner: Runner)
     else:
         theirs, method = _same_season(theirs, ours)
     known, asked = _during(known, theirs), _during(asked, ours)
-    space = climate_space(known, Options(n_components=_RANK), runner)
-    vectors = climates(known, space, runner)
+    space = climate_space(known, Options(n_components=_RANK), executor)
+    vectors = climates(known, space, executor)
     if (present := np.isfinite(vectors).all(axis=1)).sum() < 2:
         raise ValueError("Fewer than 2 stations have weather in the period of the new sites.")
-    if (odd := lopsided(covered := seasons(known, runner), covered.sum(axis=0))).any():
+    if (odd := lopsided(covered := seasons(known, executor), covered.sum(axis=0))).any():
         patchy = f" {listing(known.targets[odd])}: weather in only part of that period, so"
         if (present & ~odd).sum() < 2:
             method += f"{patchy} the seasons blur the comparison."
@@ -133,13 +139,13 @@ def by_weather(problem: Problem, at: np.ndarray, sites: Problem, runner: Runner)
     threshold = whisker(_nearest_other(apart, twins))
     if not together:
         # Other hours have other weather, even at a site whose climate is a station's.
-        chance = _chance(known, theirs, space, runner) * np.sqrt(1 + len(theirs) / len(ours))
+        chance = _chance(known, theirs, space, executor) * np.sqrt(1 + len(theirs) / len(ours))
         moved = [
             _nearest_other(_mmd((vectors + one)[present], vectors[present]), twins)
             for one in chance
         ]
         threshold = max(threshold, float(np.quantile(moved, 0.95)))
-    return Nearness(_mmd(climates(asked, space, runner), vectors), threshold, method, remarks)
+    return Nearness(_mmd(climates(asked, space, executor), vectors), threshold, method, remarks)
 
 
 def _same_season(theirs: pd.Index, ours: pd.Index) -> tuple[pd.Index, str]:
@@ -155,23 +161,25 @@ def _same_season(theirs: pd.Index, ours: pd.Index) -> tuple[pd.Index, str]:
 
 
 def _during(problem: Problem, times: pd.Index) -> Problem:
-    return problem._within(np.arange(len(problem.targets)), problem.time.get_indexer(times))
+    return problem._part(
+        targets=np.arange(len(problem.targets)), times=problem.time.get_indexer(times)
+    )
 
 
-def _hours(problem: Problem, runner: Runner) -> tuple[np.ndarray, pd.Index]:
+def _hours(problem: Problem, executor: Executor) -> tuple[np.ndarray, pd.Index]:
     """How many complete rows each target has, and the times at which any has one, in order."""
     n = len(problem.time)
-    found = scan_features(led_by(np.arange(n), problem), partial(_bits, n), runner)
+    found = scan_features(problem, partial(_bits, n), executor, times=True)
     counts, bits = zip(*found, strict=True)
     some = np.unpackbits(reduce(np.bitwise_or, bits), count=n) > 0
     return np.array(counts), problem.time[some].sort_values()
 
 
-def _bits(n: int, rows: np.ndarray) -> tuple[int, np.ndarray]:
-    return len(rows), np.packbits(np.bincount(rows[:, 0].astype(int), minlength=n) > 0)
+def _bits(n: int, rows: np.ndarray, times: np.ndarray) -> tuple[int, np.ndarray]:
+    return len(rows), np.packbits(np.bincount(times, minlength=n) > 0)
 
 
-def _chance(problem: Problem, times: pd.Index, space: Space, runner: Runner) -> np.ndarray:
+def _chance(problem: Problem, times: pd.Index, space: FeatureMap, executor: Executor) -> np.ndarray:
     """Draws of each embedding's sampling error, as (draw, target, component).
 
     This is a wild bootstrap of weeks. Neighbouring weeks get opposite signs, which cancels the
@@ -179,13 +187,15 @@ def _chance(problem: Problem, times: pd.Index, space: Space, runner: Runner) -> 
     """
     blocks = times.get_indexer(problem.time) // int(np.clip(len(times) // 8, 1, _BLOCK))
     signs = np.random.default_rng(0).choice([-1.0, 1.0], (_DRAWS, blocks.max() // 2 + 1))
-    scan = partial(_errors, space, np.kron(signs, [1, -1]))
-    return np.stack(scan_features(led_by(blocks, problem), scan, runner), axis=1)
+    scan = partial(_errors, space, np.kron(signs, [1, -1]), blocks)
+    return np.stack(scan_features(problem, scan, executor, times=True), axis=1)
 
 
-def _errors(space: Space, signs: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    blocks, size, n = rows[:, 0].astype(int), signs.shape[1], len(rows) or np.nan
-    sums = space.sums(rows[:, 1:], blocks, size)
+def _errors(
+    space: FeatureMap, signs: np.ndarray, weeks: np.ndarray, rows: np.ndarray, times: np.ndarray
+) -> np.ndarray:
+    blocks, size, n = weeks[times], signs.shape[1], len(rows) or np.nan
+    sums = space.sums(rows, blocks, size)
     return signs @ (sums - np.outer(np.bincount(blocks, minlength=size), sums.sum(axis=0)) / n) / n
 
 

@@ -9,20 +9,20 @@ import pandas as pd
 import xarray as xr
 from distributed import Client
 
-from zsr_dask.data.limits import Limit
-from zsr_dask.data.periods import check_period, periods
+from zsr_dask._checks import warn
+from zsr_dask.data.periods import Limit, Periods, check_period
 from zsr_dask.data.problem import Problem
 from zsr_dask.models.conditional import ConditionalDSIL
-from zsr_dask.models.estimator import Estimator
+from zsr_dask.models.wrapper import SklearnRegressor
 from zsr_dask.selection import saving
 from zsr_dask.selection.agreement import MIN_COVERAGE, agreement, public_scores
-from zsr_dask.selection.calibration import out_of_fold_intervals
 from zsr_dask.selection.exceedance import fold_embeddings, scores_of, tallies
-from zsr_dask.selection.folds import Fold
 from zsr_dask.selection.importance import permutation_importance
-from zsr_dask.selection.out_of_fold import fold_predictions, out_of_fold
+from zsr_dask.selection.out_of_fold import fold_predictions, out_of_fold, out_of_fold_intervals
 from zsr_dask.selection.presenting import LEVEL, NETWORK_NOTE, Result, notebook_html, terminal_text
 from zsr_dask.selection.setup import Setup
+from zsr_dask.training.estimator import ESTIMATORS, Estimator
+from zsr_dask.training.folds import Fold
 
 
 @dataclass(frozen=True, repr=False)
@@ -117,7 +117,16 @@ class CrossValidationResult(Result):
             record = self._setup.record
             time, m = pd.Index(record.time), len(record.targets)
             averages = [
-                periods(time, record.timezone, own, min_coverage, self._folds, m) if own else None
+                Periods(
+                    own,
+                    time,
+                    record.timezone,
+                    min_coverage=min_coverage,
+                    folds=self._folds,
+                    n_targets=m,
+                )
+                if own
+                else None
                 for own in new.values()
             ]
             tables = agreement(self._pairs(client), averages, client)
@@ -145,7 +154,12 @@ class CrossValidationResult(Result):
 
     def _content(self, client: Client | None) -> dict[str, Any]:
         record, models = self._setup.sealed(client), saving.pack_models(self.models)
-        if self.models and not models:
+        if self.models and not models and not isinstance(self.models[0], SklearnRegressor):
+            warn(
+                f"The result is saved without its {type(self.models[0]).__name__} models, whose "
+                "predictors are your own code. It keeps its scores and its report."
+            )
+        if self.models and (not models or type(self.models[0]) not in ESTIMATORS.values()):
             # The last chance to learn what a report needs of these models.
             self._page(LEVEL, None, client)
         return {

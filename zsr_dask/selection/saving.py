@@ -12,9 +12,11 @@ import pandas as pd
 
 from zsr_dask._archive import archived
 from zsr_dask._checks import without_secrets
-from zsr_dask.models.estimator import Estimator, load_model
-from zsr_dask.selection.folds import Fold
+from zsr_dask.models.saving import SavedModel, load_model
 from zsr_dask.selection.setup import Record
+from zsr_dask.training.estimator import ESTIMATORS, Estimator
+from zsr_dask.training.fitting import storable
+from zsr_dask.training.folds import Fold
 
 KIND = "result"
 
@@ -86,14 +88,14 @@ def unpack_folds(packed: dict[str, np.ndarray]) -> list[Fold]:
 
 
 def pack_models(models: Sequence[Estimator]) -> list[np.ndarray]:
-    """The bytes of each model's own file; none at all for models that refuse to be saved."""
+    """The bytes of each model's own file; none at all if their predictors hold code."""
     packed = []
     with _scratch() as path:
         for model in models:
-            try:
-                model.save(path)
-            except ValueError:
+            if not storable(model._state.fit):
                 return []
+            ours = ESTIMATORS.get(type(model).__name__) is type(model)
+            (model if ours else SavedModel(type(model).__name__)._adopt(model._state)).save(path)
             packed.append(np.fromfile(path, np.uint8))
     return packed
 

@@ -6,11 +6,11 @@ from typing import Any
 import pandas as pd
 from distributed import Client
 
-from zsr_dask.models.estimator import Estimator
-from zsr_dask.selection.grid import describe
 from zsr_dask.selection.presenting import NETWORK_NOTE, Result, notebook_html, terminal_text
 from zsr_dask.selection.saving import Table, pack_models, plain, unpack_models
 from zsr_dask.selection.setup import Setup
+from zsr_dask.training.estimator import Estimator
+from zsr_dask.training.search import describe
 
 
 @dataclass(frozen=True, repr=False)

@@ -16,15 +16,14 @@ from sklearn.base import BaseEstimator
 from zsr_dask._archive import archived
 from zsr_dask._checks import listing, without_secrets
 from zsr_dask.cluster.checkpoint import digest
-from zsr_dask.cluster.runner import open_runner
+from zsr_dask.cluster.executor import open_executor
+from zsr_dask.cluster.passes import submit_batches
 from zsr_dask.data.features import Variable
-from zsr_dask.data.inputs import Inputs, as_grid, over_grid
-from zsr_dask.data.problem import Problem
-from zsr_dask.data.side import read_side
+from zsr_dask.data.problem import Inputs, Problem, as_grid, over_grid
+from zsr_dask.data.sites import read_side
 from zsr_dask.io.store import open_store
-from zsr_dask.io.store.batches import submit_batches
-from zsr_dask.selection.folds import Splitter, ZeroShotKFold
-from zsr_dask.selection.grid import GridSpec
+from zsr_dask.training.folds import Splitter, ZeroShotKFold
+from zsr_dask.training.search import GridSpec
 
 _PACKAGES = ["zsr_dask", "numpy", "scipy", "pandas", "xarray", "sklearn", "dask", "distributed"]
 _ADVICE = "Give the data that it was made from: load_result(path, data), or --store."
@@ -61,7 +60,7 @@ class Setup:
         inner_cv: Splitter | None = None,
     ) -> None:
         inputs, store = problem._inputs, problem.data.encoding.get("source")
-        features = problem._predictive()._inputs.features
+        features = problem._inputs.features
         settings = {
             "y": inputs.y,
             "features": [own.name if isinstance(own, Variable) else own for own in features],
@@ -166,10 +165,10 @@ def _digests(problem: Problem, client: Client | None) -> dict[str, str]:
     inputs, data = problem._inputs, problem.data
     variables = {name: over_grid(data.variables[name]) for name in [str(inputs.y), *inputs.sources]}
     rows: dict[str, list[str]] = {name: [] for name in variables}
-    with open_runner(client) as runner:
+    with open_executor(client) as executor:
         for shape in {variable.shape for variable in variables.values()}:
             alike = {name: own for name, own in variables.items() if own.shape == shape}
-            holder, tasks = submit_batches(runner, alike, _row_digests)
+            holder, tasks = submit_batches(executor, alike, _row_digests)
             for batch in holder.gather(tasks):
                 for name, own in batch.items():
                     rows[name] += own

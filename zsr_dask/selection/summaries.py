@@ -10,9 +10,8 @@ import xarray as xr
 from distributed import Client
 
 from zsr_dask._checks import unknown_name
-from zsr_dask.data.globe import check_coordinates
-from zsr_dask.data.inputs import find_variable
 from zsr_dask.data.periods import group_sums, local_time
+from zsr_dask.data.sites import check_coordinates, find_variable
 from zsr_dask.selection.agreement import MIN_COVERAGE, Columns
 from zsr_dask.selection.pairs import scan
 from zsr_dask.selection.result import CrossValidationResult

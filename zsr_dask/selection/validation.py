@@ -1,6 +1,5 @@
 """Nested cross-validation: how well a site without a monitor can be predicted."""
 
-import warnings
 from typing import Any
 
 import numpy as np
@@ -8,17 +7,16 @@ import pandas as pd
 from distributed import Client
 
 from zsr_dask._archive import PathLike
-from zsr_dask._checks import listing
-from zsr_dask.cluster.runner import open_runner
+from zsr_dask._checks import listing, warn
+from zsr_dask.cluster.executor import open_executor
 from zsr_dask.data.problem import Problem
-from zsr_dask.models.estimator import Estimator
-from zsr_dask.models.reading import posed
-from zsr_dask.selection.folds import Fold, Splitter, ZeroShotKFold, check_splitter
-from zsr_dask.selection.grid import Grid, GridSpec
-from zsr_dask.selection.nesting import Finding, Plan, run_plans
+from zsr_dask.models.wrapper import as_estimator
 from zsr_dask.selection.outputs import ByOutput
 from zsr_dask.selection.result import CrossValidationResult
 from zsr_dask.selection.setup import Setup
+from zsr_dask.training.estimator import Estimator, posed
+from zsr_dask.training.folds import Fold, Splitter, ZeroShotKFold, check_splitter
+from zsr_dask.training.search import FoldResult, GridSpec, Plan, SearchStrategy, run_plans
 
 
 def cross_validate(
@@ -41,20 +39,20 @@ def cross_validate(
     grid : dict of lists, a list of those, or None for no tuning
     cv : the outer folds; by default `ZeroShotKFold(3)`
     inner_cv : the folds to tune on inside each training set; by default 3 folds like the outer
-        ones, 2 where a training set has two targets, or 4 for `AutoDSIL`
+        ones, or 2 where a training set has two targets
     client, checkpoint, progress : as for `search`
     """
-    points = Grid(model, grid)
+    points = SearchStrategy(as_estimator(model), grid)
     check_splitter("cv", cv)
     check_splitter("inner_cv", inner_cv)
-    problem = posed(problem, [points.models[position] for position in points.usable])
+    given, problem = problem, posed(problem, points.candidates)
     outer = cv or ZeroShotKFold()
 
     def tune_on(fold: Fold, name: str) -> list[Fold]:
         training = problem, fold.train_targets, fold.train_times
         try:
             if inner_cv is None:
-                return outer._inner_split(*training, points.default_folds)
+                return outer._inner_split(*training)
             return inner_cv._split(*training)
         except ValueError as error:
             raise ValueError(
@@ -71,28 +69,27 @@ def cross_validate(
                     f"The test or the training block of {name} is empty. Each needs some times, "
                     "and some targets with readings."
                 )
-            inner = tune_on(fold, name) if points.needs_tuning else []
+            inner = tune_on(fold, name) if len(points.points) > 1 else []
             plans.append(Plan(name, fold, inner, inner_cv is None, outer._has_narrow_tests))
         return plans
 
-    with open_runner(client) as runner:
-        by_output = run_plans(problem, points, planner, runner, checkpoint, progress)
+    with open_executor(client) as executor:
+        by_output = run_plans(problem, points, planner, executor, checkpoint, progress)
     findings = [finding for own in by_output.values() for finding in own]
     if edges := [finding.on_edge for finding in findings if finding.on_edge]:
-        warnings.warn(
+        warn(
             f"In {len(edges)} of {len(findings)} folds the best "
             f"{listing(sorted({name for own in edges for name in own}))} is on the grid's edge. "
-            "A wider grid may do better.",
-            stacklevel=2,
+            "A wider grid may do better."
         )
     results = {
-        output: _result(Setup(model, problem._for(output), grid, cv, inner_cv), own)
+        output: _result(Setup(model, given._part(output), grid, cv, inner_cv), own)
         for output, own in by_output.items()
     }
     return ByOutput(results) if problem._several else results[problem._outputs[0]]
 
 
-def _result(setup: Setup, findings: list[Finding]) -> CrossValidationResult:
+def _result(setup: Setup, findings: list[FoldResult]) -> CrossValidationResult:
     tunings = {number: finding.tuning for number, finding in enumerate(findings)}
     return CrossValidationResult(
         pd.DataFrame([_row(finding) for finding in findings]).rename_axis("fold"),
@@ -103,7 +100,7 @@ def _result(setup: Setup, findings: list[Finding]) -> CrossValidationResult:
     )
 
 
-def _row(finding: Finding) -> dict[str, Any]:
+def _row(finding: FoldResult) -> dict[str, Any]:
     assert finding.scores is not None
     trained, test, fold = finding.model._state, finding.test, finding.fold
     offered = len(fold.test_targets) * len(fold.test_times)

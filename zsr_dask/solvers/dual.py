@@ -7,7 +7,7 @@ from scipy.linalg import cho_factor, cho_solve
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.svm import SVR
 
-from zsr_dask.solvers.objective import Settings, Solution
+from zsr_dask.solvers.least_squares import Settings, Solution
 
 
 def solve_svr(

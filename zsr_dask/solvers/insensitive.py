@@ -5,6 +5,7 @@ interior point method then finishes exactly on a working set, which for a small 
 row.
 """
 
+from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass
 from functools import partial
@@ -12,13 +13,22 @@ from functools import partial
 import numpy as np
 from scipy.linalg import cho_solve
 
-from zsr_dask.solvers import smoothed, working_set
-from zsr_dask.solvers.blocks import Program, Query
-from zsr_dask.solvers.design import Design, Scaling, factorise, penalised
-from zsr_dask.solvers.interior import solve_interior
-from zsr_dask.solvers.moments import Moments
-from zsr_dask.solvers.objective import Certificate, Settings, Solution
-from zsr_dask.solvers.ridge import Ridge
+from zsr_dask.kernels.features import Scaling
+from zsr_dask.solvers.blocks import (
+    Arrays,
+    Moments,
+    Pass,
+    Program,
+    RowBlock,
+    all_rows,
+    apply_lines,
+    join,
+    outer_sums,
+    sum_by_target,
+    weighted_sums,
+)
+from zsr_dask.solvers.interior import Certificate, solve_interior
+from zsr_dask.solvers.least_squares import Design, Ridge, Settings, Solution, factorise, penalised
 
 _FEW_ROWS = 5000
 _NEWTON_STEPS, _ROUNDS = 25, 40
@@ -57,7 +67,7 @@ class InsensitiveSolver:
     def solve(self, start: np.ndarray | None = None) -> Program[Solution]:
         """Solve from `start`, the solution at a nearby C, or else from a ridge fit."""
         if self._rows <= max(3 * self._working_rows, 4 * len(self._moments.rows), _FEW_ROWS):
-            return (yield Query(partial(working_set.all_rows, self._scaling), self._interior()))
+            return (yield Pass(partial(all_rows, self._scaling), self._interior()))
         if (near := (yield from self._approach(start))) is not None:
             yield from self._finish(near)
         return self._certificate.solution(self._steps)
@@ -101,12 +111,12 @@ class InsensitiveSolver:
         share = self._working_rows / self._rows
         # A solution puts rows exactly on kinks. In a tube a hair wider, rounding cannot sort them.
         tube = self._settings.epsilon + self._sharp / 100
-        scan = partial(working_set.reduced_rows, self._scaling, tube, share)
-        rounds: list[working_set.Round] = [(lines(best), None)]
+        scan = partial(reduced_rows, self._scaling, tube, share)
+        rounds: list[Round] = [(lines(best), None)]
         last_step = self._steps + _ROUNDS
         while self._may_step(last_step):
             self._steps += 1
-            trial = yield Query(partial(scan, rounds), self._interior())
+            trial = yield Pass(partial(scan, rounds), self._interior())
             certificate.bound = max(certificate.bound, trial.objective - trial.gap)
             yield from self._evaluate(trial.coef, self._sharp)
             # If the working set's own gap is what remains, more rows cannot help.
@@ -129,8 +139,8 @@ class InsensitiveSolver:
 
     def _evaluate(self, coef: np.ndarray, mu: float) -> Program[_Point]:
         C, epsilon, design = self._settings.C, self._settings.epsilon, self._design
-        scan = partial(smoothed.derivatives, self._scaling, design.lines(coef), epsilon, mu)
-        sums, outer, totals = yield Query(scan)
+        scan = partial(derivatives, self._scaling, design.lines(coef), epsilon, mu)
+        sums, outer, totals = yield Pass(scan)
         loss, gain, value, zone_rows = totals.sum(axis=0)
         pull = C * design.gradient(sums)
         self._certificate.record_primal(coef, loss)
@@ -157,9 +167,157 @@ class InsensitiveSolver:
         """The length of step at which the smoothed objective stops falling."""
         lines, d_lines = self._design.lines(coef), self._design.lines(step)
         epsilon = self._settings.epsilon
-        (slopes,) = yield Query(
-            partial(smoothed.slopes, self._scaling, lines, d_lines, epsilon, mu)
-        )
+        (slopes,) = yield Pass(partial(slopes_along, self._scaling, lines, d_lines, epsilon, mu))
         slope = self._settings.C * slopes.sum(axis=0) + np.vdot(penalised(coef), step)
-        slope += smoothed.LENGTHS * np.sum(penalised(step) ** 2)
-        return float(np.interp(0, np.maximum.accumulate(slope), smoothed.LENGTHS))
+        slope += LENGTHS * np.sum(penalised(step) ** 2)
+        return float(np.interp(0, np.maximum.accumulate(slope), LENGTHS))
+
+
+LENGTHS = np.concatenate([[0], np.geomspace(1e-12, 1, 511)])
+
+
+def derivatives(
+    scaling: Scaling, lines: np.ndarray, epsilon: float, mu: float, blocks: Sequence[RowBlock]
+) -> Arrays:
+    """Per target Σ α x̃ and Σ D x̃x̃ᵀ of the smoothed loss, without C; then the batch's totals.
+
+    With z = |r| − ε that loss is 0 up to z = 0, z²/2μ in the zone 0 < z < μ, and z − μ/2 beyond.
+    The totals are the loss, Σ |α| z, the smoothed loss, and the number of rows in the zone.
+    """
+    by_cell, totals = [], np.zeros((1, 4))
+    for block in blocks:
+        to_x = block.to_scaled(scaling)
+        residual = block.residuals(to_x, lines)
+        excess = np.abs(residual)
+        excess -= epsilon
+        clipped = np.minimum(np.maximum(excess, 0, out=excess), mu)
+        zone = np.flatnonzero((excess > 0) & (excess < mu))
+        if block.weight is None:
+            loss, size, curvature = excess.sum(), clipped, None
+        else:
+            loss, size, curvature = (
+                excess @ block.weight,
+                clipped * block.weight,
+                block.weight[zone],
+            )
+        gain = size @ excess / mu
+        totals += loss, gain, gain - size @ clipped / (2 * mu), len(zone)
+
+        alpha = np.copysign(size, residual, out=residual)
+        inside, bounds = block.values.take(zone, axis=1), np.searchsorted(zone, block.bounds)
+        by_cell.append(
+            (
+                weighted_sums(block.values, alpha, block.bounds) @ to_x.T,
+                to_x @ outer_sums(inside, curvature, bounds) @ to_x.T,
+            )
+        )
+    return (*(sums / mu for sums in sum_by_target(blocks, by_cell)), totals)
+
+
+def slopes_along(
+    scaling: Scaling,
+    lines: np.ndarray,
+    d_lines: np.ndarray,
+    epsilon: float,
+    mu: float,
+    blocks: Sequence[RowBlock],
+) -> Arrays:
+    """The slope of the smoothed loss along a step, at each of `LENGTHS`.
+
+    The slope is piecewise linear in the length. It bends where a row crosses an edge of the zone,
+    so sorting those crossings into bins gives it at every length for the cost of one.
+    """
+    first = 0.0
+    rate, offset = np.zeros(len(LENGTHS) + 1), np.zeros(len(LENGTHS) + 1)
+    for block in blocks:
+        to_x, weight = block.to_scaled(scaling), block.weights()
+        rise = apply_lines(d_lines[block.targets] @ to_x, block.values, block.bounds)
+        # Turned so that every residual falls as the step grows.
+        residual = block.residuals(to_x, lines) * np.sign(rise)
+        rise = np.abs(rise)
+        first -= (weight * rise) @ np.copysign(np.clip(abs(residual) - epsilon, 0, mu), residual)
+        curvature, last = weight * rise**2, residual - rise
+        for edge, bend in (epsilon + mu, 1), (epsilon, -1), (-epsilon, 1), (-epsilon - mu, -1):
+            rate[0] += bend * (curvature @ (residual <= edge))
+            crossing = np.flatnonzero((residual > edge) & (last < edge))
+            when = (residual[crossing] - edge) / rise[crossing]
+            bins = np.searchsorted(LENGTHS, when)
+            rate += bend * np.bincount(bins, curvature[crossing], len(rate))
+            offset += bend * np.bincount(bins, curvature[crossing] * when, len(rate))
+    slope = first + rate.cumsum()[:-1] * LENGTHS - offset.cumsum()[:-1]
+    return (slope[None] / mu,)
+
+
+# The lines of the best coefficients at one round, and of the trial that the round before gave.
+Round = tuple[np.ndarray, np.ndarray | None]
+
+
+def reduced_rows(
+    scaling: Scaling,
+    epsilon: float,
+    share: float,
+    rounds: Sequence[Round],
+    blocks: Sequence[RowBlock],
+) -> Arrays:
+    """As `all_rows`, keeping about `share` of the rows for each round and merging the rest.
+
+    The rows that may end near a kink of the loss are kept. A target's other rows are merged into
+    mean rows, by whether they lie above, inside or below the ε-tube. The loss is convex, so merging
+    can only lower it, and it is linear in each of those parts, so merging loses nothing once no
+    merged row changes its part. The idea is Portnoy and Koenker's, for quantile regression.
+    """
+    return join(
+        _reduce(block.to_scaled(scaling), epsilon, share, rounds, block) for block in blocks
+    )
+
+
+def _reduce(
+    to_x: np.ndarray, epsilon: float, share: float, rounds: Sequence[Round], block: RowBlock
+) -> Arrays:
+    quota = int(share * len(block)) + 2 * len(to_x)
+    kept, parts = np.zeros(len(block), bool), np.zeros(len(block), np.int64)
+    # Choosing each earlier round's rows again is what spares the blocks any state.
+    for number, (best, trial) in enumerate(rounds):
+        residual = block.residuals(to_x, best)
+        if trial is None:
+            # An unusual row, such as an hour of heavy rain, moves furthest when W changes.
+            x = to_x @ block.values
+            distance = np.abs(np.abs(residual) - epsilon) / np.sqrt(np.einsum("ij,ij->j", x, x))
+            for side in map(np.flatnonzero, (residual >= 0, residual < 0)):
+                kept[side[_smallest(distance[side], quota // 2)]] = True
+        else:
+            at_trial = block.residuals(to_x, trial)
+            before, beyond = _kink_ahead(residual, at_trial, epsilon)
+            count = quota * (1 + number // 10) // 3
+            # The rows that cross a kink first on the way to the trial, and those that go furthest.
+            for score in before / np.maximum(before + beyond, 1e-100), -beyond:
+                kept[_smallest(np.where(kept | (before < 0), np.inf, score), count)] = True
+            # Merging only rows that agreed at the last few trials keeps those from coming back.
+            parts = (3 * parts + _part(at_trial, epsilon)) % 3**4
+    parts = np.where(kept, -1, 3 * parts + _part(residual, epsilon))
+
+    targets, weights = block.row_targets(), block.weights()
+    rows = [(targets[kept], block.values.compress(kept, axis=1).T, weights[kept])]
+    for part in np.flatnonzero(np.bincount(parts + 1)[1:]):
+        sums = weighted_sums(block.values, weights * (parts == part), block.bounds)
+        filled = sums[:, 0] > 0
+        rows.append((block.targets[filled], sums[filled] / sums[filled, :1], sums[filled, 0]))
+    targets, values, weights = join(rows)
+    order = np.argsort(targets, kind="stable")
+    return targets[order], values[order] @ to_x.T, values[order, -1], weights[order]
+
+
+def _part(residual: np.ndarray, epsilon: float) -> np.ndarray:
+    """0 below the tube, 1 inside it and 2 above."""
+    return np.add(residual >= -epsilon, residual > epsilon, dtype=np.int8)
+
+
+def _kink_ahead(start: np.ndarray, end: np.ndarray, epsilon: float) -> tuple[np.ndarray, ...]:
+    """How far each residual moves before it meets a kink (negative if never), and beyond it."""
+    turned = np.where(start < end, -start, start)
+    before = np.where(turned >= epsilon, turned - epsilon, turned + epsilon)
+    return before, np.abs(start - end) - before
+
+
+def _smallest(scores: np.ndarray, count: int) -> np.ndarray | slice:
+    return slice(None) if count >= len(scores) else np.argpartition(scores, count)[:count]

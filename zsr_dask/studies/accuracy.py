@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from distributed import Client
 
-from zsr_dask.data.artificial import artificial_problem
+from zsr_dask.data.synthetic import artificial_problem
 from zsr_dask.models.paper import PAPER_GRID, paper_models
 from zsr_dask.selection.compare import compare
 from zsr_dask.selection.comparison import Comparison

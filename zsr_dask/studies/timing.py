@@ -1,7 +1,6 @@
 """The timing study: one fit by each implementation, as features and rows grow."""
 
 import time
-import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import product
@@ -10,14 +9,12 @@ import numpy as np
 import pandas as pd
 from distributed import Client
 
+from zsr_dask._checks import warn
 from zsr_dask.cluster.checkpoint import Checkpoint
-from zsr_dask.cluster.memory import reserve
-from zsr_dask.cluster.progress import progress_bar
-from zsr_dask.cluster.runner import open_runner
-from zsr_dask.data.artificial import artificial_problem
-from zsr_dask.kernels.formulas import phi
-from zsr_dask.kernels.gram import assemble, gram
-from zsr_dask.kernels.quadratic import quadratic_kernel
+from zsr_dask.cluster.executor import open_executor, progress_bar, reserve
+from zsr_dask.data.synthetic import artificial_problem
+from zsr_dask.kernels.functions import quadratic_kernel
+from zsr_dask.kernels.gram import assemble, gram, phi
 from zsr_dask.models.baseline import Baseline
 from zsr_dask.models.dsil import DSIL
 from zsr_dask.models.svr import Loss
@@ -47,23 +44,22 @@ def timing_study(
     `difference` is how far a DSIL form's predictions at new targets lie from K_Q's, as a share of
     the largest.
     """
-    done = None if checkpoint is None else Checkpoint(checkpoint, {"command": "timing"})
+    done = None if checkpoint is None else Checkpoint(checkpoint, {"command": ["timing"]})
     cases = list(product(features, targets, METHODS, range(repeats)))
     keys = {case: "-".join(map(str, (loss, seed, *case))) for case in cases}
     results = {case: kept for case in cases if done and (kept := done.get(keys[case]))}
-    with open_runner(client) as runner:
-        room = int(0.6 * runner.capacity.memory)
+    with open_executor(client) as executor:
+        room = int(0.6 * executor.capacity.memory)
         missing = [case for case in cases if case not in results]
         runnable = [case for case in missing if _bytes(*case[:3]) <= room]
         if len(runnable) < len(missing):
-            warnings.warn(
+            warn(
                 f"{len(missing) - len(runnable)} of the largest fits would not fit a worker's "
-                "memory, and are left out. Fewer workers would each have more.",
-                stacklevel=2,
+                "memory, and are left out. Fewer workers would each have more."
             )
-        tasks = [runner.submit(_time_fit, loss, seed, room, *case[:3]) for case in runnable]
+        tasks = [executor.submit(_time_fit, loss, seed, room, *case[:3]) for case in runnable]
         with progress_bar("Timing", len(tasks)) as advance:
-            for position, result in runner.completed(tasks):
+            for position, result in executor.completed(tasks):
                 results[runnable[position]] = result
                 if done:
                     done.put(keys[runnable[position]], result)

@@ -8,7 +8,7 @@ import xarray as xr
 
 from zsr_dask._checks import listing, unknown_name
 from zsr_dask.data.compass import IS_DIRECTION, is_direction
-from zsr_dask.data.sentinels import NOT_CODES, Extremes
+from zsr_dask.data.plausible import NOT_CODES, Extremes
 from zsr_dask.data.units import check_units, looks_like_units, normal_form
 from zsr_dask.io.ingest.numbers import settle_codes
 from zsr_dask.io.ingest.options import Options, matches

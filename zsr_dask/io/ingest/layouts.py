@@ -9,7 +9,7 @@ import numpy as np
 
 from zsr_dask._checks import listing
 from zsr_dask.data.compass import NO_DIRECTION, POINTS, is_direction, to_degrees
-from zsr_dask.data.sentinels import Extremes
+from zsr_dask.data.plausible import Extremes
 from zsr_dask.data.units import is_unit
 from zsr_dask.io.export import from_text
 from zsr_dask.io.ingest.numbers import GAPS, Cells, NumberReader, meanings

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from zsr_dask.data.sentinels import Extremes
+from zsr_dask.data.plausible import Extremes
 from zsr_dask.io.ingest.options import Options, matches
 from zsr_dask.io.ingest.sheet import NARROW, Block, Sheet, distinct, fold
 from zsr_dask.io.ingest.summary import Tally

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from distributed import Client
 
-from zsr_dask.cluster.runner import Runner, open_runner
+from zsr_dask.cluster.executor import Executor, open_executor
 from zsr_dask.data.periods import MIN_COVERAGE
 from zsr_dask.io.ingest.catalogue import Catalogue, SiteTable, catalogue
 from zsr_dask.io.ingest.files import Source, expand
@@ -175,7 +175,7 @@ def ingest(
     timezone = options.timezone or _zone_of_frames(sources)
     if sites is not None:
         table = read_site_table(sites, as_list(site_column) or options.target, options, tally)
-    with open_runner(client) as runner, transaction(locate(store), append, on_conflict) as write:
+    with open_executor(client) as runner, transaction(locate(store), append, on_conflict) as write:
         summary = Job(runner, write, layouts, timezone, tally, progress).run(sources, table)
     for message in summary.warnings:
         warnings.warn(message, IngestWarning, stacklevel=2)
@@ -201,7 +201,7 @@ class Job:
 
     def __init__(
         self,
-        runner: Runner,
+        runner: Executor,
         write: Transaction,
         layouts: list[Options],
         timezone: str | None,

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from zsr_dask.data.sentinels import NOT_CODES, Extremes
+from zsr_dask.data.plausible import NOT_CODES, Extremes
 from zsr_dask.data.units import check_units, is_unit
 from zsr_dask.io.ingest.files import Request, expand, reading, tables
 from zsr_dask.io.ingest.layouts import storable

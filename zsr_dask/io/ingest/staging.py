@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from zsr_dask._files import filesystem
-from zsr_dask.data.sentinels import Extremes
+from zsr_dask.data.plausible import Extremes
 from zsr_dask.data.units import looks_like_units, normal_form
 from zsr_dask.io.ingest.files import Request, Source, reading, tables
 from zsr_dask.io.ingest.layouts import Columns, Findings, Reshaper, assign

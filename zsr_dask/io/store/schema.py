@@ -14,7 +14,7 @@ import xarray as xr
 from zsr_dask._checks import listing
 from zsr_dask.data.compass import IS_DIRECTION, is_direction, to_bearing, to_vectors
 from zsr_dask.data.periods import time_step
-from zsr_dask.data.sentinels import NOT_CODES
+from zsr_dask.data.plausible import NOT_CODES
 from zsr_dask.data.units import check_units, normal_form
 from zsr_dask.io.store.reading import SHARED, Series, Snapshot
 

@@ -15,8 +15,7 @@ import zarr
 from zarr.codecs import BloscCodec, Crc32cCodec
 
 from zsr_dask._checks import check_choice
-from zsr_dask.cluster.progress import progress_bar
-from zsr_dask.cluster.runner import Handle, Runner
+from zsr_dask.cluster.executor import Executor, Handle, progress_bar
 from zsr_dask.io.store.reading import (
     COUNTS,
     FORMAT,
@@ -371,7 +370,7 @@ class Transaction:
             if dict(array.attrs) != series.attrs:
                 array.attrs.put(series.attrs)
 
-    def commit(self, runner: Runner, written: list[Written]) -> None:
+    def commit(self, runner: Executor, written: list[Written]) -> None:
         """Make everything that the tasks wrote visible at once. No change makes no version."""
         if self.base and self._writer.moved:
             done = {row for part in written for row in part.rows}
@@ -521,7 +520,7 @@ def _move_rows(writer: Writer, rows: list[int]) -> Written:
     return writer.write((row, {}) for row in rows)
 
 
-def collect(runner: Runner, tasks: Sequence[Handle], label: str, progress: bool) -> list[Any]:
+def collect(runner: Executor, tasks: Sequence[Handle], label: str, progress: bool) -> list[Any]:
     """The tasks' results in order, behind a progress bar."""
     results = {}
     with progress_bar(label, len(tasks), progress) as advance:

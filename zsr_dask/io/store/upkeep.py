@@ -16,7 +16,7 @@ import pandas as pd
 from distributed import Client
 
 from zsr_dask._files import PARTIAL, filesystem, names_in, remove
-from zsr_dask.cluster.runner import open_runner
+from zsr_dask.cluster.executor import open_executor
 from zsr_dask.io.store.reading import (
     SHARED,
     Chunk,
@@ -117,7 +117,7 @@ def verify_store(
         )
     open_store(location)  # Reads the coordinates and the side information.
     rows = range(SHARED, len(snapshot.targets))
-    with open_runner(client) as runner:
+    with open_executor(client) as runner:
         tasks = [
             runner.submit(_verify_rows, location, snapshot.id, rows[start : start + 8])
             for start in range(0, len(rows), 8)

@@ -11,9 +11,9 @@ import xarray as xr
 from distributed import Client
 
 from zsr_dask._checks import listing
-from zsr_dask.cluster.runner import current_client, open_runner
+from zsr_dask.cluster.executor import current_client, open_executor
+from zsr_dask.cluster.passes import submit_batches
 from zsr_dask.data.compass import IS_DIRECTION, POINTS, is_direction, to_degrees
-from zsr_dask.io.store.batches import submit_batches
 from zsr_dask.io.store.reading import SHARED, Series, Snapshot
 from zsr_dask.io.store.repository import StorePath, locate
 from zsr_dask.io.store.schema import (
@@ -76,7 +76,7 @@ def write_store(
     side = dataset[[name for name, array in dataset.items() if array.dims == ("target",)]]
     dataset = dataset.assign(side.compute(scheduler=current_client(client) or "sync"))
     schema = _schema(dataset)
-    with open_runner(client) as runner, transaction(locate(store), append, on_conflict) as write:
+    with open_executor(client) as runner, transaction(locate(store), append, on_conflict) as write:
         if start := _other_hours(schema, write.base):
             schema = _schema(dataset := onto_hours(dataset, start))
         daily = stored_daily(write.base, schema.series)

@@ -1,0 +1,1 @@
+"""What every model shares: the base estimator, folds, and the fitting of many candidates."""

@@ -1,0 +1,681 @@
+"""The base class of every model: what users call on it, and how the engine trains it."""
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass, replace
+from functools import partial
+from inspect import get_annotations, isgenerator, signature
+from numbers import Real
+from typing import Any, Self, dataclass_transform
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from distributed import Client
+from numpy.typing import ArrayLike
+from sklearn.base import BaseEstimator, RegressorMixin, clone
+from sklearn.exceptions import NotFittedError
+from sklearn.utils.validation import check_array, check_is_fitted, validate_data
+
+from zsr_dask._archive import PathLike, write_archive
+from zsr_dask._checks import (
+    check_choice,
+    check_count,
+    check_level,
+    check_number,
+    check_numbers,
+    columns_by_name,
+    listing,
+    too_large,
+)
+from zsr_dask.cluster.checkpoint import Checkpoint
+from zsr_dask.cluster.executor import Executor, open_executor
+from zsr_dask.data.features import Feature
+from zsr_dask.data.loading import plain_blocks
+from zsr_dask.data.problem import Fold, Problem, SampleWeights, column_names, in_fold, with_features
+from zsr_dask.data.rows import PlainRows, RowSource, TrainingSet
+from zsr_dask.data.sites import Sites
+from zsr_dask.kernels.functions import KERNELS
+from zsr_dask.solvers.blocks import (
+    Moments,
+    Pass,
+    Program,
+    measure_mapped,
+    measured,
+    on_changed,
+    on_mapped,
+    sums_bytes,
+)
+from zsr_dask.training.fitted import (
+    FittedModel,
+    SiteData,
+    expected_count,
+    intervals_together,
+    together,
+)
+from zsr_dask.training.fitting import FitTask, fit_each, warn_unconverged
+from zsr_dask.training.kernels import FeatureKernel, Mapped
+from zsr_dask.training.predictor import Outcome, Predictor, Rows
+from zsr_dask.training.response import (
+    TRANSFORMS,
+    Cleaning,
+    Limited,
+    Preparation,
+    Response,
+    ResponseFit,
+)
+
+# The estimators that a model file may name.
+ESTIMATORS: dict[str, type["Estimator"]] = {}
+
+
+@dataclass_transform(eq_default=False)
+@dataclass(repr=False, eq=False)
+class Estimator(RegressorMixin, BaseEstimator):
+    """The base class of every model. A subclass lists its parameters and writes `solve`.
+
+    That gives it folds, search, a cluster, several outputs, intervals and exceedance chances after
+    `calibrate`, and the options below. It is a scikit-learn regressor too.
+
+    Unless it has `standardize=False` or is given plain rows, a model also leaves impossible values
+    out of training, follows a feature only a little beyond training's range, refuses one that is
+    plainly in other units, and predicts no negative value for an output that has none.
+
+    Parameters
+    ----------
+    kernel_x : {"linear", "rbf", "laplacian", "matern", "poly", "delta"}
+        The kernel on the features. Any but "linear" lets the response be curved.
+    bandwidth_x : float or None
+        Its width, in standard deviations. None is the median distance between training rows.
+    relevance : float
+        Stretches each feature by this power of its influence in a quick first fit, so that the
+        kernel looks closely at what matters. 0 treats all alike; try 0.5 to 1.
+    n_components : int
+        The number of training rows that approximate the kernel. More is more accurate and slower.
+    weights : None, "targets" or `KMM`
+        "targets" counts each station equally, however many rows it has. `KMM` favours the rows
+        whose features are like those of a fold's test set, or else of the problem's `new_sites`.
+    output_transform : {None, "log", "sqrt"}
+        Fit this function of the output. Predictions are in the output's units, without its bias.
+    floor : float or None
+        The least prediction. None is 0 for an output that is never negative, and -inf is no floor.
+    max_rows : int or None
+        Fit to a subsample of about this many rows, weighted to stand for all.
+    kriged_offset : bool
+        If the problem has `NetworkReadings`, fit a correction to their kriged value.
+
+    Examples
+    --------
+    One ridge regression for all stations, to which each site adds the level of the station that is
+    most like it:
+
+    >>> import zsr_dask as zsr
+    >>> from dataclasses import dataclass
+    >>> @dataclass
+    ... class NearestLevel(zsr.Predictor):
+    ...     slopes: np.ndarray
+    ...     levels: np.ndarray
+    ...     side: np.ndarray
+    ...     scale: np.ndarray
+    ...
+    ...     def mean(self, rows):
+    ...         apart = (rows.sites.side[:, None] - self.side) / self.scale
+    ...         nearest = (apart**2).sum(axis=2).argmin(axis=1)
+    ...         return rows.x @ self.slopes + self.levels[nearest][rows.targets]
+    >>> class NearestStation(zsr.Estimator):
+    ...     penalty: float = 1.0
+    ...
+    ...     def solve(self, train):
+    ...         scatter, means = train.moments.scatter.sum(axis=0), train.moments.mean
+    ...         ridge = np.diag(self.penalty * train.x_scaling().scale ** 2)
+    ...         slopes = np.linalg.solve(scatter[:-1, :-1] + ridge, scatter[:-1, -1])
+    ...         levels = means[:, -1] - means[:, :-1] @ slopes
+    ...         return NearestLevel(slopes, levels, train.side, train.side_scaling().scale)
+    >>> data = zsr.synthetic_network(n_targets=9, days=42)
+    >>> problem = zsr.Problem(data, "NO2", ["wind_speed", zsr.Calendar()], ["traffic"])
+    >>> model = NearestStation(kernel_x="rbf", n_components=30, output_transform="sqrt")
+    >>> best = zsr.search(model, problem, {"penalty": [1, 1e6]}, progress=False).best_model
+    >>> zsr.calibrate(best, problem).exceedance(data, 40).dims
+    ('target', 'time')
+    """
+
+    _: KW_ONLY
+    kernel_x: str = "linear"
+    bandwidth_x: float | None = None
+    relevance: float = 0.0
+    n_components: int = 200
+    weights: Any = None
+    output_transform: str | None = None
+    floor: float | None = None
+    max_rows: int | None = None
+    kriged_offset: bool = True
+
+    standardize = True
+    # For plain rows: how many of the last columns are side information.
+    n_side = None
+    # Whether `_solve` takes `kernel_x` itself, rather than being given its features.
+    _has_own_kernel = False
+    # Whether it chooses its parameters while it is fitted, and tells them in `tuning_`.
+    _tunes_itself = False
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if get_annotations(cls):
+            dataclass(repr=False, eq=False)(cls)
+        if cls.__module__.startswith("zsr_dask.models."):
+            ESTIMATORS[cls.__name__] = cls
+
+    def fit(
+        self,
+        X: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        client: Client | None = None,
+        *,
+        progress: bool = True,
+    ) -> Self:
+        """Train on a `Problem`, or on scikit-learn's plain rows, and return the model itself.
+
+        Parameters
+        ----------
+        X : a `Problem`, or plain rows whose last `n_side` columns are side information. Rows that
+            agree in those columns belong to one target.
+        y, sample_weight : each plain row's output and weight. A `Problem` takes neither.
+        client : the cluster; by default the current client, or else this process
+        progress : whether to show progress bars
+        """
+        self._check_params()
+        if isinstance(X, xr.Dataset):
+            raise TypeError(
+                "Say what to predict: fit(Problem(data, y=..., features=..., side=...))."
+            )
+        if not isinstance(X, Problem):
+            if client is not None:
+                raise ValueError("Plain rows train in this process. A cluster takes a Problem.")
+            return self._fit_rows(X, y, sample_weight)
+        if isinstance(y, Client):
+            y, client = None, y
+        if y is not None or sample_weight is not None:
+            raise ValueError("A Problem holds its own outputs: call fit(problem).")
+        problem = posed(X, [self])
+        with open_executor(client) as executor:
+            states = self._fit_all(read_rows(problem, [], [self], executor, progress=progress))
+        if problem._several:
+            return self._adopt_all([clone(self)._adopt(state) for state in states])
+        return self._adopt(states[0])
+
+    def _fit_all(self, rows: RowSource) -> list[FittedModel]:
+        """A fit to all the rows of each output."""
+        fold = Fold.everything(rows.problem)
+        sets = rows.split([(y, fold) for y in rows.problem._outputs], sample_weights([self]))
+        fits = fit_each(rows, [(train, self) for train, _ in sets])
+        warn_unconverged([fit.converged for fit in fits])
+        return [fitted_model(fit, train, fold) for fit, (train, _) in zip(fits, sets, strict=True)]
+
+    def _fit_rows(self, X: Any, y: Any, sample_weight: Any) -> Self:
+        X, y = validate_data(self, X, y, dtype=np.float64, y_numeric=True)
+        n_side = check_count("n_side", self.n_side or 0, least=0)
+        if (n_features := X.shape[1] - n_side) < 0:
+            raise ValueError(f"n_side is {n_side}, but X has only {X.shape[1]} columns.")
+        weight, offered = None, len(y)
+        if sample_weight is not None:
+            weight = _check_weights(sample_weight, len(y))
+            X, y, weight = X[weight > 0], y[weight > 0], weight[weight > 0]
+        side, targets = np.unique(X[:, n_features:], axis=0, return_inverse=True)
+        default = column_names("x", n_features) + column_names("s", n_side)
+        names = [str(name) for name in getattr(self, "feature_names_in_", default)]
+        blocks = plain_blocks(X[:, :n_features], y, targets.ravel(), weight)
+        (state,) = self._fit_all(PlainRows(names, side, blocks))
+        self.__dict__.pop("outputs_", None)
+        self._trained = replace(state, dropped_rows=offered - len(y))
+        return self
+
+    def _adopt(self, trained: FittedModel) -> Self:
+        self._forget()
+        self._trained = trained
+        self.n_features_in_ = len(trained.inputs.feature_names) + trained.side.shape[1]
+        return self
+
+    def _adopt_all(self, models: Sequence["Estimator"]) -> Self:
+        """Become a model of several outputs, given one of each."""
+        self._forget()
+        self.outputs_ = {str(model._state.inputs.y): model for model in models}
+        return self
+
+    def _forget(self) -> None:
+        for name in "_trained", "outputs_", "n_features_in_", "feature_names_in_":
+            self.__dict__.pop(name, None)
+
+    @property
+    def _state(self) -> FittedModel:
+        if hasattr(self, "outputs_"):
+            raise NotFittedError(
+                "The model has several outputs. Take one output's model first, as in "
+                f"model.outputs_[{next(iter(self.outputs_))!r}]."
+            )
+        check_is_fitted(self, "_trained")
+        return self._trained
+
+    @property
+    def _each_output(self) -> list["Estimator"]:
+        return list(self.outputs_.values()) if hasattr(self, "outputs_") else [self]
+
+    @property
+    def n_rows_(self) -> int:
+        """The rows that the model was trained on, over all its outputs."""
+        return sum(model._state.rows for model in self._each_output)
+
+    @property
+    def n_dropped_rows_(self) -> int:
+        """The rows left out for a missing output or feature."""
+        return sum(model._state.dropped_rows for model in self._each_output)
+
+    @property
+    def side_names_(self) -> list[str]:
+        """The side information in use: less what `BAHSIC` dropped, plus any `MeanEmbedder` made."""
+        return list(self._state.encoder.categories)
+
+    def _as_trained(self) -> "Estimator":
+        """An unfitted model that trains as this one did."""
+        return clone(self)
+
+    def _by_output(self, method: str, *args: Any, **options: Any) -> dict[str, Any]:
+        return {y: getattr(one, method)(*args, **options) for y, one in self.outputs_.items()}
+
+    def _at(self, X: xr.Dataset | Problem, readings: xr.Dataset | None) -> SiteData:
+        state = self._state
+        if isinstance(X, Problem):
+            known = {*state.inputs.sources, *state.inputs.side, *state.encoder.categories}
+            if extra := {*X._inputs.sources, *X._inputs.side} - known:
+                raise ValueError(f"The model was not trained with {listing(sorted(extra))}.")
+        elif not isinstance(X, xr.Dataset):
+            raise TypeError(f"Expected a Dataset or a Problem, not a {type(X).__name__}.")
+        return state.at(X.data if isinstance(X, Problem) else X, readings)
+
+    def predict(self, X: Any, *, readings: xr.Dataset | None = None) -> Any:
+        """Predict the output at some sites.
+
+        Parameters
+        ----------
+        X : a Dataset or a `Problem` with the raw variables that training had, or plain rows
+        readings : for a model with `NetworkReadings`, the output at the training stations in the
+            hours to predict, unless `X` holds it
+
+        Returns
+        -------
+        A DataArray over (target, time): lazy if `X` is, and NaN where a feature is missing. Its
+        coordinate `applicable` is false at sites outside the area of applicability, and `in_range`
+        in hours whose weather lies beyond training's. Several outputs give a Dataset, and plain
+        rows an array.
+        """
+        if hasattr(self, "outputs_"):
+            return together(self._by_output("predict", X, readings=readings))
+        if isinstance(X, xr.Dataset | Problem):
+            return self._at(X, readings).predict()
+        state = self._state
+        features = state.inputs.feature_names
+        named = isinstance(X, pd.DataFrame) and X.columns.inferred_type == "string"
+        if named and not hasattr(self, "feature_names_in_"):
+            X = columns_by_name(X, features + state.encoder.names)
+        X = validate_data(self, X, dtype=np.float64, reset=False)
+        side, targets = np.unique(X[:, len(features) :], axis=0, return_inverse=True)
+        return state.fit.mean(Rows(X[:, : len(features)], Sites.described(side), targets.ravel()))
+
+    def predict_interval(
+        self,
+        X: xr.Dataset | Problem,
+        level: float = 0.9,
+        period: str | None = None,
+        *,
+        readings: xr.Dataset | None = None,
+    ) -> xr.Dataset:
+        """Predict with an interval, at each time or for each day, month or year.
+
+        Parameters
+        ----------
+        X, readings : as for `predict`
+        level : the share of true values that the intervals should hold, over many new sites
+        period : {None, "hour", "day", "max8h", "month", "year"}
+            None is each time of the data. "max8h" is a day's greatest 8-hour mean, and the others
+            are means. A period is NaN if it lacks the data capture that the law asks for.
+
+        Returns
+        -------
+        A Dataset of `prediction`, `lower` and `upper` over (target, time), where `time` is the UTC
+        time at which each period begins. Several outputs give `NO2`, `NO2_lower` and so on.
+        """
+        check_level(level)
+        if hasattr(self, "outputs_"):
+            each = self._by_output("predict_interval", X, level, period, readings=readings)
+            return intervals_together(each)
+        return self._at(X, readings).intervals(level, period)
+
+    def exceedance(
+        self,
+        X: xr.Dataset | Problem,
+        threshold: ArrayLike,
+        period: str = "hour",
+        *,
+        readings: xr.Dataset | None = None,
+    ) -> xr.DataArray:
+        """The chance that each period's value is above a limit, over (target, time).
+
+        Parameters
+        ----------
+        X, period, readings : as for `predict_interval`
+        threshold : the limit in the output's units, or a list of limits, which adds a dimension
+        """
+        thresholds = check_numbers(threshold, "threshold", -np.inf, np.inf)
+        return self._at(X, readings).exceedance(thresholds, period)
+
+    def expected_exceedances(
+        self,
+        X: xr.Dataset | Problem,
+        threshold: ArrayLike,
+        period: str = "hour",
+        *,
+        level: float | None = None,
+        readings: xr.Dataset | None = None,
+    ) -> Any:
+        """How many periods are expected above a limit at each site.
+
+        Parameters
+        ----------
+        X, threshold, period, readings : as for `exceedance`
+        level : if given, the share of true counts that an interval should hold
+
+        Returns
+        -------
+        A DataArray over `target`, whose coordinate `n` counts the periods that have a prediction.
+        With a `level`, a Dataset of that count as `prediction`, with its `lower` and `upper`.
+        """
+        if level is None:
+            return expected_count(self.exceedance(X, threshold, period, readings=readings))
+        check_level(level)
+        thresholds = check_numbers(threshold, "threshold", -np.inf, np.inf)
+        return self._at(X, readings).counts(thresholds, period, level)
+
+    def quantile(
+        self,
+        X: xr.Dataset | Problem,
+        q: ArrayLike,
+        period: str = "hour",
+        *,
+        readings: xr.Dataset | None = None,
+    ) -> Any:
+        """The value that each period stays under with probability `q`, over (target, time).
+
+        Parameters
+        ----------
+        X, period, readings : as for `predict_interval`
+        q : a probability, or a list of them, which adds a dimension
+        """
+        if hasattr(self, "outputs_"):
+            return together(self._by_output("quantile", X, q, period, readings=readings))
+        return self._at(X, readings).quantile(check_numbers(q, "q", 0, 1), period)
+
+    def applicability(self, sites: xr.Dataset | Problem) -> pd.DataFrame:
+        """Whether each site's description is near enough to a training station's to be trusted.
+
+        Parameters
+        ----------
+        sites : a Dataset or a `Problem` with the sites' side information
+
+        Returns
+        -------
+        A row for each site: the `nearest` station, the `dissimilarity` from it, the `threshold`
+        that the stations set among themselves, and `applicable`. With network readings, a site is
+        also outside if it is `remote` from the stations. Several outputs are indexed by output too.
+        """
+        if hasattr(self, "outputs_"):
+            return pd.concat(self._by_output("applicability", sites), names=["output"])
+        return self._state.applicability(sites.data if isinstance(sites, Problem) else sites)
+
+    def save(self, path: PathLike) -> None:
+        """Write the model to a file or URL, as JSON and arrays. `load_model` reads it."""
+        write_archive(path, "model", model_content(self))
+
+    def solve(self, train: TrainingSet) -> Predictor | Program[Predictor]:
+        """Fit a predictor. This is the one method that a new model writes.
+
+        Parameters
+        ----------
+        train : the training set: its `moments`, its `side` information, and their scalings
+
+        Returns
+        -------
+        A `Predictor`. A method that needs more than the moments is a generator: it yields a `Pass`
+        whenever it needs the rows, is sent the result, and returns the predictor.
+        """
+        raise NotImplementedError(f"{type(self).__name__} needs a method solve(self, train).")
+
+    # A model may also override the next six, to check its parameters and to share work.
+
+    def _check_params(self) -> None:
+        """Raise a ValueError for a parameter that no data could make right."""
+        check_choice("kernel_x", self.kernel_x, KERNELS)
+        if self.bandwidth_x is not None:
+            check_number("bandwidth_x", self.bandwidth_x)
+        check_number("relevance", self.relevance, zero=True)
+        check_count("n_components", self.n_components, least=1)
+        if not self._sample_weights and not (self.weights is None or self._weighs_targets):
+            raise ValueError(
+                f"weights must be 'targets', an embeddings.KMM() or None, not {self.weights!r}."
+            )
+        if self.output_transform is not None:
+            check_choice("output_transform", self.output_transform, TRANSFORMS)
+        if self.max_rows is not None:
+            check_count("max_rows", self.max_rows, least=1)
+        number = isinstance(self.floor, Real) and not isinstance(self.floor, bool)
+        if self.floor is not None and not (number and self.floor < np.inf):
+            raise ValueError(f"floor must be a number such as 0, or None, not {self.floor!r}.")
+        check_choice("value of kriged_offset", self.kriged_offset, [True, False])
+
+    def _needs(self, problem: Problem) -> list[Feature]:
+        """Features that the model wants, whether or not the problem lists them."""
+        return []
+
+    def _rereads_rows(self) -> bool:
+        """Whether `_solve` is likely to make a pass, so that the rows are worth caching."""
+        return True
+
+    def _complexity(self) -> tuple[float, ...]:
+        """Lower is simpler. It orders the candidates of a task, and breaks ties in a search."""
+        return ()
+
+    def _task(self, train: TrainingSet, memory_limit: int) -> FitTask:
+        """Choose the solver, or raise a ValueError if none fits the memory limit."""
+        return FitTask(train, (self,), memory_limit, type(self).__name__, "as asked", id(self))
+
+    def _solve(self, task: FitTask, start: Predictor | None) -> Program[list[Outcome]]:
+        """Solve each of the task's candidates, of which this is the first."""
+        outcomes: list[Outcome] = []
+        for candidate in task.candidates:
+            solved = candidate.solve(task.train)
+            outcomes.append((yield from solved) if isgenerator(solved) else solved)
+        return outcomes
+
+    # The rest gives every model its options.
+
+    @property
+    def _weighs_targets(self) -> bool:
+        return isinstance(self.weights, str) and self.weights == "targets"
+
+    @property
+    def _sample_weights(self) -> SampleWeights | None:
+        found = in_fold(self.weights)
+        return found if isinstance(found, SampleWeights) else None
+
+    @property
+    def _feature_kernel(self) -> FeatureKernel | None:
+        if self.kernel_x == "linear":
+            return None
+        options = self.bandwidth_x, self.relevance, self.n_components, self.standardize
+        return FeatureKernel(self.kernel_x, *options)
+
+    def _is_raw(self, train: TrainingSet) -> bool:
+        """Whether the method is wanted as it is, with no automatic floor, limit or refusal."""
+        return not (self.standardize and train.checked)
+
+    def _cleaning(self, train: TrainingSet) -> Cleaning:
+        return Cleaning() if self._is_raw(train) else Cleaning.of(train)
+
+    def _preparation(self, train: TrainingSet) -> Preparation:
+        weight, wanted = train.moments.weight, self._sample_weights
+        return Preparation(
+            Response.of(train, self.output_transform, self.kriged_offset),
+            weight.mean() / weight if self._weighs_targets else None,
+            min(1.0, (self.max_rows or np.inf) / train.rows),
+            wanted and train.weighers[wanted],
+        )
+
+    def _keeps_rows(self) -> bool:
+        options = self.weights, self.output_transform, self.floor, self.max_rows
+        plain = self.kernel_x == "linear" and all(option is None for option in options)
+        return self._rereads_rows() or not plain
+
+    def _plan(self, train: TrainingSet, memory_limit: int) -> FitTask:
+        """The model's own task, with what the options add to it."""
+        task, kernel = self._task(train, memory_limit), self._feature_kernel
+        needed = sums_bytes(len(train.sites), self.n_components)
+        if kernel and not self._has_own_kernel and needed > memory_limit:
+            raise ValueError(too_large(f"n_components={self.n_components:,}", needed, memory_limit))
+        weights = self._sample_weights or self.weights
+        options = kernel, weights, self.output_transform, self.max_rows, self.kriged_offset
+        changed = kernel or self._preparation(train) or self._cleaning(train).possible is not None
+        shared = task.shared, options, self.standardize
+        return replace(task, shared=shared, reads_rows=task.reads_rows or bool(changed))
+
+    def _train(self, task: FitTask, start: Predictor | None) -> Program[list[Outcome]]:
+        """Train the task's candidates on its rows, less any that are impossible."""
+        cleaning = self._cleaning(task.train)
+
+        def program() -> Program[list[Outcome]]:
+            train = yield from cleaning.applied_to(task.train)
+            return (yield from self._train_clean(replace(task, train=train), start))
+
+        return on_changed(cleaning, program()) if cleaning else program()
+
+    def _train_clean(self, task: FitTask, start: Predictor | None) -> Program[list[Outcome]]:
+        """Fit the weighted rows' response, and wrap each fit so that it gives the output."""
+        preparation, sites = self._preparation(task.train), task.train.sites
+        response = preparation.response
+
+        def program() -> Program[list[Outcome]]:
+            train = task.train
+            if preparation:
+                train = replace(train, moments=(yield from measured(len(sites))))
+            outcomes = yield from self._train_mapped(replace(task, train=train), start)
+            fits = {n: fit for n, fit in enumerate(outcomes) if isinstance(fit, Predictor)}
+            corrections = yield from response.corrections(list(fits.values()), sites)
+            for (n, fit), (factor, term) in zip(fits.items(), corrections, strict=True):
+                if (floor := task.candidates[n].floor) is not None or not response.is_output:
+                    outcomes[n] = ResponseFit(fit, response, factor, term, floor, fit.converged)
+            return outcomes
+
+        return on_changed(preparation, program()) if preparation else program()
+
+    def _train_mapped(self, task: FitTask, start: Predictor | None) -> Program[list[Outcome]]:
+        """Solve on the features of `kernel_x`."""
+        if self._has_own_kernel or not (kernel := self._feature_kernel):
+            return (yield from self._solve(task, start))
+        unmapped, landmarks = yield from kernel.fit(task.train)
+        features = unmapped.at(landmarks)
+        train = replace(
+            task.train, moments=(yield Pass(partial(measure_mapped, features), Moments))
+        )
+        outcomes = yield from on_mapped(features, self._solve(replace(task, train=train), None))
+        return [
+            Mapped(one, features, one.converged) if isinstance(one, Predictor) else one
+            for one in outcomes
+        ]
+
+    def _limited(self, train: TrainingSet, fit: Predictor) -> Predictor:
+        """The fit, kept to training's range."""
+        if self._is_raw(train):
+            return fit
+        floor = train.limits.floor if self.floor is None else self.floor
+        # Undoing a logarithm turns a modest extrapolation into an absurd value.
+        ceiling = 2 * train.extremes[2, -1] if self.output_transform == "log" else None
+        ceiling = None if train.inputs.network else ceiling
+        return Limited(fit, train.limits, floor, ceiling, fit.converged)
+
+    def _identity(self) -> str:
+        """Text that is equal for models that train alike, in this and later releases."""
+        defaults, params = signature(type(self)).parameters, self.get_params(deep=False)
+        if weights := self._sample_weights:
+            params["weights"] = repr(weights)
+        # Leaving defaults out lets a later release add a parameter and still resume a checkpoint.
+        changed = {
+            name: value.item() if isinstance(value, np.generic) else value
+            for name, value in sorted(params.items())
+            if name not in defaults or not np.array_equal(value, defaults[name].default)
+        }
+        return f"{type(self).__name__}{changed}"
+
+    def _trained_on(self, train: TrainingSet) -> list[Any]:
+        """What tells a stored fit from others of this model on the same cells."""
+        weights, cleaning = self._sample_weights, self._cleaning(train)
+        parts: list[Any] = [train.weighers[weights].identity] if weights else []
+        parts += [cleaning.possible, cleaning.ignored] if cleaning else []
+        # Format 1 kriged with a fixed variogram, so its fits do not suit today's columns.
+        return parts + train.inputs.extra_names
+
+
+def posed(problem: Problem, models: Sequence[Estimator]) -> Problem:
+    """The problem with any feature that these models bring along."""
+    if not isinstance(problem, Problem):
+        raise TypeError(f"Expected a Problem, not a {type(problem).__name__}.")
+    return with_features(problem, [feature for one in models for feature in one._needs(problem)])
+
+
+def read_rows(
+    problem: Problem,
+    folds: Sequence[Fold],
+    models: Sequence[Estimator],
+    executor: Executor,
+    checkpoint: Checkpoint | None = None,
+    progress: bool = False,
+) -> RowSource:
+    """The problem's rows, cached and checked as these models need them."""
+    keep, checked = any(one._keeps_rows() for one in models), any(one.standardize for one in models)
+    options: Any = {
+        "keep": keep,
+        "checked": checked,
+        "checkpoint": checkpoint,
+        "progress": progress,
+    }
+    return RowSource(problem, folds, executor, **options)
+
+
+def sample_weights(models: Sequence[Estimator]) -> list[SampleWeights]:
+    """The sample weights that these models want fitted to each training set."""
+    return list(dict.fromkeys(filter(None, (one._sample_weights for one in models))))
+
+
+def fitted_model(fit: Predictor, train: TrainingSet, fold: Fold) -> FittedModel:
+    """The fit to a fold's training set, with what it needs to predict from a Dataset."""
+    dropped = len(fold.train_targets) * len(fold.train_times) - train.rows
+    record = tuple(train.sites.labels.tolist()), train.side, train.rows, dropped
+    return FittedModel(fit, train.inputs, train.encoder, *record, places=train.places)
+
+
+def model_content(model: Estimator) -> dict[str, Any]:
+    """What an archive holds of a fitted model."""
+    if ESTIMATORS.get(name := type(model).__name__) is not type(model):
+        raise ValueError(f"A {name} cannot be saved: files hold data, never code.")
+    content = {"estimator": name, "params": model.get_params(deep=False)}
+    if hasattr(model, "outputs_"):
+        return content | {"outputs": [model_content(one) for one in model.outputs_.values()]}
+    columns = list(getattr(model, "feature_names_in_", []))
+    return content | {"trained": model._state, "columns": columns}
+
+
+def _check_weights(sample_weight: Any, rows: int) -> np.ndarray:
+    if np.isscalar(sample_weight):
+        sample_weight = np.full(rows, sample_weight)
+    weight = check_array(sample_weight, ensure_2d=False, dtype=float, input_name="sample_weight")
+    if weight.shape != (rows,):
+        raise ValueError(f"sample_weight must have shape {(rows,)}, not {weight.shape}.")
+    if weight.min() < 0 or weight.max() == 0:
+        raise ValueError("sample_weight must hold no negative number, and must not be all zero.")
+    return weight

@@ -1,0 +1,421 @@
+"""A predictor with all that it needs to predict from a raw Dataset: lazily, if that is lazy."""
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from functools import partial, reduce
+from operator import and_, methodcaller
+from typing import Any
+
+import dask.array as da
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from zsr_dask._archive import archived
+from zsr_dask._checks import listing, warn
+from zsr_dask.cluster.executor import LocalExecutor, one_blas_thread, open_executor
+from zsr_dask.data.features import Calendar
+from zsr_dask.data.loading import refuse_infinities
+from zsr_dask.data.periods import PERIODS, Periods
+from zsr_dask.data.plausible import Limits
+from zsr_dask.data.problem import Inputs, as_grid, over_grid, with_targets
+from zsr_dask.data.sites import DIMS, SideEncoder, SideTable, Sites, usual_coordinates
+from zsr_dask.data.units import check_units
+from zsr_dask.solvers.blocks import BLOCK_ROWS
+from zsr_dask.training.applicability import applicability, remote
+from zsr_dask.training.predictor import Calibrated, Calibration, Distribution, Predictor, Rows
+from zsr_dask.training.response import Limited
+
+# Predictions in one chunk of a lazy result.
+_CHUNK_ROWS = 2**18
+_PARTS = ["prediction", "lower", "upper"]
+
+
+@dataclass(frozen=True)
+class SiteColumns:
+    """Some sites, and their `count` features and then their extra columns, over (site, time)."""
+
+    sites: Sites
+    columns: list[np.ndarray]
+    count: int
+    steps: int
+
+    def rows(self, sites: slice, times: slice = slice(None), counted: Any = True) -> Rows:
+        """The complete rows of some sites at some times, or of those marked in `counted`."""
+        shape, chosen = (len(self.sites), self.steps), self.sites[sites]
+        steps = np.arange(self.steps)[times]
+        values = np.empty((len(self.columns), len(chosen), len(steps)))
+        for row, column in zip(values, self.columns, strict=True):
+            row[...] = np.broadcast_to(column, shape)[sites, times]
+        complete = ~np.isnan(values.sum(axis=0)) & counted
+        values, (targets, at) = values[:, complete], complete.nonzero()
+        extra = values[self.count :] if len(values) > self.count else None
+        return Rows(values[: self.count].T, chosen, targets, extra, steps[at])
+
+
+# Gives a row of values for each site.
+SiteFunction = Callable[[SiteColumns], np.ndarray]
+
+
+@archived("Trained")
+@dataclass(frozen=True)
+class FittedModel:
+    """A predictor with its encoders, and a record of its training.
+
+    `targets`, `side` and `places` describe the training targets. `choice` has the parameters that
+    a format 1 AutoDSIL chose.
+    """
+
+    fit: Predictor
+    inputs: Inputs
+    encoder: SideEncoder
+    targets: tuple[str, ...]
+    side: np.ndarray
+    rows: int
+    dropped_rows: int
+    calibration: Calibration | None = None
+    choice: dict[str, Any] | None = None
+    places: np.ndarray | None = None
+
+    @property
+    def predictor(self) -> Predictor:
+        """The fit, with its calibration if it has one."""
+        return self.fit if self.calibration is None else Calibrated(self.fit, self.calibration)
+
+    def _table(self, data: xr.Dataset) -> SideTable:
+        # Only learned side information has work for a cluster.
+        with (
+            open_executor(None)
+            if self.inputs.learned_side
+            else nullcontext(LocalExecutor()) as executor
+        ):
+            table = self.inputs.side_table(data, executor)
+        self._check_units(data, [name for name in self.inputs.side if name in table])
+        return table
+
+    def applicability(self, data: xr.Dataset) -> pd.DataFrame:
+        """Whether each of a Dataset's targets is as near to training as those are to each other."""
+        data = with_targets(data)
+        return self._applicability(self._table(data), data)
+
+    def _applicability(self, table: SideTable, data: xr.Dataset) -> pd.DataFrame:
+        labels = data.get_index("target")
+        side = self.encoder.encode(table, np.arange(len(labels)))
+        found = applicability(self.side, side, self.places).set_index(labels)
+        found["nearest"] = np.array(self.targets, object)[found["nearest"]]
+        for unseen in self.encoder.unseen(table).values():
+            found.loc[unseen, "dissimilarity"] = np.inf
+        inside = found["dissimilarity"] <= found["threshold"] * (1 + 1e-9)
+        if network := self.inputs.network:
+            found["remote"] = remote(
+                network.places, self.inputs.positions(data), network.geographic
+            )
+            inside &= ~found["remote"]
+        return found.assign(applicable=inside)
+
+    def describe(self, data: xr.Dataset) -> Sites:
+        """A Dataset's targets as the predictor sees them."""
+        data = with_targets(data)
+        self._warn_unseen(table := self._table(data), data.get_index("target"))
+        return self._sites(table, data)
+
+    def _sites(self, table: SideTable, data: xr.Dataset) -> Sites:
+        labels = data.get_index("target").astype(str).to_numpy(str)
+        side = self.encoder.encode(table, np.arange(len(labels)))
+        return Sites(labels, side, self.inputs.positions(data))
+
+    def _warn_unseen(self, table: SideTable, labels: pd.Index) -> np.ndarray:
+        """Which targets have a category that training never saw."""
+        named = np.zeros(len(labels), bool)
+        for name, unseen in self.encoder.unseen(table).items():
+            named |= unseen
+            if unseen.any():
+                warn(
+                    f"Training never saw {name} {listing(np.unique(table[name][unseen]))} (at "
+                    f"{listing(labels[unseen])}). It counts as the average of "
+                    f"{listing(self.encoder.categories[name] or ())}."
+                )
+        return named
+
+    def _check_units(self, data: xr.Dataset, names: Sequence[str]) -> None:
+        for name in names:
+            found = data.variables[name].attrs.get("units")
+            check_units(name, self.inputs.units.get(name), found and str(found), "the model")
+
+    def at(
+        self, data: xr.Dataset, readings: xr.Dataset | None = None, held_out: bool = False
+    ) -> "SiteData":
+        """A Dataset checked against training's, and ready to be predicted on.
+
+        `held_out` is for a fold's own test data. That is always lazy, and draws no warning.
+        """
+        if readings is not None and self.inputs.network is None:
+            raise ValueError("The model was not trained with NetworkReadings: leave readings out.")
+        data = self.inputs.attach(as_grid(data), readings)
+        given = data.attrs.get("timezone")
+        # A model that was trained without a zone knows only the clock of the stamps themselves.
+        clock = self.inputs.timezone and (given or self.inputs.timezone)
+        inputs = replace(self.inputs, y=None, timezone=clock)
+        inputs.check(data)
+        if not held_out and clock not in (None, "UTC", given) and Calendar() in inputs.features:
+            warn(
+                f"The data has no time zone, so its times count as UTC at sites in {clock}. If "
+                "they are local times, ingest them with timezone=. If not, set attrs['timezone']."
+            )
+        self._check_units(data, inputs.sources)
+        table, labels = self._table(data), data.get_index("target")
+        applicable = self._applicability(table, data)["applicable"].to_numpy()
+        if not held_out and (far := ~applicable & ~self._warn_unseen(table, labels)).any():
+            warn(
+                f"Outside the area of applicability: {listing(labels[far])}. No training station "
+                "is like them, so the estimated error does not hold there. See "
+                "model.applicability(sites)."
+            )
+        sites = self._sites(table, data)
+        return SiteData(self, data, inputs, sites, applicable, given or inputs.local_zone, held_out)
+
+
+@dataclass(frozen=True)
+class SiteData:
+    """A fitted model at some sites. `inputs` has the clock that counts for this data."""
+
+    model: FittedModel
+    data: xr.Dataset
+    inputs: Inputs
+    sites: Sites
+    applicable: np.ndarray
+    timezone: str | None
+    held_out: bool
+
+    @property
+    def _limits(self) -> Limits | None:
+        limited = None if self.held_out else self.model.fit.find(Limited)
+        return limited and limited.limits
+
+    def predict(self) -> xr.DataArray:
+        """Predictions over (target, time), which are NaN where a feature is missing."""
+        function = partial(_means, self.model.fit)
+        return self.as_output(self.labelled(self.map(function, self.data.sizes["time"])))
+
+    def periods(self, period: str | None) -> Periods:
+        """The periods that the data's times fall in."""
+        return Periods(period, self.data.get_index("time"), self.timezone)
+
+    def intervals(self, level: float, period: str | None = None) -> xr.Dataset:
+        """Each period's `prediction`, `lower` and `upper`."""
+        periods = self.periods(period)
+        values = self.read(partial(_interval, level), periods, (len(periods), 3))
+        whole = self.as_output(self.labelled(values, periods, part=_PARTS))
+        parts = {name: whole.sel(part=name, drop=True) for name in _PARTS}
+        attrs = {key: value for key, value in whole.attrs.items() if key != "units"}
+        return xr.Dataset(parts, attrs={"level": level, **attrs})
+
+    def quantile(self, q: np.ndarray, period: str) -> xr.DataArray:
+        """Each period's quantiles. One number for `q` adds no dimension."""
+        return self.as_output(self._each("quantile", "q", q, period))
+
+    def exceedance(self, thresholds: np.ndarray, period: str, counted: Any = True) -> xr.DataArray:
+        """Each period's chances of passing the thresholds, from the times marked in `counted`."""
+        return self._each("exceedance", "threshold", thresholds, period, counted).rename(
+            "exceedance"
+        )
+
+    def _each(
+        self, method: str, dim: str, labels: np.ndarray, period: str, counted: Any = True
+    ) -> xr.DataArray:
+        periods = self.periods(period)
+        reader = methodcaller(method, labels.ravel())
+        values = self.read(reader, periods, (len(periods), labels.size), counted)
+        found = self.labelled(values, periods, **{dim: labels.ravel()})
+        return found if labels.ndim else found.squeeze(dim)
+
+    def counts(self, thresholds: np.ndarray, period: str, level: float) -> xr.Dataset:
+        """Each site's expected count of exceedances as `prediction`, with `lower` and `upper`."""
+        periods, flat = self.periods(period), thresholds.ravel()
+        values = self.read(partial(_count_interval, flat, level), periods, (len(flat), 4))
+        coords = self._site_coords() | {
+            "threshold": flat,
+            "n": ("target", values[:, 0, 3].astype(int)),
+        }
+        parts = {name: (("target", "threshold"), values[..., n]) for n, name in enumerate(_PARTS)}
+        found = xr.Dataset(parts, coords, {"level": level, "period": period})
+        return found if thresholds.ndim else found.squeeze("threshold")
+
+    def _site_coords(self) -> dict[str, Any]:
+        coords = {"target": self.data["target"].variable, "applicable": ("target", self.applicable)}
+        names, geographic = usual_coordinates(self.data)
+        places = zip(("lon", "lat"), names if geographic else (), strict=False)
+        return coords | {name: ("target", self.data[own].values) for name, own in places}
+
+    def read(
+        self,
+        reader: Callable[[Distribution], np.ndarray],
+        periods: Periods,
+        shape: tuple[int, int],
+        counted: np.ndarray | bool = True,
+    ) -> Any:
+        """What `reader` makes of each site's distribution, which has this shape, stacked by site.
+
+        Only the times marked in `counted` are used.
+        """
+        predictor, period = self.model.predictor, None if periods.are_times else periods.period
+        if not predictor.has_distribution(None) and not predictor.has_distribution(period):
+            raise ValueError(
+                "The model has no distribution yet. Use zsr.calibrate(model, problem), or `zsr fit "
+                "--intervals`, which measure its errors at held-out stations. AutoDSIL needs neither."
+            )
+        if not predictor.has_distribution(period):
+            raise ValueError(
+                f"This model has no distribution of the {PERIODS[str(period)]}, since the errors "
+                "of a site's hours go together. Use AutoDSIL, or DSIL without a side_scale."
+            )
+        function = partial(_read, predictor, reader, periods, counted)
+        return self.map(function, shape[0] * shape[1]).reshape(-1, *shape)
+
+    def map(self, function: SiteFunction, width: int, inputs: Inputs | None = None) -> Any:
+        """The function's rows, which have `width` values. `inputs` may narrow its columns."""
+        data, limits = self.data, self._limits if inputs is None else None
+        inputs = inputs or self.inputs
+        apply = _Apply(function, inputs, data["time"].values, self.sites, limits)
+        columns = [over_grid(data.variables[name]) for name in inputs.sources]
+        numbers = np.arange(len(self.sites))[:, None]
+        if not self.held_out and not any(variable.chunks for variable in data.variables.values()):
+            return apply(numbers, *(column.values for column in columns))
+        # Whole series, because a derived feature may look back in time.
+        size = max(1, _CHUNK_ROWS // max(data.sizes["time"], width))
+        chunks = da.from_array(numbers, (size, 1))
+        return da.map_blocks(
+            _apply,
+            # One task holds the function, so that the model is not repeated in every other.
+            da.from_array(np.array([[apply]], object), 1, name=False),
+            chunks,
+            *(column.chunk({"target": size, "time": -1}).data for column in columns),
+            chunks=(chunks.chunks[0], (width,)),
+            meta=np.empty((0, 0)),
+            dtype=float,
+        )
+
+    def labelled(self, values: Any, periods: Periods | None = None, **last: Any) -> xr.DataArray:
+        """Values over (target, time) and any further dimension, with the sites' flags and places."""
+        data, periods = self.data, periods or self.periods(None)
+        time = data["time"].variable if periods.are_times else periods.begin
+        coords = self._site_coords() | {"time": time, **last}
+        if not periods.are_times and periods.period != "hour":
+            coords["date"] = ("time", periods.dates)
+        if self._limits and periods.are_times:
+            coords["in_range"] = (DIMS, self._in_range(self._limits))
+        attrs = {"timezone": self.timezone, "period": periods.period}
+        attrs = {key: value for key, value in attrs.items() if value}
+        return xr.DataArray(values, coords, (*DIMS, *last), attrs=attrs)
+
+    def as_output(self, array: xr.DataArray) -> xr.DataArray:
+        """The array with the output's name and units."""
+        name, units = str(self.model.inputs.y), self.inputs.units
+        return array.rename(name).assign_attrs({"units": units[name]} if name in units else {})
+
+    def _in_range(self, limits: Limits) -> Any:
+        measured = replace(
+            self.inputs, features=tuple(f for f in self.inputs.features if f.is_measured)
+        )
+        columns = [self.inputs.feature_names.index(name) for name in measured.feature_names]
+        steps = self.data.sizes["time"]
+        return self.map(partial(_within, limits, columns), steps, measured) > 0
+
+
+@dataclass(frozen=True)
+class _Apply:
+    """Derives some sites' columns from their raw variables, checks them, and calls a function."""
+
+    function: SiteFunction
+    inputs: Inputs
+    time: np.ndarray
+    sites: Sites
+    limits: Limits | None
+
+    def __call__(self, numbers: np.ndarray, *raw: np.ndarray) -> np.ndarray:
+        sites, columns = self.sites[numbers[:, 0]], dict(zip(self.inputs.sources, raw, strict=True))
+        refuse_infinities(columns, sites.labels.tolist(), self.time)
+        derived = self.inputs.derive(columns, self.time)
+        if self.limits is not None:
+            for column in np.flatnonzero(self.inputs.marks(lambda feature: feature.is_measured)):
+                self.limits.check(column, self.inputs.feature_names[column], derived[column])
+        with one_blas_thread():
+            count = len(self.inputs.feature_names)
+            return self.function(SiteColumns(sites, derived, count, len(self.time)))
+
+
+def _apply(holder: np.ndarray, *arrays: np.ndarray) -> np.ndarray:
+    return holder.item()(*arrays)
+
+
+def _means(predictor: Predictor, given: SiteColumns) -> np.ndarray:
+    means, together = (
+        np.full((len(given.sites), given.steps), np.nan),
+        max(1, BLOCK_ROWS // given.steps),
+    )
+    for start in range(0, len(means), together):
+        for begin in range(0, given.steps, BLOCK_ROWS):
+            rows = given.rows(slice(start, start + together), slice(begin, begin + BLOCK_ROWS))
+            if len(rows):
+                means[start + rows.targets, rows.times] = predictor.mean(rows)
+    return means
+
+
+def _read(
+    predictor: Predictor,
+    reader: Callable[[Distribution], np.ndarray],
+    periods: Periods,
+    counted: np.ndarray | bool,
+    given: SiteColumns,
+) -> np.ndarray:
+    each = (given.rows(slice(site, site + 1), counted=counted) for site in range(len(given.sites)))
+    return np.array([reader(predictor.distribution(rows, periods)).ravel() for rows in each])
+
+
+def _within(limits: Limits, columns: list[int], given: SiteColumns) -> np.ndarray:
+    inside = np.ones((len(given.sites), given.steps), bool)
+    for column, values in zip(columns, given.columns, strict=False):
+        inside &= limits.within(column, values)
+    return inside
+
+
+def _interval(level: float, distribution: Distribution) -> np.ndarray:
+    return _around(distribution.mean, distribution.quantile((1 + np.array([-level, level])) / 2))
+
+
+def _count_interval(thresholds: np.ndarray, level: float, distribution: Distribution) -> np.ndarray:
+    ends = distribution.count_quantile(thresholds, (1 + np.array([-level, level])) / 2)
+    n = np.count_nonzero(~np.isnan(distribution.mean))
+    counts = _around(np.nansum(distribution.exceedance(thresholds), axis=0), ends)
+    return np.column_stack([counts if n else counts * np.nan, np.full(len(ends), n)])
+
+
+def _around(mean: np.ndarray, ends: np.ndarray) -> np.ndarray:
+    # The mean of a skewed distribution can lie outside its narrower intervals.
+    return np.column_stack([mean, np.minimum(ends[:, 0], mean), np.maximum(ends[:, 1], mean)])
+
+
+def together(outputs: dict[str, xr.DataArray]) -> xr.Dataset:
+    """One Dataset of several outputs, in which a flag is true only if it is for all of them."""
+    arrays, names = list(outputs.values()), ["applicable", "in_range"]
+    shared = [name for name in names if all(name in array.coords for array in arrays)]
+    flags = {name: reduce(and_, (array[name].variable for array in arrays)) for name in shared}
+    zone = {k: v for array in arrays for k, v in array.attrs.items() if k == "timezone"}
+    bare = {y: own.drop_vars(names, errors="ignore") for y, own in outputs.items()}
+    return xr.Dataset(bare, flags, zone)
+
+
+def intervals_together(outputs: dict[str, xr.Dataset]) -> xr.Dataset:
+    """One Dataset of `NO2`, `NO2_lower`, `NO2_upper` and so on."""
+    parts: dict[str, xr.DataArray] = {}
+    for y, own in outputs.items():
+        parts |= {y: own["prediction"], f"{y}_lower": own.lower, f"{y}_upper": own.upper}
+    return together(parts).assign_attrs(level=own.attrs["level"])
+
+
+def expected_count(chances: xr.DataArray) -> xr.DataArray:
+    """The sum over time of `exceedance`: NaN at a site that has no complete period."""
+    one = chances.isel(threshold=0) if "threshold" in chances.dims else chances
+    total = chances.sum("time", min_count=1, keep_attrs=True)
+    return total.rename("expected_exceedances").assign_coords(n=one.count("time").variable)

@@ -1,0 +1,278 @@
+"""What training returns: coefficients that give a mean and, if they can, a distribution."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from zsr_dask._archive import archived
+from zsr_dask.data.periods import Periods
+from zsr_dask.data.rows import TrainingSet
+from zsr_dask.data.sites import Sites
+from zsr_dask.kernels.features import strips
+from zsr_dask.solvers.blocks import (
+    Arrays,
+    Pass,
+    Program,
+    RowBlock,
+    RowMap,
+    bounds_of_runs,
+    sum_by_target,
+)
+
+PROBABILITIES = np.linspace(0, 1, 1001)
+_MOST_BINS, _LEAST_ROWS = 12, 400
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """Complete rows to predict.
+
+    Attributes
+    ----------
+    x : the features, as (row, column), in the data's units
+    sites, targets : some sites, and for each row the number of its site among them
+    extra : any columns that are no features, as (column, row)
+    times : each row's position on the time axis, if there is one
+    """
+
+    x: np.ndarray
+    sites: Sites
+    targets: np.ndarray
+    extra: np.ndarray | None = None
+    times: np.ndarray | None = None
+
+    @classmethod
+    def of(cls, block: RowBlock, sites: Sites) -> "Rows":
+        return cls(block.features(), sites, block.row_targets(), block.extra, block.times)
+
+    def __len__(self) -> int:
+        return len(self.x)
+
+    def __getitem__(self, rows: Any) -> "Rows":
+        extra = None if self.extra is None else self.extra[:, rows]
+        times = None if self.times is None else self.times[rows]
+        return Rows(self.x[rows], self.sites, self.targets[rows], extra, times)
+
+    @property
+    def side(self) -> np.ndarray:
+        """Each row's encoded side information."""
+        return self.sites.side[self.targets]
+
+    def series(self, values: np.ndarray, periods: Periods) -> np.ndarray:
+        """One site's values, over (..., row), laid out on the time axis with NaN in the gaps."""
+        laid = np.full((*values.shape[:-1], len(periods.time)), np.nan)
+        laid[..., self.times] = values
+        return laid
+
+
+class Distribution(ABC):
+    """The distribution of one site's value in each of some periods.
+
+    Arrays have a row for each period, which is NaN if the period has too few complete rows.
+    """
+
+    mean: np.ndarray
+
+    @abstractmethod
+    def quantile(self, q: np.ndarray) -> np.ndarray:
+        """The values that are not passed with these probabilities, with a column for each."""
+
+    def exceedance(self, thresholds: np.ndarray) -> np.ndarray:
+        """The chance of being above each threshold, with a column for each."""
+        grid = np.concatenate([[0, 0.001, 0.003], np.linspace(0.01, 0.99, 50), [0.997, 0.999, 1]])
+        values, rows = np.sort(self.quantile(grid), axis=1), np.arange(len(self.mean))
+        chances = np.empty((len(rows), len(thresholds)))
+        for column, threshold in enumerate(thresholds):
+            count = (values <= threshold).sum(axis=1)
+            above = count.clip(1, len(grid) - 1)
+            low, high = values[rows, above - 1], values[rows, above]
+            part = np.clip((threshold - low) / np.maximum(high - low, 1e-100), 0, 1)
+            below = grid[above - 1] + part * np.diff(grid)[above - 1]
+            chances[:, column] = np.where(count == len(grid), 0, 1 - below)
+        return chances
+
+    def count_quantile(self, thresholds: np.ndarray, q: np.ndarray) -> np.ndarray:
+        """Quantiles of the number of periods above each threshold, as (threshold, q)."""
+        raise ValueError(
+            "An interval for a count needs to know how a site's errors go together. Use AutoDSIL, "
+            "or DSIL without a side_scale, or leave level out."
+        )
+
+
+class Predictor(ABC):
+    """A trained function of features and side information. It is small, and never changes."""
+
+    converged: bool = True
+    # False for one that holds code, which no file may.
+    storable = True
+
+    @abstractmethod
+    def mean(self, rows: Rows) -> np.ndarray:
+        """The prediction for each row."""
+
+    def has_distribution(self, period: str | None) -> bool:
+        """Whether `distribution` can be had for this period, or with None for each time."""
+        return False
+
+    def distribution(self, rows: Rows, periods: Periods) -> Distribution:
+        """The distribution in each period, from the rows of one site."""
+        raise NotImplementedError
+
+    @property
+    def inner(self) -> "Predictor | None":
+        """The predictor that this one builds on, if any."""
+        return None
+
+    def find(self, kind: Any) -> Any:
+        """The outermost predictor of this class, among itself and those it builds on, or None."""
+        return self if isinstance(self, kind) else self.inner and self.inner.find(kind)
+
+    @property
+    def family(self) -> Hashable:
+        """Equal for predictors that share the costly part of predicting."""
+        return id(self)
+
+    def means(self, family: Sequence[Any], rows: Rows) -> np.ndarray:
+        """As `mean`, with a column for each of some predictors of this one's family."""
+        return np.column_stack([one.mean(rows) for one in family])
+
+    def squared_errors(self, test: TrainingSet, family: Sequence[Any]) -> Program[np.ndarray]:
+        """Each test target's sum of squared errors, with a column for each of the family."""
+        (errors,) = yield Pass(partial(_squared_errors, family, test.sites))
+        return errors
+
+
+# A candidate that fails leaves its error in place of a predictor.
+Outcome = Predictor | Exception
+
+
+def _squared_errors(
+    family: Sequence[Predictor], sites: Sites, blocks: Sequence[RowBlock]
+) -> Arrays:
+    by_cell = []
+    for block in blocks:
+        predicted = family[0].means(family, Rows.of(block, sites))
+        errors = (block.y[:, None] - predicted) ** 2 * block.weights()[:, None]
+        by_cell.append((np.add.reduceat(errors, block.bounds[:-1]),))
+    return sum_by_target(blocks, by_cell)
+
+
+class LinearPredictor(Predictor):
+    """A predictor that is linear in the features at each site, so moments are enough to score it."""
+
+    @abstractmethod
+    def lines(self, side: np.ndarray) -> np.ndarray:
+        """For each row of side information, the coefficients on (1, x) in the data's units."""
+
+    def mean(self, rows: Rows) -> np.ndarray:
+        return self.means([self], rows)[:, 0]
+
+    @property
+    def family(self) -> Hashable:
+        return LinearPredictor
+
+    def means(self, family: Sequence[Any], rows: Rows) -> np.ndarray:
+        return by_site(rows, [one.lines for one in family], np.asarray)
+
+    def squared_errors(self, test: TrainingSet, family: Sequence[Any]) -> Program[np.ndarray]:
+        yield from ()
+        return np.column_stack(
+            [test.moments.squared_errors(one.lines(test.side)) for one in family]
+        )
+
+
+def by_site(
+    rows: Rows, lines: Sequence[Callable[[np.ndarray], np.ndarray]], features: RowMap
+) -> np.ndarray:
+    """(1, features(x)) times its site's line, for each row and each function from side to lines."""
+    present, site = np.unique(rows.targets, return_inverse=True)
+    coef = np.stack([line(rows.sites.side[present]) for line in lines], axis=2)
+    products, order = np.empty((len(rows), len(lines))), np.argsort(site, kind="stable")
+    for at in (order[strip] for strip in strips(len(rows), coef.shape[1])):
+        z, own = features(rows.x[at]), site[at]
+        if 16 * len(bounds := bounds_of_runs(own)) > len(at):
+            products[at] = np.einsum("ij,ijk->ik", z, coef[own, 1:])
+        else:
+            for start, stop in pairwise(bounds):
+                products[at[start:stop]] = z[start:stop] @ coef[own[start], 1:]
+    return products + coef[site, 0]
+
+
+@archived("Calibration")
+@dataclass(frozen=True)
+class Calibration:
+    """The quantiles of held-out errors, as (bin, probability), in bins of the predicted value.
+
+    Errors grow with the level of pollution, so one width would be too wide for clean hours and too
+    narrow for episodes. `least` is 0 for an output that is never negative. With the network's
+    readings, errors are in units of the kriging's spread, which is the extra column `spread`.
+    """
+
+    centres: np.ndarray
+    quantiles: np.ndarray
+    least: float | None
+    targets: int
+    spread: int | None = None
+
+    @classmethod
+    def of(
+        cls, predicted: np.ndarray, errors: np.ndarray, targets: np.ndarray, least: float | None
+    ) -> "Calibration":
+        """From rows' predictions and errors, and each row's target. Targets count equally."""
+        _, own, counts = np.unique(targets, return_inverse=True, return_counts=True)
+        bins = int(np.clip(len(predicted) // _LEAST_ROWS, 1, _MOST_BINS))
+        number = np.searchsorted(np.quantile(predicted, np.arange(1, bins) / bins), predicted)
+        centres, quantiles = [], []
+        for rows in (number == one for one in np.unique(number)):
+            options: Any = {"weights": 1 / counts[own[rows]], "method": "inverted_cdf"}
+            centres.append(np.median(predicted[rows]))
+            quantiles.append(np.quantile(errors[rows], PROBABILITIES, **options))
+        return cls(np.array(centres), np.array(quantiles), least, len(counts))
+
+    def errors(self, predicted: np.ndarray, q: np.ndarray) -> np.ndarray:
+        """The quantiles of the error, as (prediction, q)."""
+        by_bin = np.array([np.interp(q, PROBABILITIES, own) for own in self.quantiles])
+        return np.column_stack([np.interp(predicted, self.centres, own) for own in by_bin.T])
+
+
+@dataclass(frozen=True)
+class Calibrated(Predictor):
+    """A predictor whose distribution at each time is that of its errors at held-out stations."""
+
+    fit: Predictor
+    calibration: Calibration
+
+    @property
+    def inner(self) -> Predictor:
+        return self.fit
+
+    def mean(self, rows: Rows) -> np.ndarray:
+        return self.fit.mean(rows)
+
+    def has_distribution(self, period: str | None) -> bool:
+        return period is None or self.fit.has_distribution(period)
+
+    def distribution(self, rows: Rows, periods: Periods) -> Distribution:
+        if not periods.are_times:
+            return self.fit.distribution(rows, periods)
+        column = self.calibration.spread
+        spread = np.ones(len(rows)) if rows.extra is None or column is None else rows.extra[column]
+        mean, spread = rows.series(np.array([self.mean(rows), spread]), periods)
+        return _AroundMean(mean, spread, self.calibration)
+
+
+@dataclass(frozen=True)
+class _AroundMean(Distribution):
+    mean: np.ndarray
+    spread: np.ndarray
+    calibration: Calibration
+
+    def quantile(self, q: np.ndarray) -> np.ndarray:
+        values = self.mean[:, None] + self.spread[:, None] * self.calibration.errors(self.mean, q)
+        least = self.calibration.least
+        return values if least is None else np.maximum(values, least)

@@ -139,7 +139,7 @@ def _s3_files(settings: S3Settings, timeout: float, asynchronous: bool) -> Any:
         asynchronous=asynchronous,
         endpoint_url=settings.endpoint,
         client_kwargs={"region_name": settings.region, "verify": settings.authority},
-        config_kwargs=limits | {"retries": {"total_max_attempts": 1}},
+        config_kwargs=limits | {"retries": {"mode": "standard", "total_max_attempts": 1}},
         use_listings_cache=False,
         skip_instance_cache=True,
     )

@@ -12,6 +12,8 @@ s3:
   region: us-east-1
   # A Secret with AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY. Empty for workload identity.
   secretName: ""
+  # A ConfigMap with ca.crt, if the endpoint's certificate is from a private authority.
+  caConfigMap: ""
 
 serviceAccount:
   # For workload identity, such as eks.amazonaws.com/role-arn. Workers and jobs use the account.

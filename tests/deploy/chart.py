@@ -16,7 +16,7 @@ MONITORING = [{"namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.nam
 # Every value that needs no custom resource of a third party.
 FULL = {
     "image": IMAGE["image"] | {"tag": "1.0", "pullSecrets": ["registry"]},
-    "s3": {"endpoint": "https://s3.example.org", "secretName": "keys"},
+    "s3": {"endpoint": "https://s3.example.org", "secretName": "keys", "caConfigMap": "s3-ca"},
     "serviceAccount": {"annotations": {"eks.amazonaws.com/role-arn": "arn:aws:iam::1:role/air"}},
     "worker": {"cpu": 1.5},
     "job": JOB | {"ingest": ["s3://air/new/*.csv", "s3://air/no2.zarr"], "schedule": "0 3 * * *"},

@@ -12,6 +12,8 @@ from tests.deploy.apiserver import Refused, api_server
 from tests.deploy.chart import CHART, MODES, helm, one, pod_template, render
 from tests.deploy.programs import absent
 
+pytestmark = pytest.mark.system
+
 
 @pytest.fixture(scope="module")
 def api(tmp_path_factory):

@@ -19,6 +19,8 @@ from tests.deploy.pods import expand
 from tests.deploy.programs import ROOT
 from zsr_dask import __version__
 
+pytestmark = pytest.mark.system
+
 
 @pytest.mark.parametrize("values", [{}, *MODES.values()], ids=["defaults", *MODES])
 def test_lint(values):
@@ -97,6 +99,16 @@ def test_the_scheduler_has_no_access_to_s3():
     template = pod_template(one(render(FULL), "Deployment", "scheduler"))
     assert "serviceAccountName" not in template["spec"]
     assert "AWS_" not in str(template)
+
+
+@pytest.mark.parametrize("workload", [("Deployment", "worker"), ("Job",), ("CronJob",)])
+def test_a_private_authority_reaches_every_container_that_uses_s3(workload):
+    template = pod_template(one(render(FULL), *workload))
+    volumes = {v.get("configMap", {}).get("name"): v["name"] for v in template["spec"]["volumes"]}
+    for container in containers(template):
+        mounts = {mount["name"]: mount["mountPath"] for mount in container["volumeMounts"]}
+        env = {variable["name"]: variable.get("value") for variable in container["env"]}
+        assert env["AWS_CA_BUNDLE"] == env["SSL_CERT_FILE"] == f"{mounts[volumes['s3-ca']]}/ca.crt"
 
 
 def test_evaluation_can_be_left_out():

@@ -11,6 +11,8 @@ import zsr_dask as zsr
 from tests.deploy.image import PROGRAMS, container_env
 from tests.deploy.programs import ROOT, Process, free_ports, listening, program
 
+pytestmark = pytest.mark.system
+
 
 def _config(home, **env):
     words = ["--file", ROOT / "deploy" / "compose.yaml", "--profile", "run", "config"]

@@ -20,6 +20,8 @@ from tests.deploy.pods import LOOPBACK, Node
 from tests.deploy.programs import PATIENCE, absent, free_ports, listening, program
 from tests.deploy.recorder import Recorder, recorded
 
+pytestmark = pytest.mark.system
+
 pytest_plugins = ["tests.s3_server"]
 
 GRID = {"C": [1e-4, 1e-3, 1e-2, 1e-1]}
@@ -78,9 +80,6 @@ def site(request, tmp_path_factory):
             return node.pod(own, kind, name, {"keys": s3.env})
 
         scheduler = pod("Deployment", "scheduler")
-        # Started now, since it spends half a minute waiting between its tries.
-        nowhere = {"AWS_ENDPOINT_URL": f"http://{LOOPBACK}:{free_ports(1)[0]}"}
-        without_s3 = pod("Job").start("doctor", nowhere)
         workers = [pod("Deployment", "worker") for _ in range(2)]
         for server in scheduler, *workers:
             server.start()
@@ -275,7 +274,9 @@ def test_a_missing_bucket(site, trained):
 
 
 def test_s3_being_down_is_worth_a_retry(site):
-    _assert_explained(site.without_s3.finish(3), "Cannot use s3://")
+    nowhere = f"http://{LOOPBACK}:{free_ports(1)[0]}"
+    env = {"AWS_ENDPOINT_URL": nowhere, "DASK_ZSR__S3_TIMEOUT": "1s"}
+    _assert_explained(site.pod("Job").start("doctor", env).finish(3), "Cannot use s3://")
 
 
 def test_losing_the_scheduler_is_worth_a_retry(site, trained):

@@ -12,6 +12,8 @@ import pytest
 from tests.deploy.image import image_env, stages
 from tests.deploy.programs import ROOT
 
+pytestmark = pytest.mark.system
+
 VENV = "/opt/zsr"
 
 

@@ -60,6 +60,7 @@ terminationGracePeriodSeconds: 120
   - name: spill
     emptyDir:
       sizeLimit: {{ .Values.worker.spill }}
+  {{- with include "zsr.caVolume" . }}{{ nindent 2 . }}{{ end }}
 containers:
   - name: worker
     command: [dask, worker]
@@ -96,6 +97,7 @@ containers:
     {{- include "zsr.probes" . | nindent 4 }}
     {{- include "zsr.container" (list . .Values.worker) | nindent 4 }}
       - {name: spill, mountPath: /var/spill}
+      {{- with include "zsr.caMount" . }}{{ nindent 6 . }}{{ end }}
 {{- end }}
 
 {{/* The operator never updates a running cluster, so changed pods get a cluster of a new name. */}}

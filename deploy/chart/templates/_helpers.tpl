@@ -89,6 +89,19 @@ volumeMounts:
 {{- end }}
 {{- end }}
 
+{{/* The private authority of the S3 endpoint, if there is one: as a volume, and as its mount. */}}
+{{- define "zsr.caVolume" -}}
+{{- with .Values.s3.caConfigMap -}}
+- {name: s3-ca, configMap: {name: {{ quote . }}, items: [{key: ca.crt, path: ca.crt}]}}
+{{- end }}
+{{- end }}
+
+{{- define "zsr.caMount" -}}
+{{- if .Values.s3.caConfigMap -}}
+- {name: s3-ca, mountPath: /etc/zsr/s3-ca, readOnly: true}
+{{- end }}
+{{- end }}
+
 {{/* How workers and jobs reach the scheduler and S3. The scheduler gets no credentials. */}}
 {{- define "zsr.accessEnv" -}}
 - name: DASK_SCHEDULER_ADDRESS
@@ -100,6 +113,11 @@ volumeMounts:
 {{- with .Values.s3.endpoint }}
 - name: AWS_ENDPOINT_URL
   value: {{ include "zsr.literal" . }}
+{{- end }}
+{{- if .Values.s3.caConfigMap }}
+{{- range list "AWS_CA_BUNDLE" "SSL_CERT_FILE" }}
+- {name: {{ . }}, value: /etc/zsr/s3-ca/ca.crt}
+{{- end }}
 {{- end }}
 {{- with $secret := .Values.s3.secretName }}
 {{- range list "AWS_ACCESS_KEY_ID" "AWS_SECRET_ACCESS_KEY" "AWS_SESSION_TOKEN" }}

@@ -18,6 +18,7 @@
     {{- end }}
   {{- include "zsr.container" (list $ $.Values.job) | nindent 2 }}
     - {name: experiment, mountPath: /etc/zsr/experiment, readOnly: true}
+    {{- with include "zsr.caMount" $ }}{{ nindent 4 . }}{{ end }}
 {{- end }}
 
 {{/* A Job's spec. Takes (list $ whether-to-evaluate). */}}
@@ -52,6 +53,7 @@ template:
       - name: experiment
         configMap:
           name: {{ $.Release.Name }}-experiment
+      {{- with include "zsr.caVolume" $ }}{{ nindent 6 . }}{{ end }}
     initContainers:
       {{- with $job.ingest }}
       {{- include "zsr.step" (list $ "ingest" (prepend . "--append")) | nindent 6 }}

@@ -11,7 +11,6 @@ import zarr
 
 from tests.pages import ROOT, blocks
 from zsr_dask.io.store import describe_store, open_store, prune_store, verify_store, write_store
-from zsr_dask.io.store.reading import open_snapshot
 
 
 def recipe(word):
@@ -181,7 +180,6 @@ def test_a_harmed_chunk_is_found_and_never_read_as_gaps(network, store, harm):
     write_store(network[["NO2"]].isel(target=[0]), store)
     assert verify_store(store).empty
     harm(max((store / "chunks").iterdir(), key=lambda path: path.stat().st_size))
-    open_snapshot.cache_clear()
     faults = verify_store(store)
     assert faults[["variable", "target"]].to_numpy().tolist() == [["NO2", "007"]]
     assert faults.end[0] == network.time.values[-1]

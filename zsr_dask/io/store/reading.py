@@ -19,7 +19,7 @@ import zarr
 from dask.base import tokenize
 from zarr.storage import FsspecStore, LocalStore, WrapperStore
 
-from zsr_dask._files import filesystem
+from zsr_dask._files import filesystem, s3_settings
 from zsr_dask.io.store.repository import (
     BRANCH,
     StorePath,
@@ -189,48 +189,50 @@ class Snapshot:
         counts, recent = self.counts[name][row], self.recent_counts[name][row]
         return (int(counts[number]), int(recent[number])) if number < len(counts) else (0, 0)
 
+    def readings_in(self, name: str, row: int) -> int:
+        """The readings of a variable in a row. The store may have neither yet."""
+        known = name in self.series and row < len(self.targets)
+        return int(self.counts[name][row].sum()) if known else 0
+
     def read_span(self, name: str, row: int, start: int, stop: int) -> np.ndarray:
         """One row's values at `time[start:stop]`."""
         wanted: Any = None if self._columns is None else self._columns[start:stop]
         if wanted is not None:
             start, stop = int(wanted.min()), int(wanted.max()) + 1
         numbers = range(start // self.length, -(-stop // self.length))
-        parts = [self.read_chunk(name, row, number) for number in numbers]
-        values = parts[0] if len(parts) == 1 else np.concatenate(parts)
-        values = values[start % self.length :][: stop - start]
+        values = self.read_chunks(name, row, numbers)[start % self.length :][: stop - start]
         return values if wanted is None else values[wanted - start]
 
-    def read_chunk(self, name: str, row: int, number: int) -> np.ndarray:
-        """A chunk's values, the recent ones included. Raises `DamagedChunkError` if any is lost.
+    def read_chunks(self, name: str, row: int, numbers: range) -> np.ndarray:
+        """Some chunks' values, recent ones included. Raises `DamagedChunkError` if any is lost.
 
         zarr reads a chunk that is not there as gaps, so the readings are counted.
         """
-        chunk, start = (name, row, number), number * self.length
-        stop = min(start + self.length, len(self.stamps))
-        due, recent = self.count(*chunk)
-        if due > recent:
-            values = self._fetch(chunk, lambda: self._array(name)[index_of(row, start, stop)])
+        start, stop = numbers[0] * self.length, min(numbers.stop * self.length, len(self.stamps))
+        counts = {number: self.count(name, row, number) for number in numbers}
+        if any(due > recent for due, recent in counts.values()):
+            values = self._fetch(name, row, lambda: self._array(name)[index_of(row, start, stop)])
         else:
             values = np.full(stop - start, np.nan, self.series[name].dtype)
-        if recent:
-            columns, newer = self.read_recent(*chunk)
-            values[columns - start] = newer
-        if (held := count_readings(values)) != due:
-            raise self._damage(
-                chunk, "missing" if held == recent else f"changed ({held} readings, not {due})"
-            )
+        for number, (due, recent) in counts.items():
+            if recent:
+                columns, newer = self.read_recent(name, row, number)
+                values[columns - start] = newer
+            held = count_readings(values[number * self.length - start :][: self.length])
+            if held != due:
+                fault = "missing" if held == recent else f"changed ({held} readings, not {due})"
+                raise self._damage(name, row, fault)
         return values
 
     def read_recent(self, name: str, row: int, number: int) -> tuple[np.ndarray, np.ndarray]:
         """The columns and the values of a chunk's recent readings."""
-        chunk = name, row, number
-        if not (due := self.count(*chunk)[1]):
+        if not (due := self.count(name, row, number)[1]):
             return np.empty(0, int), np.empty(0)
         place = list(self.series).index(name), max(row, 0)
         block = tuple(np.floor_divide(place, self._array(RECENT).chunks[:2]).tolist())
-        found = self._fetch(chunk, partial(_recent_block, self, block, number))
+        found = self._fetch(name, row, partial(_recent_block, self, block, number))
         if place not in found or len(found[place][0]) != due:
-            raise self._damage(chunk, "missing some of its recent readings")
+            raise self._damage(name, row, "missing some of its recent readings")
         return found[place]
 
     @cached_property
@@ -244,17 +246,16 @@ class Snapshot:
         found = in_background(lambda: asyncio.run(listed())).result()
         return np.array(found, int).reshape(-1, 3)
 
-    def _fetch(self, chunk: Chunk, read: Callable[[], Result]) -> Result:
+    def _fetch(self, name: str, row: int, read: Callable[[], Result]) -> Result:
         try:
             return attempt(self.location, read)
         except UnusableStoreError as error:
-            raise self._damage(chunk, f"missing or unreadable ({first_line(error)})") from None
+            raise self._damage(name, row, f"missing or unreadable ({first_line(error)})") from None
         except (ValueError, RuntimeError) as error:
-            raise self._damage(chunk, f"damaged ({first_line(error).rstrip('.')})") from None
+            raise self._damage(name, row, f"damaged ({first_line(error).rstrip('.')})") from None
 
-    def _damage(self, chunk: Chunk, fault: str) -> DamagedChunkError:
+    def _damage(self, name: str, row: int, fault: str) -> DamagedChunkError:
         _check_not_pruned(self.location, self.id)
-        name, row, _ = chunk
         owner = "" if row == SHARED else f" at {self.targets[row]!r}"
         error = DamagedChunkError(
             f"Cannot read {self.location}: a chunk of {name!r}{owner} is {fault}. "
@@ -301,9 +302,13 @@ def _check_not_pruned(location: str, version: str) -> None:
         )
 
 
-@lru_cache(maxsize=4)
 def open_snapshot(location: str, version: str) -> Snapshot:
     """A version by its id, opened once in each process."""
+    return _open_snapshot(location, version, s3_settings() if is_remote(location) else None)
+
+
+@lru_cache(maxsize=4)
+def _open_snapshot(location: str, version: str, settings: object) -> Snapshot:
     try:
         return Snapshot(location, open_repository(location), version)
     except UnusableStoreError:
@@ -316,7 +321,7 @@ def find_snapshot(location: str) -> Snapshot | None:
     if repository := find_repository(location):
         version = attempt(location, partial(repository.lookup_branch, BRANCH))
         if is_written(location, repository, version):
-            return Snapshot(location, repository, version)
+            return open_snapshot(location, version)
     elif is_plain(location):
         return None
     why = " The first write to it has not finished." if repository else ""

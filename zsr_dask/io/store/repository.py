@@ -45,8 +45,11 @@ _PORTABLE: dict[str, Any] = {} if _ICECHUNK_1 else {"spec_version": 1}
 # What a repository in the second version has at its top, by Icechunk's specification.
 _MARKS_OF_FORMAT_2 = {"repo", "snapshots"}
 
-# Icechunk passes on the error code in S3's reply, but not the status. These go with 400 to 404.
-_S3_REPLY = re.compile(r'code: "(\w+)"(?:,[\s|]+message:[\s|]+"([^"]*?)\.?")?')
+# Icechunk passes on the error code in S3's reply, in one of two ways, but not the status.
+_S3_REPLY = re.compile(
+    r'code: "(\w+)"(?:,[\s|]+message:[\s|]+"([^"]*?)\.?")?|-> ([A-Z][a-z]+(?:[A-Z][a-z]+)+)\b'
+)
+# The codes of refusals that no later request will overcome.
 _S3_REFUSALS = {
     "AccessDenied",
     "AllAccessDisabled",
@@ -102,7 +105,7 @@ def first_line(error: BaseException) -> str:
     error = error.__cause__ or error if isinstance(error, UnusableStoreError) else error
     # The rest of S3's reply may name the access key.
     if reply := _S3_REPLY.search(str(error)):
-        return f"{' '.join(reply[2].split())} ({reply[1]})" if reply[2] else reply[1]
+        return f"{' '.join(reply[2].split())} ({reply[1]})" if reply[2] else reply[1] or reply[3]
     gist = str(error).split("context:")[0].replace("|", " ").split()
     return " ".join(gist[1:] if gist[:1] in (["x"], ["×"]) else gist)[:300]
 
@@ -168,11 +171,11 @@ def _patiently(
 
 def _may_pass(location: str, error: BaseException) -> bool:
     """Whether a request to S3 failed in a way that a later one may not."""
-    if _ICECHUNK_1:  # It has one type of error, and names the layer that failed.
+    if hasattr(icechunk, "StorageError"):
+        from_s3 = isinstance(error, icechunk.StorageError)
+    else:  # Older versions have one type of error, and name the layer that failed.
         from_s3 = isinstance(error, icechunk.IcechunkError) and "object store" in str(error)
-    else:
-        from_s3 = isinstance(error, getattr(icechunk, "StorageError"))  # noqa: B009
-    code = reply[1] if (reply := _S3_REPLY.search(str(error))) else None
+    code = reply[1] or reply[3] if (reply := _S3_REPLY.search(str(error))) else None
     if not from_s3 or code == "NoSuchKey" or getattr(error, "kind", "") == "object-not-found":
         return False
     if code in _S3_REFUSALS:

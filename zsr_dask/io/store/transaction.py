@@ -166,51 +166,56 @@ class _Merger:
                 seen, columns = stamps, self._columns(stamps)
                 order: Any = np.argsort(columns) if (np.diff(columns) < 0).any() else slice(None)
             yield name, row, columns[order], values[order]
-        if self._base and self._writer.moved and row < len(self._base.targets):
+        if self._base and self._writer.moved:
             for name in self._base.series.keys() - new.keys():
-                if self._base.counts[name][row].any():
+                if self._base.readings_in(name, row):
                     yield name, row, np.empty(0, int), np.empty(0)
 
     def merge(self, name: str, row: int, columns: np.ndarray, values: np.ndarray) -> Written:
         """Merge one series' new readings."""
-        written, length = Written(), self._writer.length
+        written, base, length = Written(), self._base, self._writer.length
+        if base is None or not base.readings_in(name, row):
+            written.added = count_readings(values)
+            if written.added:
+                self._put_series(name, row, self._laid_out(name, columns, values), written)
+            return written
         if (gaps := np.isnan(values)).any():
             columns, values = columns[~gaps], values[~gaps]
-        if self._base is None or self._writer.moved:
-            self._rewrite_series(name, row, columns, values, written)
+        if self._writer.moved:
+            held = self._moved(base, name, row)
+            columns, values = self._changes(name, row, columns, held[columns], values, written)
+            held[columns] = values
+            self._put_series(name, row, held, written)
             return written
         edges = np.searchsorted(columns, range(0, len(self._stamps) + length, length))
         for number in np.flatnonzero(np.diff(edges)).tolist():
             part = slice(edges[number], edges[number + 1])
-            self._merge_chunk(self._base, (name, row, number), columns[part], values[part], written)
+            self._merge_chunk(base, (name, row, number), columns[part], values[part], written)
         return written
 
-    def _rewrite_series(
-        self, name: str, row: int, columns: np.ndarray, values: np.ndarray, written: Written
-    ) -> None:
-        base, clock, length = self._base, self._writer.stored_clock, self._writer.length
-        held = np.full(len(self._stamps), np.nan, self._writer.series[name].dtype)
-        if (
-            base
-            and name in base.series
-            and row < len(base.targets)
-            and base.counts[name][row].any()
-        ):
-            stored = base.read_span(name, row, 0, len(base.time))
-            stamps = to_utc(base.time, clock) if clock else base.time
-            real = stamps != NEVER
-            if len(lost := base.time[~real & ~np.isnan(stored)]):
-                raise skipped_hour(f"The stored {name!r}", lost[0], str(clock))
-            held[self._columns(stamps[real])] = stored[real]
-            columns, values = self._changes(name, row, columns, held[columns], values, written)
-        elif len(columns):
-            written.added += len(columns)
-        else:
-            return
+    def _laid_out(self, name: str, columns: np.ndarray, values: np.ndarray) -> np.ndarray:
+        """A whole series, with these values in these sorted columns and gaps in the others."""
+        dtype = self._writer.series[name].dtype
+        if len(columns) == len(self._stamps):
+            return values.astype(dtype, copy=False)
+        held = np.full(len(self._stamps), np.nan, dtype)
         held[columns] = values
-        self._put(name, row, 0, held)
-        for number, start in enumerate(range(0, len(held), length)):
-            written.counts[name, row, number] = count_readings(held[start : start + length]), 0
+        return held
+
+    def _moved(self, base: Snapshot, name: str, row: int) -> np.ndarray:
+        """A stored series, laid out in the columns that this write gives it."""
+        stored, clock = base.read_span(name, row, 0, len(base.time)), self._writer.stored_clock
+        stamps = to_utc(base.time, clock) if clock else base.time
+        real = stamps != NEVER
+        if len(lost := base.time[~real & ~np.isnan(stored)]):
+            raise skipped_hour(f"The stored {name!r}", lost[0], str(clock))
+        return self._laid_out(name, self._columns(stamps[real]), stored[real])
+
+    def _put_series(self, name: str, row: int, held: np.ndarray, written: Written) -> None:
+        length = self._writer.length
+        counts = [count_readings(held[start:][:length]) for start in range(0, len(held), length)]
+        self._put(name, row, 0, held, some_empty=not all(counts))
+        written.counts |= {(name, row, number): (count, 0) for number, count in enumerate(counts)}
 
     def _merge_chunk(
         self,
@@ -235,11 +240,8 @@ class _Merger:
             written.added += len(columns)
         settled = count - base.count(*chunk)[1]
         count, recent = count + written.added - added, recent + len(columns)
-        in_series = sum(
-            base.count(name, row, n)[0] for n in range(len(base.stamps) // base.length + 1)
-        )
         if (
-            in_series > FEW
+            base.readings_in(name, row) > FEW
             and recent < np.clip(settled / 4, FEW, _MOST_RECENT)
             and len(columns) <= self._writer.most_to_client
         ):
@@ -255,11 +257,11 @@ class _Merger:
 
     def _stored(self, base: Snapshot, chunk: Chunk) -> np.ndarray:
         """A chunk's stored values, and gaps for the times that this write adds to it."""
-        name, _, number = chunk
+        name, row, number = chunk
         size = min(base.length, len(self._stamps) - number * base.length)
         held = np.full(size, np.nan, self._writer.series[name].dtype)
         if base.count(*chunk)[0]:
-            stored = base.read_chunk(*chunk)
+            stored = base.read_chunks(name, row, range(number, number + 1))
             held[: len(stored)] = stored
         return held
 
@@ -299,11 +301,15 @@ class _Merger:
         error.variable, error.stamp = name, int(stamps[0])
         return error
 
-    def _put(self, name: str, row: int, start: int, values: np.ndarray) -> None:
+    def _put(
+        self, name: str, row: int, start: int, values: np.ndarray, some_empty: bool = False
+    ) -> None:
         def put() -> None:
             if name not in self._arrays:
                 self._arrays[name] = zarr.open_array(self._store, path=name, zarr_format=3)
-            self._arrays[name][index_of(row, start, start + len(values))] = values
+            # zarr leaves out a chunk of gaps, but is slow to find that a chunk is not one.
+            array = self._arrays[name].with_config({"write_empty_chunks": not some_empty})
+            array[index_of(row, start, start + len(values))] = values
 
         attempt(self._writer.location, put)
 
@@ -330,9 +336,7 @@ class Transaction:
 
     def __init__(self, draft: Draft, on_conflict: OnConflict) -> None:
         self._draft, self.location, self.on_conflict = draft, draft.location, on_conflict
-        self.base = (
-            None if draft.is_first else Snapshot(self.location, draft.repository, draft.parent)
-        )
+        self.base = None if draft.is_first else open_snapshot(self.location, draft.parent)
 
     def plan(self, new: Schema) -> tuple[Writer, dict[str, int]]:
         """Make room for new data. Returns the writer, and the row of each target."""

@@ -115,7 +115,9 @@ def verify_store(
             f"{location} is a plain zarr folder, which has no record to verify against. "
             "Make it a store with write_store(open_store(folder), new_path)."
         )
-    open_store(location)  # Reads the coordinates and the side information.
+    # Not the cached snapshot, which may have been read before it was damaged.
+    snapshot = Snapshot(location, open_repository(location), snapshot.id)
+    snapshot.side, snapshot.stamps  # noqa: B018 (reading them checks them)
     rows = range(SHARED, len(snapshot.targets))
     with open_executor(client) as runner:
         tasks = [
@@ -134,13 +136,12 @@ def verify_store(
 
 
 def _verify_rows(location: str, version: str, rows: range) -> dict[Chunk, str]:
-    # Not the cached snapshot, whose manifests may have been read before they were damaged.
     snapshot, faults = Snapshot(location, open_repository(location), version), {}
     for name, series in snapshot.series.items():
         for row in (row for row in rows if series.shared == (row == SHARED)):
             for number in np.flatnonzero(snapshot.counts[name][row]).tolist():
                 try:
-                    snapshot.read_chunk(name, row, number)
+                    snapshot.read_chunks(name, row, range(number, number + 1))
                 except DamagedChunkError as error:
                     faults[name, row, number] = error.fault
     return faults

@@ -9,8 +9,8 @@ from sklearn.metrics.pairwise import rbf_kernel
 from sklearn.utils.estimator_checks import check_estimator
 
 from zsr_dask.embeddings import ConditionalEmbedding
-from zsr_dask.embeddings.conditional_basis import Pilot, choose_basis
-from zsr_dask.embeddings.conditional_sums import Sums
+from zsr_dask.embeddings.conditional import Pilot, choose_basis
+from zsr_dask.embeddings.distributions import Sums
 
 
 def spread(X):

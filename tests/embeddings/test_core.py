@@ -3,7 +3,7 @@ import pytest
 from sklearn.metrics.pairwise import rbf_kernel
 
 from zsr_dask.embeddings.core import Embedding, JointEmbedding
-from zsr_dask.embeddings.spaces import APPROXIMATIONS, choose_map
+from zsr_dask.embeddings.options import APPROXIMATIONS, choose_map
 
 RNG = np.random.default_rng(0)
 X, Y = RNG.normal(size=(300, 2)), RNG.normal(0.5, size=(200, 2))

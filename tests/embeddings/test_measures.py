@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from sklearn.metrics.pairwise import laplacian_kernel, rbf_kernel
 
 from zsr_dask import embeddings as emb
-from zsr_dask.embeddings.spaces import APPROXIMATIONS
+from zsr_dask.embeddings.options import APPROXIMATIONS
 
 RNG = np.random.default_rng(0)
 X, Y = RNG.normal(size=(150, 2)), RNG.normal(0.5, size=(120, 2))

@@ -9,7 +9,7 @@ from sklearn.utils.estimator_checks import check_estimator
 
 from benchmarks import planted
 from zsr_dask import embeddings as emb
-from zsr_dask.embeddings.cluhsic import _gains
+from zsr_dask.embeddings.structure import _gains
 
 X = np.random.default_rng(0).normal(size=(80, 5))
 CHAIN = 2 * np.eye(3) + np.eye(3, k=1) + np.eye(3, k=-1)

@@ -2,8 +2,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from zsr_dask.embeddings.atoms import choose_atoms, shares
-from zsr_dask.embeddings.validity import quantiles, valid_cdf
+from zsr_dask.embeddings.distributions import choose_atoms, quantiles, shares, valid_cdf
 
 
 @settings(max_examples=30)

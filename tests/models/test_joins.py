@@ -15,7 +15,7 @@ import zsr_dask as zsr
 from benchmarks import planted
 from zsr_dask import embeddings as emb
 from zsr_dask.data.problem import with_features
-from zsr_dask.embeddings.side_selection import departures
+from zsr_dask.embeddings.in_folds import departures
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "joins-1.zsr"
 SMALL = {"n_components": 20}
@@ -53,7 +53,7 @@ def test_the_embedding_is_kernel_pca_of_the_training_targets():
     gram = np.array([[np.exp(-(cdist(a, b) ** 2) / 4.5).mean() for b in rows[:5]] for a in rows])
     vectors = np.linalg.solve(np.linalg.cholesky(gram[:5]), gram.T).T
     expected = PCA(0.95).fit(vectors[:5]).transform(vectors)
-    found = model._state.describe(data.drop_vars("y"))[1]
+    found = model._state.describe(data.drop_vars("y")).side
     np.testing.assert_allclose(found * np.sign(found[0] * expected[0]), expected, atol=1e-3)
     assert model.side_names_ == [f"embedding_{n}" for n in range(expected.shape[1])]
 
@@ -237,9 +237,9 @@ def test_kmm_says_what_it_lacks(data):
         MATCHED.fit(zsr.Problem(data, "NO2", WEATHER, new_sites=sites))
 
     for sites, message in [
-        (None, "need sites to aim at"),
+        (None, "needs the weather of the sites"),
         (data.drop_vars("temperature"), "At the new sites.*temperature"),
-        (data.assign(temperature=data.temperature * np.nan), "nothing to aim at"),
+        (data.assign(temperature=data.temperature * np.nan), "nothing to match"),
         (data.assign(temperature=data.temperature.assign_attrs(units="K")), "degC"),
     ]:
         with pytest.raises(ValueError, match=message):

@@ -1,31 +1,53 @@
-"""The whole distribution of y given x."""
+"""`ConditionalEmbedding`: the whole distribution of y given x, from NumPy or dask arrays."""
 
 from collections.abc import Callable
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cache, partial, reduce
+from operator import add
 from typing import Any, Self
 
 import dask.array as da
 import numpy as np
 import xarray as xr
+from dask.delayed import delayed
 from distributed import Client
 from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, RegressorMixin
+from sklearn.preprocessing import StandardScaler
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from zsr_dask._checks import check_choice, check_count, check_number, check_numbers
+from zsr_dask.cluster.executor import current_client, one_blas_thread
 from zsr_dask.data.problem import Problem
-from zsr_dask.embeddings.atoms import function_values
-from zsr_dask.embeddings.conditional_basis import choose_basis, searches_bandwidth
-from zsr_dask.embeddings.conditional_blocks import Blocks, Folding
-from zsr_dask.embeddings.conditional_sums import STRIP_ROWS, Conditional
-from zsr_dask.embeddings.labels import as_frame
-from zsr_dask.embeddings.samples import as_sample, check_exact, check_shape
-from zsr_dask.embeddings.spaces import check_map
-from zsr_dask.embeddings.validity import exceedances, quantiles
-from zsr_dask.kernels.functions import KERNELS
+from zsr_dask.embeddings.distributions import (
+    ATOMS,
+    STRIP_ROWS,
+    Basis,
+    Conditional,
+    ProductKernel,
+    Sums,
+    choose_atoms,
+    cuts_of,
+    exceedances,
+    function_values,
+    quantiles,
+    searches_bandwidth,
+)
+from zsr_dask.embeddings.options import check_map, choose_kernel, choose_map
+from zsr_dask.embeddings.samples import as_frame, as_sample, check_exact, check_paired, check_shape
+from zsr_dask.kernels.features import Nystroem, thinning
+from zsr_dask.kernels.functions import KERNELS, Kernel
 
 # The exact form holds a square matrix of this many rows for each fold, at 72 MB each.
 EXACT_ROWS = 3000
+PILOT_ROWS = 8000
+_SEARCH_RANK = 256
+# The bandwidths to try: the median distance times these powers of two.
+_POWERS = range(-5, 4)
+# By default the rows are cut into about this many runs, which are dealt to the folds in turn.
+_RUNS = 50
+# The sums that one task adds up.
+_FAN_IN = 4
 
 
 class ConditionalEmbedding(RegressorMixin, BaseEstimator):
@@ -226,3 +248,206 @@ def _draw(fit: Conditional, count: int, seed: int, rows: np.ndarray, first: int)
 
 def _expect(fit: Conditional, coef: np.ndarray, rows: np.ndarray, _: int) -> np.ndarray:
     return fit.basis(rows) @ coef
+
+
+@dataclass(frozen=True)
+class Pilot:
+    """Some rows, with `values`: all the distinct y if they are few, and always the extremes."""
+
+    rows: np.ndarray
+    y: np.ndarray
+    folds: np.ndarray
+    values: np.ndarray
+
+    @classmethod
+    def of(
+        cls, rows: np.ndarray, y: np.ndarray, folds: np.ndarray, start: int, total: int
+    ) -> "Pilot":
+        """The share of a block that begins at row `start` of `total`, however those are cut."""
+        chosen = thinning(np.arange(start, start + len(y)), PILOT_ROWS / total)
+        return cls(rows[chosen], y[chosen], folds[chosen], _few_values(y))
+
+    def __add__(self, other: "Pilot") -> "Pilot":
+        return Pilot(
+            np.vstack([self.rows, other.rows]),
+            np.append(self.y, other.y),
+            np.append(self.folds, other.folds),
+            _few_values(np.append(self.values, other.values)),
+        )
+
+
+def _few_values(y: np.ndarray) -> np.ndarray:
+    distinct = np.unique(y)
+    return np.union1d(distinct[:ATOMS], distinct[-1:])
+
+
+def choose_basis(
+    pilot: Pilot,
+    *,
+    kernel: str,
+    bandwidth: float | None,
+    regularization: float | None,
+    n_components: int | None,
+    standardize: bool,
+    side_scale: float,
+    n_side: int,
+    seed: int,
+) -> tuple[Basis, Kernel]:
+    """The basis for `ConditionalEmbedding`'s parameters. With no rank it spans the whole pilot."""
+    n_features = pilot.rows.shape[1] - n_side
+    center, scale = _scaling(pilot.rows, n_features, standardize, side_scale)
+    rows = (pilot.rows - center) / scale
+    cuts = cuts_of(pilot.y)
+    if n_components is None:
+        atoms = np.unique(pilot.y)
+    elif len(pilot.values) <= ATOMS:
+        atoms = pilot.values
+    else:
+        atoms = choose_atoms(np.append(pilot.y, pilot.values[[0, -1]]), ATOMS)
+
+    def basis(kernel: Kernel, rank: int | None) -> Basis:
+        if rank is None:
+            return Basis(center, scale, Nystroem.at(kernel, rows), atoms, cuts)
+        # Pivoting finds all of a finite span, where landmarks at random miss a rare site.
+        approximation = "cholesky" if kernel.name == "linear" else "nystroem"
+        return Basis(
+            center, scale, choose_map(rows, kernel, rank, approximation, seed), atoms, cuts
+        )
+
+    first = choose_kernel(rows[:, :n_features], kernel, bandwidth)
+    if n_side:
+        first = ProductKernel(first.name, first.bandwidth, n_side)
+
+    def widened(power: int) -> Kernel:
+        return replace(first, bandwidth=first.bandwidth * 2.0**power)
+
+    @cache
+    def loss(power: int) -> float:
+        trial = basis(widened(power), min(n_components or _SEARCH_RANK, _SEARCH_RANK))
+        sums = Sums.of(trial, pilot.rows, pilot.y, pilot.folds, pilot.folds.max() + 1)
+        # Each step from the median must gain more than chance would: a coin's score on one row.
+        return sums.cross_validate(regularization)[1] + abs(power) * 0.25 / len(rows)
+
+    power = 0
+    if searches_bandwidth(kernel, bandwidth):
+        # The loss can be flat where the kernel is far too wide, so look at coarse steps first.
+        power = min([0, -2, -4], key=loss)
+        for step in (-1, 1):
+            while power + step in _POWERS and loss(power + step) < loss(power):
+                power += step
+    return basis(widened(power), n_components), widened(power)
+
+
+def _scaling(
+    rows: np.ndarray, n_features: int, standardize: bool, side_scale: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """As in DSIL, x is scaled over the rows and s over the targets."""
+    center, scale = np.zeros(rows.shape[1]), np.ones(rows.shape[1])
+    x, s = slice(n_features), slice(n_features, None)
+    if standardize:
+        scaler = StandardScaler().fit(rows[:, x])
+        center[x], scale[x] = scaler.mean_, scaler.scale_
+        if n_features < rows.shape[1]:
+            scaler = StandardScaler().fit(np.unique(rows[:, s], axis=0))
+            center[s], scale[s] = scaler.mean_, scaler.scale_
+    scale[s] = scale[s] / side_scale if side_scale else np.inf
+    return center, scale
+
+
+@dataclass(frozen=True)
+class Folding:
+    """Deals runs of `block_size` rows, or groups with these labels, to the folds in turn."""
+
+    n_splits: int
+    block_size: int = 1
+    labels: np.ndarray | None = None
+
+    def __call__(self, start: int, rows: int, groups: np.ndarray | None) -> np.ndarray:
+        if self.labels is None or groups is None:
+            return np.arange(start, start + rows) // self.block_size % self.n_splits
+        return np.searchsorted(self.labels, groups) % self.n_splits
+
+
+class Blocks:
+    """Paired rows. If any of the arrays is a dask array, each chunk is read in a task."""
+
+    def __init__(self, X: Any, y: Any, groups: Any, client: Client | None) -> None:
+        self._X, self._y, self._groups = X, y, groups
+        check_paired(X=X, y=y, **({} if groups is None else {"groups": groups}))
+        self._scheduler = current_client(client) or "threads"
+        lazy = [array for array in (X, y, groups) if isinstance(array, da.Array)]
+        if client is not None and not lazy:
+            raise ValueError("NumPy arrays train in this process. A cluster takes dask arrays.")
+        self._chunks = lazy[0].chunks[0] if lazy else None
+
+    def folding(self, n_splits: int, block_size: int | None) -> Folding:
+        rows, labels = len(self._X), None
+        if self._groups is None:
+            block_size = block_size or max(1, rows // max(_RUNS, n_splits))
+            parts, what = -(-rows // block_size), f"{rows} sample(s) in blocks of {block_size}"
+        elif block_size is not None:
+            raise ValueError("Folds are made of blocks of rows or of groups. Give only one.")
+        else:
+            labels = np.unique(self._groups)
+            if isinstance(labels, da.Array):
+                labels = labels.compute(scheduler=self._scheduler)
+            parts, what = len(labels), "the groups"
+        if parts < 2:
+            raise ValueError(
+                f"Cross-validation needs two folds, and {what} make one. Give more rows or "
+                "groups, a smaller block_size, or both regularization and bandwidth."
+            )
+        return Folding(min(n_splits, parts), block_size or 1, labels)
+
+    def survey(self, folding: Folding, finish: Callable[[Pilot], Any]) -> Any:
+        """`finish` of the pilot sample, which stays with the workers."""
+        return self._total(_pilot, folding, len(self._X), finish)
+
+    def sums(self, folding: Folding, basis: Basis) -> Sums:
+        return self._total(_sums, folding, basis)
+
+    def _total(
+        self, scan: Callable[..., Any], folding: Folding, shared: Any, finish: Any = None
+    ) -> Any:
+        arrays = (self._X, self._y, self._groups)
+        if self._chunks is None:
+            total = scan(shared, folding, 0, *arrays)
+            return finish(total) if finish else total
+        starts = np.cumsum([0, *self._chunks[:-1]]).tolist()
+        # One copy in the graph serves every task.
+        once = [delayed(value, traverse=False) for value in (shared, folding)]
+        task = partial(delayed(_on_one_thread), scan, *once)
+        parts = [task(*block) for block in zip(starts, *map(self._cut, arrays), strict=True)]
+        while len(parts) > 1:
+            steps = range(0, len(parts), _FAN_IN)
+            parts = [delayed(reduce)(add, parts[at : at + _FAN_IN]) for at in steps]
+        total = delayed(_on_one_thread)(finish, parts[0]) if finish else parts[0]
+        return total.compute(scheduler=self._scheduler)
+
+    def _cut(self, array: Any) -> Any:
+        assert self._chunks is not None
+        if array is None:
+            return [None] * len(self._chunks)
+        return da.asarray(array).rechunk((self._chunks, *array.shape[1:])).to_delayed().ravel()
+
+
+def _on_one_thread(function: Callable[..., Any], *args: Any) -> Any:
+    with one_blas_thread():
+        return function(*args)
+
+
+def _read(folding: Folding, start: int, X: Any, y: Any, groups: Any) -> tuple[np.ndarray, ...]:
+    if len(y):
+        X = as_sample(X, f"The chunk of X from row {start:,}")
+        y = as_sample(y, f"The chunk of y from row {start:,}")[:, 0]
+    return X, y, folding(start, len(y), groups)
+
+
+def _pilot(total: int, folding: Folding, start: int, *block: Any) -> Pilot:
+    rows, y, folds = _read(folding, start, *block)
+    return Pilot.of(rows, y, folds, start, total)
+
+
+def _sums(basis: Basis, folding: Folding, start: int, *block: Any) -> Sums:
+    rows, y, folds = _read(folding, start, *block)
+    return Sums.of(basis, rows, y, folds, folding.n_splits)

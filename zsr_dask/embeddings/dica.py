@@ -9,8 +9,8 @@ from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, Transfo
 
 from zsr_dask._archive import archived
 from zsr_dask._checks import check_choice, check_count, check_number
-from zsr_dask.embeddings.estimators import Outputs, as_labels, explained, new_rows, training_rows
-from zsr_dask.embeddings.spaces import Options
+from zsr_dask.embeddings.options import Options, Outputs, explained
+from zsr_dask.embeddings.samples import as_labels, new_rows, training_rows
 from zsr_dask.kernels.features import FeatureMap, strips
 
 # y may explain fewer directions than are wanted. This share of x's own variance orders the rest.

@@ -10,26 +10,27 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.utils.validation import check_is_fitted
 
 from zsr_dask._checks import check_number, warn
-from zsr_dask.embeddings.atoms import function_values
-from zsr_dask.embeddings.gaps import with_gaps
-from zsr_dask.embeddings.labels import (
-    check_step,
-    column_names,
-    in_order,
-    one_row,
-    row_times,
-    time_step,
-)
-from zsr_dask.embeddings.rules import (
+from zsr_dask.embeddings.core import (
     UNHEARD_OF,
     conditioning,
     posterior_weights,
     second_regularization,
     span,
 )
-from zsr_dask.embeddings.samples import as_sample, check_paired
-from zsr_dask.embeddings.spaces import FeatureMap, choose_kernel
-from zsr_dask.embeddings.validity import valid_weights
+from zsr_dask.embeddings.distributions import function_values, valid_weights
+from zsr_dask.embeddings.options import choose_kernel
+from zsr_dask.embeddings.samples import (
+    as_sample,
+    check_paired,
+    check_step,
+    column_names,
+    in_order,
+    one_row,
+    row_times,
+    time_step,
+    with_gaps,
+)
+from zsr_dask.kernels.features import FeatureMap
 from zsr_dask.kernels.functions import Kernel
 
 # Directions of the features with less than this share of the variance only cost time.

@@ -12,9 +12,9 @@ from sklearn.svm import SVC
 from sklearn.utils.validation import check_is_fitted
 
 from zsr_dask._checks import check_choice, check_number, listing
-from zsr_dask.embeddings.products import Embedded, distances
+from zsr_dask.embeddings.mmd import Embedded, distances
+from zsr_dask.embeddings.options import Options
 from zsr_dask.embeddings.samples import as_sample
-from zsr_dask.embeddings.spaces import Options
 
 # Kernels between embeddings at distance d, with the parameter σ. The linear one is ⟨μ, ν⟩.
 OUTER_KERNELS: dict[str, Callable[[np.ndarray, float], np.ndarray]] = {

@@ -1,14 +1,20 @@
-"""Checks of the samples that users give. A sample has one row per instance."""
+"""Checks of the samples that users give: their shapes, gaps, column names and times."""
 
 from typing import Any
 
 import numpy as np
+import pandas as pd
+import xarray as xr
 from numpy.typing import ArrayLike
+from sklearn.utils.validation import check_is_fitted, validate_data
 
 from zsr_dask._checks import listing
 
 # An exact form holds a few square matrices of this many rows, at 200 MB each.
 EXACT_ROWS = 5000
+Names = list[Any] | None
+# Months, and days across a clock change, differ by less than this share of a step.
+_UNEVEN = 0.15
 
 
 def as_sample(values: Any, name: str, width: int | None = None) -> np.ndarray:
@@ -82,3 +88,135 @@ def check_exact(rows: int, what: str, limit: int = EXACT_ROWS) -> None:
             f"The exact form of {what} takes at most {limit:,} rows, not {rows:,}. "
             "Use the low-rank form, by giving n_components, such as 200."
         )
+
+
+def column_names(values: Any) -> Names:
+    """The labels of a DataFrame's or a DataArray's columns, unless they are positions or times."""
+    if isinstance(values, xr.DataArray) and values.ndim == 2:
+        columns = values.get_index(values.dims[1])
+    else:
+        columns = values.columns if isinstance(values, pd.DataFrame) else None
+    unnamed = columns is None or isinstance(columns, pd.RangeIndex | pd.DatetimeIndex)
+    return None if unnamed else list(columns)
+
+
+def as_frame(values: Any) -> Any:
+    """A DataArray with named columns as a DataFrame, the kind whose names scikit-learn checks."""
+    return (
+        values.to_pandas() if isinstance(values, xr.DataArray) and column_names(values) else values
+    )
+
+
+def in_order(values: Any, names: Names, name: str | None = None) -> Any:
+    """The sample with its columns in the order of `names`. See `column_order`."""
+    if (order := column_order(column_names(values), names, name)) is None:
+        return values
+    return values.iloc[:, order] if isinstance(values, pd.DataFrame) else values[:, order]
+
+
+def column_order(own: Names, names: Names, name: str | None = None) -> list[int] | None:
+    """Where each of `names` is among a sample's `own`, or None to go by position.
+
+    Other names may be other stations, which is what a comparison is for. They are refused only
+    if the sample is given a `name` for the error, and has several columns to mix up.
+    """
+    if own is None or names is None or own == names:
+        return None
+    if set(own) == set(names) and len(own) == len(names) == len(set(own)):
+        return [own.index(one) for one in names]
+    if name and len(names) > 1:
+        raise other_columns(own, names, name)
+    return None
+
+
+def other_columns(own: list[Any], names: list[Any], name: str) -> ValueError:
+    return ValueError(
+        f"{name} has the columns {listing(own)} where {listing(names)} are expected. Rename them, "
+        "or pass .to_numpy() to go by position."
+    )
+
+
+def one_row(values: Any, names: Names, name: str) -> np.ndarray:
+    """A single instance as a row. The index of a Series names its columns."""
+    if isinstance(values, xr.DataArray) and values.ndim == 1:
+        values = values.to_series()
+    if isinstance(values, pd.Series):
+        values = values.to_frame().T
+    return np.reshape(np.asarray(in_order(values, names, name)), (1, -1))
+
+
+def row_times(values: Any) -> pd.DatetimeIndex | None:
+    """The times of the rows, if they have any."""
+    if isinstance(values, xr.DataArray):
+        index = values.get_index(values.dims[0]) if values.ndim else None
+    else:
+        index = getattr(values, "index", None)
+    index = index.to_timestamp() if isinstance(index, pd.PeriodIndex) else index
+    return index if isinstance(index, pd.DatetimeIndex) else None
+
+
+def time_step(times: pd.DatetimeIndex | None, name: str, moves: Any = slice(None)) -> float | None:
+    """The seconds from each row in `moves` to the next, which must be equal and positive."""
+    if times is None or not len(rows := np.arange(len(times) - 1)[moves]):
+        return None
+    steps = np.diff(times.as_unit("us").asi8 / 1e6)[rows]
+    least = steps[steps > 0].min(initial=np.inf)
+    # A frequency such as business days makes uneven steps on purpose.
+    if (odd := (steps <= 0) | (times.freq is None) & (steps > (1 + _UNEVEN) * least)).any():
+        row = rows[odd][0]
+        raise ValueError(
+            f"The rows of {name} must be equal steps forward in time, but {times[row]} is followed "
+            f"by {times[row + 1]}. Sort them, and make each missing step a row of NaN, as "
+            ".sort_index().asfreq(step) does. Or pass .to_numpy() to go by position."
+        )
+    return float(least)
+
+
+def check_step(step: float | None, trained: float | None) -> None:
+    """Refuse a series whose step is not near that of training."""
+    if step and trained and not 1 / 1.5 < step / trained < 1.5:
+        raise ValueError(
+            f"The observations are {pd.Timedelta(seconds=step)} apart, and training's were "
+            f"{pd.Timedelta(seconds=trained)}. Give training's step, with NaN for each gap."
+        )
+
+
+def with_gaps(values: Any, name: str, width: int | None = None) -> tuple[np.ndarray, np.ndarray]:
+    """The sample as `as_sample` checks it, with 0 in its gaps, and a mask of the known values."""
+    values = np.ma.filled(values.astype(float), np.nan) if np.ma.isMA(values) else values
+    missing = pd.isna(cells := np.asarray(values))
+    if cells.dtype.kind == "f" and np.isinf(cells).any():
+        row = np.argwhere(np.isinf(np.atleast_1d(cells)))[0, 0]
+        raise ValueError(f"{name} has infinity, first in row {row}. Make it NaN.")
+    sample = as_sample(np.where(missing, 0, cells) if missing.any() else cells, name, width)
+    return sample, ~np.reshape(missing, sample.shape)
+
+
+def training_rows(estimator: Any, X: Any) -> np.ndarray:
+    """X as floats. Its width and its columns' names are noted on the estimator."""
+    rows = validate_data(estimator, as_frame(X), dtype=float, ensure_min_samples=2)
+    check_varying(rows, "X")
+    return rows
+
+
+def new_rows(estimator: Any, X: Any) -> np.ndarray:
+    check_is_fitted(estimator)
+    return validate_data(estimator, as_frame(X), dtype=float, reset=False)
+
+
+def same_columns(estimator: Any, X_test: Any) -> Any:
+    """X_test, unless its columns have other names than those of X, or another order."""
+    names = getattr(X_test, "columns", column_names(X_test))
+    known = getattr(estimator, "feature_names_in_", None)
+    if names is not None and known is not None and list(names) != list(known):
+        raise ValueError(f"X_test has the columns {list(names)} where X has {list(known)}.")
+    return X_test
+
+
+def as_labels(values: Any, name: str, rows: np.ndarray) -> np.ndarray:
+    """The number of each row's label, from 0."""
+    labels = np.asarray(values)
+    if labels.ndim != 1 or any(label is None or label != label for label in labels.tolist()):
+        raise ValueError(f"{name} must be a vector of labels, with none missing or NaN.")
+    check_paired(**{"X": rows, name: labels})
+    return np.unique(labels.astype(str) if labels.dtype == object else labels, False, True)[1]

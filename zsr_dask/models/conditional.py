@@ -8,7 +8,7 @@ from dask.utils import format_bytes
 from zsr_dask._checks import check_choice, check_count, check_number
 from zsr_dask.cluster.passes import FAN_IN
 from zsr_dask.data.rows import TrainingSet
-from zsr_dask.embeddings.conditional_basis import ATOMS
+from zsr_dask.embeddings.distributions import ATOMS
 from zsr_dask.kernels.functions import KERNELS
 from zsr_dask.models.conditional_fit import ConditionalFit
 from zsr_dask.models.conditional_passes import train_embeddings

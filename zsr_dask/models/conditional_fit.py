@@ -11,7 +11,7 @@ from zsr_dask._archive import archived
 from zsr_dask.data.features import Calendar
 from zsr_dask.data.periods import PERIODS, Periods, lacks, step_of
 from zsr_dask.data.rows import TrainingSet
-from zsr_dask.embeddings.validity import exceedances, quantiles, valid_cdf
+from zsr_dask.embeddings.distributions import exceedances, quantiles, valid_cdf
 from zsr_dask.kernels.features import FeatureMap, strips, with_constant
 from zsr_dask.training.predictor import Distribution, Predictor, Rows
 

@@ -10,7 +10,7 @@ import pandas as pd
 from zsr_dask.data.loading import TimeAxis
 from zsr_dask.data.periods import Periods, lacks
 from zsr_dask.data.rows import TrainingSet
-from zsr_dask.embeddings.conditional_sums import Sums
+from zsr_dask.embeddings.distributions import Sums
 from zsr_dask.kernels.features import FeatureMap, Landmarks, Nystroem, thinning
 from zsr_dask.models.conditional_fit import ConditionalFit, Embedded, Layout
 from zsr_dask.models.conditional_tuning import Settings, Tuned, tune

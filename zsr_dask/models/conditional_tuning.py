@@ -9,9 +9,15 @@ import numpy as np
 
 from zsr_dask.data.loading import plain_blocks
 from zsr_dask.data.rows import TrainingSet
-from zsr_dask.embeddings.atoms import choose_atoms
-from zsr_dask.embeddings.conditional_basis import ATOMS, ProductKernel, cuts_of, searches_bandwidth
-from zsr_dask.embeddings.conditional_sums import Basis, Sums
+from zsr_dask.embeddings.distributions import (
+    ATOMS,
+    Basis,
+    ProductKernel,
+    Sums,
+    choose_atoms,
+    cuts_of,
+    searches_bandwidth,
+)
 from zsr_dask.kernels.features import FeatureMap, Nystroem
 from zsr_dask.solvers.blocks import Moments, measure, run_program
 from zsr_dask.training.kernels import FeatureKernel, SideKernel

@@ -13,12 +13,16 @@ from zsr_dask.data.loading import scan_features
 from zsr_dask.data.problem import Problem
 from zsr_dask.data.sites import SideEncoder, read_side
 from zsr_dask.data.units import check_units
-from zsr_dask.embeddings.climates import climate_space, climates
-from zsr_dask.embeddings.products import distances
-from zsr_dask.embeddings.recipes import own_features
-from zsr_dask.embeddings.seasons import lopsided, seasons
-from zsr_dask.embeddings.side_selection import SelectedSide
-from zsr_dask.embeddings.spaces import Options
+from zsr_dask.embeddings.in_folds import (
+    SelectedSide,
+    covers_other_seasons,
+    own_features,
+    rows_by_season,
+    weather_embeddings,
+    weather_map,
+)
+from zsr_dask.embeddings.mmd import distances
+from zsr_dask.embeddings.options import Options
 from zsr_dask.kernels.features import FeatureMap
 from zsr_dask.training.applicability import applicability, dissimilarities, whisker
 
@@ -121,11 +125,13 @@ def by_weather(
     else:
         theirs, method = _same_season(theirs, ours)
     known, asked = _during(known, theirs), _during(asked, ours)
-    space = climate_space(known, Options(n_components=_RANK), executor)
-    vectors = climates(known, space, executor)
+    space = weather_map(known, Options(n_components=_RANK), executor)
+    vectors = weather_embeddings(known, space, executor)
     if (present := np.isfinite(vectors).all(axis=1)).sum() < 2:
         raise ValueError("Fewer than 2 stations have weather in the period of the new sites.")
-    if (odd := lopsided(covered := seasons(known, executor), covered.sum(axis=0))).any():
+    if (
+        odd := covers_other_seasons(covered := rows_by_season(known, executor), covered.sum(axis=0))
+    ).any():
         patchy = f" {listing(known.targets[odd])}: weather in only part of that period, so"
         if (present & ~odd).sum() < 2:
             method += f"{patchy} the seasons blur the comparison."
@@ -145,7 +151,9 @@ def by_weather(
             for one in chance
         ]
         threshold = max(threshold, float(np.quantile(moved, 0.95)))
-    return Nearness(_mmd(climates(asked, space, executor), vectors), threshold, method, remarks)
+    return Nearness(
+        _mmd(weather_embeddings(asked, space, executor), vectors), threshold, method, remarks
+    )
 
 
 def _same_season(theirs: pd.Index, ours: pd.Index) -> tuple[pd.Index, str]:

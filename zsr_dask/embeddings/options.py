@@ -5,8 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from zsr_dask._checks import check_choice, check_count, check_number
-from zsr_dask.embeddings.samples import check_exact
+from zsr_dask._checks import check_choice, check_count, check_number, unknown_name
+from zsr_dask.embeddings.samples import (
+    as_labels,
+    as_sample,
+    check_exact,
+    check_paired,
+    check_varying,
+)
 from zsr_dask.kernels.features import FeatureMap, Fourier, Nystroem, distinct_sample
 from zsr_dask.kernels.functions import KERNELS, Kernel
 
@@ -123,3 +129,47 @@ class Options:
             return replace(space, features=Nystroem.at(space.kernel, space.scaled(rows)))
         chosen = (self.n_components, self.approximation, self.seed)
         return replace(space, features=choose_map(space.scaled(rows), space.kernel, *chosen))
+
+
+def as_outputs(y: Any, rows: np.ndarray, kernel: str, **shared: Any) -> tuple[np.ndarray, Options]:
+    """y as a sample, and the options of its kernel. Text is labels, under the delta kernel."""
+    if y is None:
+        raise ValueError("This estimator requires y to be passed, but the target y is None.")
+    options, values = Options(kernel, **shared), np.asarray(y)
+    if _is_text(values):
+        values, options = as_labels(values, "y", rows), Options("delta", **shared)
+    outputs = as_sample(values, "y")
+    check_paired(X=rows, y=outputs)
+    check_varying(outputs, "y")
+    return outputs, options
+
+
+class Outputs:
+    """The space of the training outputs, and the way from any outputs to numbers in it."""
+
+    space: FeatureMap
+
+    def __init__(self, y: Any, rows: np.ndarray, kernel: str, options: Options, what: str) -> None:
+        outputs, own = as_outputs(
+            y, rows, kernel, n_components=options.n_components, seed=options.seed
+        )
+        self.classes = np.unique(np.asarray(y).astype(str)) if _is_text(np.asarray(y)) else None
+        self.space = own.mapped(outputs, what, standardize=True)
+
+    def numbers(self, y: Any) -> np.ndarray:
+        if self.classes is not None:
+            labels = np.asarray(y).astype(str)
+            if len(new := np.setdiff1d(labels, self.classes)):
+                raise unknown_name("class", new[0], self.classes)
+            y = np.searchsorted(self.classes, labels)
+        return as_sample(y, "y", self.space.columns)
+
+
+def explained(cross: np.ndarray, covariance: np.ndarray) -> np.ndarray:
+    """The matrix that turns centred l(y) into centred E[z | y], from cov(l, z) and cov(l, l)."""
+    ridge = 1e-4 * covariance.trace()
+    return np.linalg.solve(covariance + ridge * np.eye(len(covariance)), cross)
+
+
+def _is_text(values: np.ndarray) -> bool:
+    return values.dtype.kind in "OUS" and any(isinstance(v, str | bytes) for v in values.ravel())

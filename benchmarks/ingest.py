@@ -97,8 +97,9 @@ def measure(frames: list[pd.DataFrame], root: Path) -> dict[str, float]:
         clear()
         shutil.copytree(whole, store)
 
-    pandas = fastest(lambda: with_pandas(small, store), clear, 3)
-    once = fastest(lambda: ingest(small, store, **OPTIONS), clear, 3)
+    rivals = [lambda: with_pandas(small, store), lambda: ingest(small, store, **OPTIONS)]
+    # In turn, so that a busy moment does not fall on one of them only.
+    pandas, once = np.min([[fastest(run, clear, 1) for run in rivals] for _ in range(5)], axis=0)
     tenfold = fastest(lambda: ingest(large, store, **OPTIONS), clear, 2)
     store.rename(whole)
     append = fastest(lambda: ingest(new, store, append=True, **OPTIONS), restore, 3)

@@ -21,8 +21,8 @@ _PLAIN = {*_SYNONYMS, "mm", "cm", "km", "ft", "pa", "kpa", "inhg", "mmhg", "bar"
 _PLAIN |= {"rad", "radian", "radians", "10sdeg"}
 # Units too, but as the end of a column's name they could as well be part of the name.
 _OTHERS = re.compile(
-    r"s|sec(onds?)?|min|h|hours?|days?|in|inch(es)?|feet|mi|miles?|nmi|cfs|cumecs?|ntu|fnu|psu|ppt"
-    r"|ph|m?v(olts?)?|oktas?|dba?|dbar|psi|ly|1|0-1|fraction|counts?|rpm|kph|kmh|%rh|rh%|‰|[kmun]?g"
+    r"s|sec(onds?)?|min|in|inch(es)?|feet|mi|miles?|nmi|cfs|cumecs?|ntu|fnu|psu|ppt"
+    r"|m?v(olts?)?|oktas?|dba?|dbar|psi|ly|1|0-1|fraction|counts?|rpm|kph|kmh|%rh|rh%|‰|[kmun]?g"
     r"|deg[a-z]*|pp[bm][a-z]+|[a-z#]+\d?[a-z]*-[123][a-z0-9-]*|(micro|milli|nano)grams.*"
 )
 

@@ -42,6 +42,7 @@ def test_a_label_is_no_part_of_a_name(read, title):
         ("16,8,8", None),
         ("quantity,PM2.5,Ozone", None),
         ("height,2,10", None),
+        ("period,hour,hour", None),
         ("Zeit,Stickstoffdioxid,Ozon", None),
         ("时间,二氧化氮 (μg/m3),臭氧 (μg/m3)", "μg/m3"),
         ("period,1g,1g\nJednostka,ug/m3,ug/m3\ncode,A-NO2-1g,A-O3-1g", "ug/m3"),
@@ -75,3 +76,21 @@ def test_a_second_header_row_is_no_site(read, second, units):
 def test_a_first_site_with_a_fault_is_not_taken_for_a_header(read):
     with pytest.raises(ValueError, match=r"'3.2W' is not a number"):
         read(f"time,NO2,O3\n{ROWS}", target_name="a", sites="station,lon\nc,3.2W\na,4\nb,5\n")
+
+
+def test_a_first_reading_with_a_bad_time_is_no_header(read):
+    with pytest.raises(ValueError, match="line 2, column 'time'"):
+        read("station,time,NO2\na,unknown,5\na,2021-03-13 01:00,1\n")
+
+
+def test_commas_in_a_name_do_not_make_stations(read):
+    text = f"Station: Camden, London, UK\ntime,NO2,O3\n{ROWS}"
+    assert read(text, target_pattern="Station: (.+)").target.item() == "Camden London UK"
+
+
+def test_the_word_for_units_under_a_column_of_units_is_no_label(read):
+    text = (
+        "station,time,item,value,unit\n測站,時間,測項,數值,單位\n7.0,2021-03-13 01:00,NO2,2,ppb\n"
+    )
+    data = read(text, variable="item", value="value")
+    assert (data.NO2.units, data.target.item()) == ("ppb", "7")

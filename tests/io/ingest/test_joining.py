@@ -24,6 +24,7 @@ def stamps(data):
         ("tz_cd", ["EDT", "EST"], {}, ["05:30", "06:30"]),
         ("tz_cd", ["CDT", "CST"], {"timezone": "America/New_York"}, ["06:30", "07:30"]),
         ("Time Zone", ["America/New_York"] * 2, {}, ["05:30", "06:30"]),
+        ("zone", ["EDT", "EST"], {}, ["05:30", "06:30"]),
         ("utc_offset", ["-4", "-05:00"], {}, ["05:30", "06:30"]),
         ("timezone", ["UTC", "UTC-1"], {"timezone": "Asia/Tokyo"}, ["01:30", "02:30"]),
         ("tz", ["IST", "UTC+04:30"], {"timezone": "Asia/Kolkata"}, ["20:00", "21:00"]),
@@ -34,6 +35,18 @@ def test_a_column_of_zones_is_honoured(read, column, cells, options, expected):
     data = read(table.to_csv(index=False), **options)
     assert ([stamp[-5:] for stamp in stamps(data)], list(data)) == (expected, ["flow"])
     assert data.flow.values.tolist() == [[1, 2]]
+
+
+def test_other_zones_and_wave_periods_are_readings(read):
+    assert list(read(rows(Tz=[3.5, 6.2], zone=[1, 2]))) == ["Tz", "zone"]
+
+
+def test_a_reanalysiss_total_in_a_station_file_needs_its_period(read, tmp_path):
+    data = rows(tp=[1.0, 2]).set_index(["station", "time"]).to_xarray()
+    data.assign(tp=data.tp.assign_attrs(GRIB_stepType="accum")).to_netcdf(tmp_path / "a.nc")
+    with pytest.raises(ValueError, match="hour_ending=True"):
+        read(tmp_path / "a.nc")
+    assert stamps(read(tmp_path / "a.nc", hour_ending=True))[0] == "03-12 23:00"
 
 
 def test_a_short_name_that_several_zones_share_is_refused(read):

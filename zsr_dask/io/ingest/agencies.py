@@ -13,7 +13,7 @@ Layout = dict[str, Any]
 
 _UK_AIR: Layout = {
     # The station is in a row that begins "Site Name", or else in the row under the key to Status.
-    "target_pattern": r"^Site Name\W+(.+)|^Status\b.*\n(.+)\Z",
+    "target_pattern": r"^Site Name\W+(.+)|^Status\b.*\n(?![\s\S]*^Site Name)(.+)",
     "dayfirst": True,
     "hour_ending": True,
     "clock": "UTC",

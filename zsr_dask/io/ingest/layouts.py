@@ -51,7 +51,7 @@ class Columns:
 
 def storable(name: str) -> str:
     """A variable's name without its units, its markup, and slashes, which zarr reads as folders."""
-    return re.sub(r"[/\\]", "_", re.sub("</?su[bp]>", "", split_units(name)[0]))
+    return re.sub(r"[/\\]", "_", re.sub("(?i)</?su[bp]>", "", split_units(name)[0]))
 
 
 def assign(sheet: Sheet, options: Options, time: list[int]) -> Columns:
@@ -96,13 +96,17 @@ def assign(sheet: Sheet, options: Options, time: list[int]) -> Columns:
 
     ordered = sorted(owners or values)
     one_unit = bool(options.value or hours or options.wide or options.unit_column)
+    one_unit |= bool(options.readings)
+    flag_of = _beside(sheet, ordered, flags, whole_row=True)
+    if flags and (bare := [sheet.names[column] for column in hours if column not in flag_of]):
+        raise ValueError(f"{sheet.source}: {listing(bare)} has no flag, as the other hours have.")
     statuses = [at for at, name in enumerate(sheet.names) if fold(name) == "status"]
     return Columns(
         target=target,
         variable=variable,
         values=values,
         hours=hours,
-        flag_of=_beside(sheet, ordered, flags, whole_row=True),
+        flag_of=flag_of,
         unit_of=_beside(sheet, ordered, units, whole_row=one_unit),
         status_of=_beside(sheet, ordered, statuses, whole_row=False),
         side=side,
@@ -127,19 +131,26 @@ def _stations(
             "title rows."
         )
     names = rows[0]
+    row = next(
+        row for row in sheet.title if all(n in "".join(row[c : c + 1]) for c, n in names.items())
+    )
     above = {column: name for column, name in names.items() if column >= readings[0]}
-    if len(above) == 1:
+    first = min(names)
+    if len(names) == 1 and above and row[first] == names[first]:
         # A pattern may stop at the first name, where more stand apart further along its row.
-        ((first, name),) = above.items()
-        row = next((row for row in sheet.title if row[first : first + 1] == [name]), [])
         later = {at: cell for at, cell in enumerate(row) if cell and at > first}
         repeats = len({sheet.names[column] for column in readings}) < len(readings)
         if later.keys() <= set(readings) and (repeats or first + 1 not in later):
             above |= later
-    if len(above) < 2 or options.value or options.hours:
-        # A cell at the start of the row, well apart from the name, is its label.
-        labelled = len(above) == 1 and list(names)[:-1] == [0] and max(names) > 1
-        return dict.fromkeys(chosen, " ".join((above if labelled else names).values()))
+    # A comma in a name that is not quoted spreads it over cells: "Station: Camden, London, UK".
+    spread = first not in above and row[first] != names[first] and first + 1 in names
+    if len(above) == 1 and first not in above and first + 1 not in names:
+        raise ValueError(
+            f"{sheet.source}: target_pattern= finds {listing(names.values())} in the title, and "
+            "the first is above no readings. If it is a label, leave it out of the group."
+        )
+    if len(above) < 2 or spread or options.value or options.hours:
+        return dict.fromkeys(chosen, " ".join(names.values()))
     # Each name covers the columns from its own up to the next name's.
     starts = sorted(above)
     if starts[0] > readings[0]:
@@ -236,6 +247,14 @@ class Reshaper:
         self._numbers = NumberReader(sheet, options, tally)
         self._valid = {_flag(text) for text in options.valid}
         self._has_units: dict[str, bool] = {}
+        for column, name in columns.values.items():
+            total = sheet.attrs.get(column, {}).get("GRIB_stepType") == "accum"
+            if total and not sheet.stamps_are_starts and "hour_ending" not in options.given:
+                raise ValueError(
+                    f"{sheet.source}: {name!r} is a total, and the file does not say over what. If "
+                    "it is for the hour before its stamp, as in ERA5, ingest it on its own, with "
+                    "variables= and hour_ending=True. For a grid, use sample_grid."
+                )
         if columns.variable is None:
             found.offered.update(sheet.names, columns.values.values())
             found.offered.update(filter(None, (lookup(options.names, n) for n in sheet.names)))

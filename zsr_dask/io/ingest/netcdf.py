@@ -197,7 +197,7 @@ def _sheet(
     side = [at for at, variable in rest if set(variable.dims) <= set(station_dims)]
     attrs = {
         at: {key: str(one.attrs[key]) for key in ("standard_name", "long_name") if key in one.attrs}
-        | {key: one.attrs[key] for key in [IS_DIRECTION] if key in one.attrs}
+        | {key: one.attrs[key] for key in (IS_DIRECTION, "GRIB_stepType") if key in one.attrs}
         | {"valid_range": valid_range(one)}
         for at, one in rest
     }

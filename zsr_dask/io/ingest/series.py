@@ -148,12 +148,15 @@ def _readings(pieces: list[Piece], rules: Rules, tally: Tally) -> Readings:
             if name in rules.variables:
                 holders.setdefault(name, []).append((number, position))
     readings, sources = {}, {}
-    sorts: dict[tuple[int, ...], tuple[np.ndarray, np.ndarray, bool]] = {}
+    sorts: dict[tuple[int, ...], tuple[np.ndarray, np.ndarray | slice, bool]] = {}
     for name, parts in holders.items():
         numbers = tuple(number for number, _ in parts)
         if numbers not in sorts:  # Variables from the same rows are sorted once.
             stamps = np.concatenate([fetched[number].stamps for number in numbers])
-            order = np.argsort(stamps, kind="stable")
+            in_order = (np.diff(stamps) >= 0).all()
+            order: np.ndarray | slice = (
+                slice(None) if in_order else np.argsort(stamps, kind="stable")
+            )
             sorts[numbers] = stamps[order], order, bool(np.diff(stamps[order]).all())
         stamps, order, distinct = sorts[numbers]
         values = np.concatenate([fetched[number].values[at] for number, at in parts])[order]

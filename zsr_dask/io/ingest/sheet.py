@@ -161,8 +161,13 @@ def units_in(row: Sequence[str], columns: Iterable[int]) -> dict[int, str]:
         cells = {at: cell for at, cell in cells.items() if is_unit(cell)}
         return named | {at: cell for at, cell in cells.items() if " (" not in cell}
     cells = {at: cell for at, cell in cells.items() if fold(cell) not in ("na", "n/a", "none")}
-    labelled = any(_UNITS_LABEL.fullmatch(cell) for cell in row)
-    return cells if labelled or 2 * sum(map(is_unit, cells.values())) >= len(cells) else {}
+    if _UNITS_LABEL.fullmatch(next(filter(None, row), "")):
+        return cells
+    known = {at: cell for at, cell in cells.items() if is_unit(cell)}
+    if all(cell.isdigit() or not cell for cell in row) or 2 * len(known) < len(cells):
+        return {}
+    # Among plain units, a cell that we do not know is a unit too.
+    return cells if 2 * len(known) > len(cells) else known
 
 
 def distinct(column: pa.Array) -> tuple[np.ndarray, list[str]]:
@@ -175,7 +180,8 @@ def distinct(column: pa.Array) -> tuple[np.ndarray, list[str]]:
 def labels(columns: Sequence[pa.Array]) -> tuple[np.ndarray, list[str]]:
     """Like `distinct`, for names. Several columns make one name, joined by hyphens."""
     codes, names = distinct(columns[0])
-    names = [from_text(name) for name in names]
+    # A column of whole numbers that has passed through floats writes 7 as 7.0.
+    names = [re.sub(r"^(\d+)\.0$", r"\1", from_text(name)) for name in names]
     for column in columns[1:]:
         more, parts = labels([column])
         pairs, codes = np.unique(codes.astype(np.int64) * len(parts) + more, return_inverse=True)
@@ -262,7 +268,7 @@ def stations_in_title(rows: Sequence[Sequence[str]], pattern: str) -> list[dict[
 
 
 def _key(name: str) -> str:
-    return fold(name).removesuffix(".")
+    return re.sub(r"^(\d+)\.0$", r"\1", fold(name)).removesuffix(".")
 
 
 class Spellings:

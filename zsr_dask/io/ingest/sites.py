@@ -38,8 +38,9 @@ _NOTE = re.compile(
     re.IGNORECASE,
 )
 _KEY_LABEL = re.compile(
-    r"units?|station|site|name|code|id|estaci[oó]n|esta[cç][aã]o|stazione|messstelle|stacja"
-    r"|nom(bre|e)?|naam|nazwa|c[oó]digo|codice|kod( stacji)?|站点(名称|编码)?|測站(名稱)?|測定局名?"
+    r"((units?|station|site|name|code|id|estaci[oó]n|esta[cç][aã]o|stazione|messstelle|stacj[ai]"
+    r"|nom(bre|e)?|naam|nazwa|c[oó]digo|codice|kod|站点|測站|測定局|名[称稱]?|编码)"
+    r"([ _]|d[aeu] |la )*)+"
 )
 _SPELT_NUMBER = re.compile(r"[-+~<>(]?\d|[NSEW] ?\d|unknown|tb[acd]", re.IGNORECASE)
 _TOTAL = re.compile(r"(total|sum|mean|average):?", re.IGNORECASE)
@@ -234,9 +235,10 @@ def _without_codes(
     name, numbers = cells[0].name, np.array([fact.number for fact in cells])
     if re.search(r"(?<![a-z])(lon|long|lng|longitude?)(?![a-z])|^x$", fold(name)):
         numbers = numbers[np.abs(numbers) > 360]  # Texas is at -99.
-    extremes, known = Extremes.of(numbers), []
+    extremes, known = Extremes.of(numbers), [-200]  # The Sea of Galilee lies so low.
     if stored is not None and stored.dtype.kind in "fiu":
-        extremes, known = extremes + Extremes.of(stored.values), stored.attrs.get(NOT_CODES, [])
+        extremes += Extremes.of(stored.values)
+        known += stored.attrs.get(NOT_CODES, [])
     ranges = [span for key, span in options.valid_range.items() if matches(key, [name])]
     gaps, doubtful, real = settle_codes(extremes, ranges, known)
     for fact in cells:

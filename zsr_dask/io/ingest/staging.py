@@ -284,7 +284,11 @@ class RowFilter:
                 self._end_table(line, data_lines, change)
             elif row[0].startswith("#") and not at_top:
                 reason = "note or footer"
-            elif at_top and self._is_header(row, stamp, bool(numbers)):
+            elif (
+                at_top
+                and self._is_header(row, stamp, bool(numbers))
+                and not self._names_a_station(block, keep, row)
+            ):
                 reason = self._take_units(row)
             elif numbers or (timed and any(cell.casefold() not in GAPS for cell in cells)):
                 error = self._bad_time(line, stamp)
@@ -346,6 +350,15 @@ class RowFilter:
         if numbers:  # Heights or codes, beside a word that says so.
             return not re.search(r"\d", "".join(stamp)) and any(fold(c) not in GAPS for c in stamp)
         return not any(_TIME_LIKE.fullmatch(cell) for cell in stamp)
+
+    def _names_a_station(self, block: Block, keep: np.ndarray, row: list[str]) -> bool:
+        """Whether a row with numbers has the station of a row of data, and so is data itself."""
+        if not any(meanings(row[column]) for column in self._columns.values) or not keep.any():
+            return False
+        stations = (labels([block.where(keep).columns[at]])[1] for at in self._columns.target)
+        return any(
+            row[at] in names for at, names in zip(self._columns.target, stations, strict=True)
+        )
 
     def _take_units(self, row: list[str]) -> str:
         """Note any units, and any word of UTC, in a row of the header. Returns what the row is."""

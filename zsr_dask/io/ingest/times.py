@@ -5,6 +5,7 @@ import re
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from dateutil import parser
 
 from zsr_dask.io.ingest.options import Options
 from zsr_dask.io.ingest.sheet import Block, Sheet, distinct, fold
-from zsr_dask.io.ingest.zones import CLOCK, UTC, zone_named
+from zsr_dask.io.ingest.zones import CLOCK, UTC, is_zone, zone_named
 from zsr_dask.io.store.schema import DAY, HOUR, NEVER
 
 _PARTS = ["year", "month", "day", "hour", "minute", "second"]
@@ -73,8 +74,8 @@ class TimeReader:
             names = sorted(names, key=lambda name: _PARTS.index(fold(name)))
         self.columns = [sheet.column(name) for name in names]
         self._sheet, self._options, self.dayfirst = sheet, options, options.dayfirst
-        zoned = [at for at, name in enumerate(sheet.names) if _ZONE_COLUMN.fullmatch(fold(name))]
-        self.zone_columns = [column for column in zoned if column not in self.columns]
+        others = [column for column in range(len(sheet.names)) if column not in self.columns]
+        self.zone_columns = [column for column in others if _holds_zones(sheet, column)]
         self.zones = ["", "UTC"]  # The zones that rows name are added as they come.
         # Whether every stamp so far is a date, with no time of day.
         self.only_dates = not options.hours
@@ -143,8 +144,15 @@ class TimeReader:
     def _date_cells(self, block: Block) -> tuple[np.ndarray, list[str], list[str]]:
         cells = [block.columns[column] for column in self.columns[: self._date_width]]
         if len(cells) > 1:
-            parts = [pc.utf8_trim(cell.cast(pa.string()), ' \t"\xa0') for cell in cells]
+            # Rows come in runs of one day, and only the first of each run need be spelt.
+            changed = np.zeros(len(block.lines), bool)
+            for cell in cells:
+                changed[1:] |= pc.not_equal(cell[1:], cell[:-1]).fill_null(True).to_numpy(False)
+            changed[:1] = True
+            firsts = [cell.filter(changed).cast(pa.string()) for cell in cells]
+            parts = [pc.utf8_trim(cell, ' \t"\xa0') for cell in firsts]
             codes, texts = distinct(pc.binary_join_element_wise(*parts, "|"))
+            codes = codes[np.cumsum(changed) - 1]
             return codes, texts, [""] * len(texts)
         codes, texts = distinct(cells[0])
         halves = [split_stamp(text.removeprefix("'")) for text in texts]
@@ -199,6 +207,21 @@ class TimeReader:
                 "which. Pass dayfirst=True (--dayfirst) or dayfirst=False (--monthfirst)."
             )
         return votes[True] > votes[False]
+
+
+def _holds_zones(sheet: Sheet, column: int) -> bool:
+    """Whether a column gives each row's time zone. If its name leaves doubt, its cells decide."""
+    name = fold(sheet.names[column])
+    if name != "tz" and _ZONE_COLUMN.fullmatch(name):
+        return True
+    if not re.search(r"\b(tz|zon[ae]|strefa)\b", name.replace("_", " ")):
+        return False
+    texts = [
+        text for block in islice(sheet.blocks(), 1) for text in distinct(block.columns[column])[1]
+    ]
+    if name == "tz":  # It is also the period of waves.
+        return not any(re.fullmatch(r"\d+[.,](?!0+$|50*$|750*$)\d+", text) for text in texts)
+    return any(texts) and all(is_zone(text) for text in texts if text)
 
 
 def _native(column: pa.Array) -> Times | None:

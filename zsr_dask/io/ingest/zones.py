@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Protocol
+from zoneinfo import available_timezones
 
 import numpy as np
 import pandas as pd
@@ -40,6 +41,13 @@ _IN_AMERICA = {"CST": -6, "AST": -4}
 _OFFSET = re.compile(r"(?:UTC|GMT|UT)?(?:([+-]?)(\d\d?)(?::?(\d\d)(?::00)?|(\.\d+))?)?")
 
 _MAX_GAP_YEARS = 10
+
+
+def is_zone(text: str) -> bool:
+    """Whether a text can only be a time zone, as "CEST" and "Europe/Rome" can, and "2" cannot."""
+    if re.fullmatch(r"(UTC|GMT)([+-][\d:]+)?|IST", text) or text in _HOURS_AHEAD | _IN_AMERICA:
+        return len(text) > 2
+    return "/" in text and text in available_timezones()
 
 
 def zone_named(text: str, timezone: str | None, american: bool) -> str | int:

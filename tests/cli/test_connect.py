@@ -11,6 +11,7 @@ import psutil
 import pytest
 from distributed import KilledWorker
 
+import zsr_dask as zsr
 from tests.clusters import local_client
 from zsr_dask.cli.connect import _await_workers, connect
 from zsr_dask.cli.exits import explain
@@ -26,6 +27,7 @@ def _outcome(scheduler, workers=None, seconds=1):
     return explain(caught.value)
 
 
+@pytest.mark.cluster
 def test_the_local_cluster_listens_on_loopback_only():
     def listening(pids):
         sockets = [c for pid in pids for c in psutil.Process(pid).net_connections()]
@@ -73,6 +75,7 @@ def test_too_few_workers_are_a_warning_and_none_an_error(client, caplog, monkeyp
     assert "No worker joined" in message
 
 
+@pytest.mark.cluster
 def test_a_task_that_kills_its_workers_points_to_memory():
     with (
         dask.config.set({"distributed.scheduler.allowed-failures": 0}),
@@ -99,6 +102,7 @@ def test_a_bug_keeps_its_traceback():
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows has no SIGTERM")
+@pytest.mark.system
 def test_sigterm_ends_the_command_with_143():
     with socket.create_server(("127.0.0.1", 0)) as silent:
         silent.settimeout(300)
@@ -111,3 +115,11 @@ def test_sigterm_ends_the_command_with_143():
                 assert command.wait(300) == 143
         finally:
             command.kill()
+
+
+@pytest.mark.system
+def test_any_name_is_printed_through_a_pipe_with_a_windows_code_page(small_network, tmp_path):
+    zsr.write_store(small_network.isel(target=[0]).assign_coords(target=["Łódź"]), tmp_path / "s")
+    words = [sys.executable, "-m", "zsr_dask", "info", tmp_path / "s"]
+    env = os.environ | {"PYTHONIOENCODING": "cp1252"}
+    assert "Łódź" in subprocess.check_output(words, env=env, encoding="utf-8")

@@ -39,6 +39,7 @@ def test_a_healthy_cluster_passes_and_nothing_is_left(client, experiment, tmp_pa
     assert list(tmp_path.iterdir()) == [path]
 
 
+@pytest.mark.cluster
 def test_no_workers():
     with local_client(n_workers=0) as client:
         code, found = doctor(client)

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -70,3 +72,77 @@ def test_a_store_is_never_overwritten(network, tmp_path):
 def test_an_unknown_ending_is_refused(network, tmp_path):
     with pytest.raises(ValueError, match=r"\.csv or \.zarr"):
         write_predictions(network.NO2, tmp_path / "out.xlsx")
+
+
+@pytest.fixture
+def flagged(network):
+    """Predictions with every kind of coordinate."""
+    flags = {
+        "applicable": ("target", [True, False, True]),
+        "lon": network.lon,
+        "setting": ("target", np.array(['a,"b"', "=1", None], object)),
+        "extreme": (network.NO2 > 60).chunk(target=1),
+        "night": network.time.dt.hour < 6,
+        "level": 0.9,
+    }
+    return network.NO2.assign_coords(flags)
+
+
+def test_csv_keeps_the_coordinates(flagged, tmp_path, monkeypatch):
+    monkeypatch.setattr(export, "_CSV_ROWS", 80)
+    write_predictions(flagged.rename("NO2, µg"), tmp_path / "out.csv")
+    found = pd.read_csv(tmp_path / "out.csv")
+    expected = flagged.drop_vars("level").to_dataframe("NO2, µg").reset_index()
+    assert list(found)[:3] == ["target", "time", "NO2, µg"]
+    same = ["NO2, µg", "applicable", "lon", "extreme", "night"]
+    pd.testing.assert_frame_equal(found[same], expected[same], rtol=1e-14)
+    assert found.setting[::40].fillna("").tolist() == ['a,"b"', "'=1", ""]
+    assert len(found.columns) == 8
+
+
+def test_zarr_keeps_the_coordinates(flagged, tmp_path):
+    flagged = flagged.drop_vars("setting")
+    write_predictions(flagged, tmp_path / "out.zarr")
+    for found in (
+        xr.open_zarr(tmp_path / "out.zarr", consolidated=False),
+        open_store(tmp_path / "out.zarr"),
+    ):
+        xr.testing.assert_equal(found.NO2.compute(), flagged.compute())
+
+
+@pytest.mark.filterwarnings("ignore:Object at")
+@pytest.mark.parametrize("names", [["NO2"], ["NO2", "TEMP"]])
+def test_where_folders_cannot_be_swapped_every_step_shows_old_or_new(
+    network, tmp_path, monkeypatch, names
+):
+    path, seen = tmp_path / "out.zarr", []
+    old = network[names].isel(time=slice(3))
+    new = (old + 1).where(old.target != "b")
+    write_predictions(old, path)
+
+    def look():
+        found = open_store(path).compute(scheduler="sync")
+        assert found.equals(old) or found.equals(new)
+        seen.append(found.equals(new))
+        listed = xr.open_zarr(path, consolidated=False, chunks=None)
+        assert len(names) > 1 or "NO2" in listed
+        assert any(
+            all(np.array_equal(listed[name], one[name], equal_nan=True) for name in listed)
+            for one in (old, new)
+        )
+
+    def one_by_one(function, items):
+        for item in items:
+            function(item)
+            if not isinstance(item, Path) and "/c" not in item:
+                look()
+
+    monkeypatch.setattr(export, "exchange", lambda *paths: False)
+    for module in "io.export", "_files":
+        monkeypatch.setattr(f"zsr_dask.{module}.in_parallel", one_by_one)
+    write_predictions(new, path, overwrite=True)
+    assert seen == sorted(seen)
+    assert seen[-1]
+    assert not list(path.glob("*/c/0/0"))
+    assert [entry.name for entry in tmp_path.iterdir()] == ["out.zarr"]
+    xr.testing.assert_equal(xr.open_zarr(path, consolidated=False), new)

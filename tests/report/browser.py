@@ -27,7 +27,7 @@ def chromium():
     program = next(filter(None, map(shutil.which, ["chromium", "chromium-browser"])), None)
     if not program or not (driver := shutil.which("chromedriver")):
         give_up = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
-        give_up("chromium and chromedriver are not on PATH: .ci/browser installs them")
+        give_up("chromium and chromedriver are not on PATH: .ci/debian installs them")
     options = webdriver.ChromeOptions()
     options.binary_location = program
     # Chromium's sandbox refuses to start as root.

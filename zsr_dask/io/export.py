@@ -19,6 +19,7 @@ import xarray as xr
 import zarr
 from distributed import Client
 
+from zsr_dask._archive import write_whole
 from zsr_dask._files import (
     exchange,
     filesystem,
@@ -297,39 +298,44 @@ def _switch_metadata(draft: str, location: str) -> None:
     (files, source), (_, final) = filesystem(draft), filesystem(location)
     new, old = _contents(draft), _contents(location)
     arrays = {name for name in new if name.endswith("/zarr.json")}
-    chunks = new - arrays - {"zarr.json"}
-    separator = "/" if _unused_separator(draft) == "." else "."
-    # A killed write's chunks would show through where the new values are gaps.
-    stray = {name for name in old - new if re.fullmatch(rf"[^/]+/c(\{separator}\d+)+", name)}
-    remove_files(files, [f"{final}/{name}" for name in stray])
-    if is_remote(location):
-        in_parallel(lambda name: files.cp_file(f"{source}/{name}", f"{final}/{name}"), chunks)
-    else:
-        for name in chunks:
-            Path(final, name).parent.mkdir(parents=True, exist_ok=True)
-            Path(source, name).replace(Path(final, name))
-        sync([Path(final), *filter(Path.is_dir, Path(final).rglob("*"))])
-
-    def publish(name: str) -> None:
-        with replacing(f"{location}/{name}") as file:
-            file.write(files.cat_file(f"{source}/{name}"))
-
-    plain = files.cat_file(f"{source}/zarr.json")
+    group = files.cat_file(f"{source}/zarr.json")
     _consolidate(draft)
-    # A reader that ignores consolidated metadata then sees some variables missing, never a mixture.
+    # With these gone first, a reader that ignores consolidated metadata finds some variables
+    # missing for a moment, but never old ones with new. A lone variable needs no such step.
     outdated = {name for name in old if name.partition("/")[2] in ZARR_METADATA}
     if "zarr.json" in old:
         _consolidate(location)
-        if _same_frame(draft, location):
-            outdated.clear()
-    remove_files(files, [f"{final}/{name}" for name in outdated])
+        outdated = set() if _same_frame(draft, location) else outdated
+
+    def discard(names: set[str]) -> None:
+        remove_files(files, [f"{final}/{name}" for name in names])
+
+    def publish(name: str) -> None:
+        write_whole(f"{location}/{name}", files.cat_file(f"{source}/{name}"))
+
+    # The chunks of a write that was killed would show through where the new values are gaps.
+    ours = "/" if _unused_separator(draft) == "." else "."
+    discard({name for name in old - new if re.fullmatch(rf"[^/]+/c(\{ours}\d+)+", name)})
+    _move(draft, location, new - arrays - {"zarr.json"})
+    discard(outdated)
     publish("zarr.json")
     in_parallel(publish, arrays)
-    with replacing(f"{location}/zarr.json") as file:
-        file.write(plain)
-    for name in {name.partition("/")[0] for name in old} - {n.partition("/")[0] for n in new}:
+    for name in {name.partition("/")[0] for name in old} - {name.partition("/")[0] for name in new}:
         remove(files, f"{final}/{name}")
-    remove_files(files, [f"{final}/{name}" for name in _contents(location) - new])
+    write_whole(f"{location}/zarr.json", group)
+    discard(_contents(location) - new)
+
+
+def _move(source: str, final: str, names: set[str]) -> None:
+    """Put some files of one folder in another."""
+    if is_remote(source):
+        files, _ = filesystem(source)
+        in_parallel(lambda name: files.cp_file(f"{source}/{name}", f"{final}/{name}"), names)
+        return
+    for name in names:
+        Path(final, name).parent.mkdir(parents=True, exist_ok=True)
+        Path(source, name).replace(Path(final, name))
+    sync([Path(final), *filter(Path.is_dir, Path(final).rglob("*"))])
 
 
 def _same_frame(first: str, second: str) -> bool:
@@ -337,7 +343,11 @@ def _same_frame(first: str, second: str) -> bool:
     with suppress(ValueError, KeyError):
         one, other = (xr.open_zarr(plain_store(url, True), chunks=None) for url in (first, second))
         big = _over_both(one).keys() | _over_both(other).keys()
-        return len(big) == 1 and one.drop_vars(big).equals(other.drop_vars(big))
+        return (
+            len(big) == 1
+            and one.keys() == other.keys()
+            and one.drop_vars(big).equals(other.drop_vars(big))
+        )
     return False
 
 

@@ -138,7 +138,7 @@ def test_pruning_spares_a_write_that_is_under_way(stored, data, load):
 
     lazy = data.NO2.chunk(target=1).data.map_blocks(prune_before_the_last_target, meta=np.eye(0))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("zsr_dask.io.store.batches.BATCH_BYTES", 1)
+        patch.setattr("zsr_dask.cluster.passes.BATCH_BYTES", 1)
         zsr.write_store(data.NO2.copy(data=lazy).to_dataset(name="O3"), stored, append=True)
     assert pruned[0].versions == 1
     assert len(files.find(f"{path}/chunks")) == chunks

@@ -5,7 +5,7 @@ import pytest
 import xarray as xr
 from distributed import get_worker
 
-from zsr_dask.io.store import batches as batches_module
+from zsr_dask.cluster import passes
 from zsr_dask.io.store import describe_store, open_store, verify_store, write_store
 from zsr_dask.io.store.reading import find_snapshot
 
@@ -25,7 +25,7 @@ def test_everything_comes_back(network, store, load):
 
 @pytest.mark.parametrize("chunks", [{"target": 1}, {"time": 9}, "persisted"])
 def test_lazy_data_is_written_by_the_workers(network, store, load, client, chunks, monkeypatch):
-    monkeypatch.setattr(batches_module, "BATCH_BYTES", 1)
+    monkeypatch.setattr(passes, "BATCH_BYTES", 1)
     lazy = network.chunk({"target": 2} if chunks == "persisted" else chunks)
     lazy = client.persist(lazy) if chunks == "persisted" else lazy
     # Anywhere but on a worker, get_worker raises.
@@ -36,7 +36,7 @@ def test_lazy_data_is_written_by_the_workers(network, store, load, client, chunk
 
 
 def test_a_shared_step_is_computed_once(network, store, load, monkeypatch):
-    monkeypatch.setattr(batches_module, "BATCH_BYTES", 1)
+    monkeypatch.setattr(passes, "BATCH_BYTES", 1)
     calls = []
     values = network.NO2.values
     whole = da.ones((3, 40), chunks=-1).map_blocks(lambda _: calls.append(1) or values, meta=values)

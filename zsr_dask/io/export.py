@@ -239,7 +239,7 @@ def _write_zarr(data: xr.Dataset, location: str, separator: str, runner: Executo
             dtype=str if variable.dtype.kind in "OUT" else variable.dtype,
             chunks=(1, max(1, min(SPAN, variable.shape[1]))),
             chunk_key_encoding=keys,
-            fill_value=np.nan if variable.dtype.kind == "f" else None,
+            fill_value=_gap(variable.dtype),
             dimension_names=("target", "time"),
             attributes={key: np.asarray(value).tolist() for key, value in variable.attrs.items()},
         )
@@ -247,13 +247,16 @@ def _write_zarr(data: xr.Dataset, location: str, separator: str, runner: Executo
     runner.gather(tasks)
 
 
+def _gap(dtype: np.dtype) -> Any:
+    """What a lost chunk reads as in other programs. It is never a likely number, such as 0."""
+    return np.iinfo(dtype).max if dtype.kind in "iu" else np.nan if dtype.kind == "f" else None
+
+
 def _write_block(location: str, start: int, blocks: dict[str, np.ndarray]) -> None:
     if not is_plain(location):
         raise unseen(location)
     for name, block in blocks.items():
         array = zarr.open_array(plain_store(location), path=name, mode="r+")
-        # A chunk of False flags is left out, as one of gaps is: most flags are rarely set.
-        array = array.with_config({"write_empty_chunks": block.dtype.kind in "iu"})
         array[start : start + len(block)] = block
 
 

@@ -27,7 +27,7 @@ def size(folder):
 
 @pytest.fixture(scope="module")
 def years():
-    return zsr.synthetic_network(n_targets=3, days=731)[["NO2", "temperature"]]
+    return zsr.synthetic_network(n_targets=3, days=731)[["NO2", "temperature"]].drop_attrs()
 
 
 # First hour, hours, stride, targets, and the rule for conflicts.

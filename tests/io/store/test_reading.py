@@ -10,6 +10,7 @@ import xarray as xr
 import zarr
 
 from tests.pages import ROOT, blocks
+from zsr_dask.io.export import write_predictions
 from zsr_dask.io.store import describe_store, open_store, prune_store, verify_store, write_store
 
 
@@ -146,10 +147,15 @@ def test_a_lost_chunk_of_plain_zarr_is_never_made_up(
         load(store)
 
 
-def test_a_lost_chunk_of_plain_floats_reads_as_gaps(network, store, load):
-    network[["NO2"]].chunk(target=1).to_zarr(store, consolidated=False)
+def test_a_lost_chunk_of_predictions_reads_as_gaps_or_is_an_error(network, store, load):
+    write_predictions(network.NO2, store := store.with_suffix(".zarr"))
     (store / "NO2/c/0/0").unlink()
     assert load(store).NO2.count("time").values.tolist() == [0, 10, 40]
+    write_predictions(xr.zeros_like(network.NO2, int), store := store.with_name("counts.zarr"))
+    assert not load(store).NO2.any()
+    (store / "NO2/c/0/0").unlink()
+    with pytest.raises(ValueError, match="is not there"):
+        load(store)
 
 
 def test_what_is_no_store_is_named_and_not_created(tmp_path, file):

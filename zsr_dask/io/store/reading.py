@@ -445,7 +445,7 @@ def _fills_with_gaps(array: Any, ours: bool) -> bool:
     fill = array.fill_value
     if array.basename in ("target", "time"):
         return array.size == 1  # zarr leaves out a lone 0.
-    if array.dtype.kind not in "biuf" or (ours and array.dtype.kind != "f"):
+    if array.dtype.kind not in "biuf" or (ours and array.dtype.kind != "f" and not fill):
         return True  # Text, or the flags of predictions.
     if array.metadata.zarr_format == 2:  # There xarray takes the fill value for the gap.
         return fill is not None

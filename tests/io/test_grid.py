@@ -113,6 +113,8 @@ def at_alder(grid, name="tp", **options):
 def test_directions_go_round_the_circle_and_impossible_values_are_left_out():
     grid = uniform([0], name="x", spacing=0.1, standard_name="wind_from_direction")
     assert at_alder(grid.copy(data={"x": [[[350, 30], [990, np.nan]]]}), "x") == {"01 00:00": 10}
+    grid = uniform([0], name="x", spacing=0.1)
+    assert at_alder(grid.copy(data={"x": [[[10, 30], [-9999, -9999]]]}), "x") == {"01 00:00": 20}
     grid = uniform([0], name="x", spacing=0.1, valid_range=[0, 100])
     assert at_alder(grid.copy(data={"x": [[[10, 30], [500, -1]]]}), "x") == {"01 00:00": 20}
 

@@ -1,6 +1,5 @@
 """Values of a gridded Dataset, such as a reanalysis or an elevation raster, at sites."""
 
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
@@ -9,8 +8,9 @@ import numpy as np
 import xarray as xr
 from scipy.sparse import csr_array
 
-from zsr_dask._checks import check_choice, listing, unknown_name
+from zsr_dask._checks import check_choice, listing, unknown_name, warn
 from zsr_dask.data.compass import IS_DIRECTION, is_direction, to_bearing, to_vectors
+from zsr_dask.data.plausible import find_codes
 from zsr_dask.data.sites import check_coordinates
 from zsr_dask.data.units import normal_form
 from zsr_dask.io.ingest.netcdf import (
@@ -212,7 +212,7 @@ def _site_table(sites: Any, column: str, lon: str | None, lat: str | None) -> xr
     facts = [fact._replace(target=names.of(fact.target)) for fact in facts]
     table = side_information(facts, targets, None, options, tally)
     for message in tally.warnings.values():
-        warnings.warn(message, IngestWarning, stacklevel=3)
+        warn(message, IngestWarning)
     return table
 
 
@@ -314,12 +314,21 @@ def _round_the_circle(points: np.ndarray, corners: np.ndarray, weights: np.ndarr
     return to_bearing(_between_corners(to_vectors(points), corners, weights))
 
 
+def _without_codes(values: np.ndarray) -> np.ndarray:
+    """NaN for a code such as -9999, which a raster may hold without declaring it."""
+    if values.dtype.kind not in "fi" or not (values <= -999).any():
+        return values
+    codes = [code for code in find_codes(values) if code <= -999]
+    return np.where(np.isin(values, codes), np.nan, values) if codes else values
+
+
 def _between_corners(points: np.ndarray, corners: np.ndarray, weights: np.ndarray) -> np.ndarray:
     if len(corners) == 1:
-        return points[corners[0]]
+        values = points[corners[0]]
+        return _without_codes(values) if values.dtype.kind == "f" else values
     used, columns = np.unique(corners, return_inverse=True)
     shares = csr_array((weights.ravel(), (np.indices(weights.shape)[1].ravel(), columns.ravel())))
-    present = ~np.isnan(values := points[used].reshape(len(used), -1))
+    present = ~np.isnan(values := _without_codes(points[used].reshape(len(used), -1)))
     total = shares @ present
     mean = shares @ np.where(present, values, 0) / np.where(total, total, 1)
     mean[total == 0] = np.nan

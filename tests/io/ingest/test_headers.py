@@ -3,6 +3,9 @@
 import numpy as np
 import pytest
 
+# Each of the many cases writes a store.
+pytestmark = pytest.mark.system
+
 ROWS = "2021-03-13 01:00,1,2\n2021-03-13 02:00,3,4\n"
 
 

@@ -7,7 +7,11 @@ import xarray as xr
 from zsr_dask.io.ingest import files, ingest
 from zsr_dask.io.ingest.summary import IngestWarning
 
-pytestmark = pytest.mark.filterwarnings("error::zsr_dask.io.ingest.summary.IngestWarning")
+# Each of the many cases writes a store.
+pytestmark = [
+    pytest.mark.system,
+    pytest.mark.filterwarnings("error::zsr_dask.io.ingest.summary.IngestWarning"),
+]
 
 HEADER = "station,time,NO2,PRES\n"
 ROWS = """\

@@ -5,7 +5,11 @@ import pytest
 from zsr_dask.io.ingest import files, ingest, staging
 from zsr_dask.io.ingest.summary import IngestWarning
 
-pytestmark = pytest.mark.filterwarnings("error::zsr_dask.io.ingest.summary.IngestWarning")
+# Each of the many cases writes a store.
+pytestmark = [
+    pytest.mark.system,
+    pytest.mark.filterwarnings("error::zsr_dask.io.ingest.summary.IngestWarning"),
+]
 
 
 def table(stamps, header="time", values=None):

@@ -194,10 +194,7 @@ class NumberReader:
 
 def _cast(column: pa.Array) -> np.ndarray | None:
     if _is_text(column):
-        # The same text under a new mask of gaps, with no copy. A joined column has no offset.
-        filled = pc.and_not(column.is_valid(), pc.is_in(column, _COMMONEST_GAPS))
-        buffers = [filled.buffers()[1], *column.buffers()[1:]]
-        column = pa.Array.from_buffers(column.type, len(column), buffers)
+        column = pc.if_else(pc.is_in(column, _COMMONEST_GAPS), pa.scalar(None, column.type), column)
     try:
         return column.cast(pa.float64(), safe=False).to_numpy(False, writable=True)
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError):

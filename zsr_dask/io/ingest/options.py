@@ -9,7 +9,7 @@ from typing import Any, Literal, get_args
 
 import numpy as np
 
-from zsr_dask._checks import check_choice, check_share, check_timezone
+from zsr_dask._checks import check_choice, check_share, check_timezone, listed
 from zsr_dask.data.periods import MIN_COVERAGE
 from zsr_dask.io.ingest.agencies import layouts_of
 from zsr_dask.io.ingest.sheet import fold, split_units
@@ -166,10 +166,7 @@ def read_arguments(source: str | None, arguments: Mapping[str, Any]) -> list[Opt
 
 def as_list(names: Any) -> list[str]:
     """None, one name or several, as a list of text."""
-    if names is None:
-        return []
-    several = isinstance(names, Iterable) and not isinstance(names, str)
-    return [str(name) for name in names] if several else [str(names)]
+    return [str(name) for name in listed(names)]
 
 
 def _renaming(names: Any) -> dict[str, str]:

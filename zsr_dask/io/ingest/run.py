@@ -1,6 +1,5 @@
 """`ingest`: read the files, settle the stations and the time axis, write, and commit."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,6 +7,7 @@ import numpy as np
 import pandas as pd
 from distributed import Client
 
+from zsr_dask._checks import warn
 from zsr_dask.cluster.executor import Executor, open_executor
 from zsr_dask.data.periods import MIN_COVERAGE
 from zsr_dask.io.ingest.catalogue import Catalogue, SiteTable, catalogue
@@ -178,7 +178,7 @@ def ingest(
     with open_executor(client) as runner, transaction(locate(store), append, on_conflict) as write:
         summary = Job(runner, write, layouts, timezone, tally, progress).run(sources, table)
     for message in summary.warnings:
-        warnings.warn(message, IngestWarning, stacklevel=2)
+        warn(message, IngestWarning)
     return summary
 
 

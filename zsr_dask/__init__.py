@@ -1,9 +1,22 @@
 """Predict hourly readings at a site that has never had a monitor."""
 
+from zsr_dask.analysis.diagnosis import Diagnosis, diagnose
+from zsr_dask.analysis.quality import QualityIndicator, quality_indicator
+from zsr_dask.analysis.scores import scores
 from zsr_dask.data.features import Calendar, Lags, Wind
 from zsr_dask.data.network import NetworkReadings
 from zsr_dask.data.problem import Problem
 from zsr_dask.data.synthetic import artificial_problem, synthetic_network
+from zsr_dask.evaluation.compare import compare
+from zsr_dask.evaluation.comparison import Comparison
+from zsr_dask.evaluation.results import (
+    CrossValidationByOutput,
+    CrossValidationResult,
+    SearchByOutput,
+    SearchResult,
+    load_result,
+)
+from zsr_dask.evaluation.validation import cross_validate, search
 from zsr_dask.io.export import write_predictions
 from zsr_dask.io.grid import sample_grid
 from zsr_dask.io.ingest import ingest
@@ -18,18 +31,15 @@ from zsr_dask.models.paper import paper_models
 from zsr_dask.models.per_target import MPLC, SimilarityRegressor
 from zsr_dask.models.saving import load_model
 from zsr_dask.models.wrapper import SklearnRegressor
-from zsr_dask.report.exceedances import plot_reliability
 from zsr_dask.report.model_plots import plot_baselines, plot_importance, plot_tuning
-from zsr_dask.report.new_sites import plot_diagnosis
-from zsr_dask.report.reading_plots import plot_profile, plot_scatter, plot_series
-from zsr_dask.report.station_plots import plot_coverage, plot_error_map, plot_station_means
-from zsr_dask.selection.agreement import scores
-from zsr_dask.selection.compare import compare
-from zsr_dask.selection.comparison import Comparison
-from zsr_dask.selection.diagnosis import diagnose
-from zsr_dask.selection.reloading import load_result
-from zsr_dask.selection.search import search
-from zsr_dask.selection.validation import cross_validate
+from zsr_dask.report.reading_plots import plot_profile, plot_reliability, plot_scatter, plot_series
+from zsr_dask.report.station_plots import (
+    plot_coverage,
+    plot_diagnosis,
+    plot_error_map,
+    plot_station_means,
+    plot_target,
+)
 from zsr_dask.solvers.blocks import Pass
 from zsr_dask.training.calibration import calibrate
 from zsr_dask.training.estimator import Estimator
@@ -47,6 +57,9 @@ __all__ = [
     "Calendar",
     "Comparison",
     "ConditionalDSIL",
+    "CrossValidationByOutput",
+    "CrossValidationResult",
+    "Diagnosis",
     "Estimator",
     "Lags",
     "LeaveOneTargetOut",
@@ -55,6 +68,9 @@ __all__ = [
     "PredefinedFolds",
     "Predictor",
     "Problem",
+    "QualityIndicator",
+    "SearchByOutput",
+    "SearchResult",
     "SimilarityRegressor",
     "SklearnRegressor",
     "SpatialKFold",
@@ -82,8 +98,10 @@ __all__ = [
     "plot_scatter",
     "plot_series",
     "plot_station_means",
+    "plot_target",
     "plot_tuning",
     "prune_store",
+    "quality_indicator",
     "sample_grid",
     "scores",
     "search",

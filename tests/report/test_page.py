@@ -15,7 +15,7 @@ import pytest
 import zsr_dask as zsr
 from tests.networks import no2_problem
 from tests.report.browser import chromium, visit
-from zsr_dask.report.verdict import headline
+from zsr_dask.report.sections import headline
 
 pytest_plugins = ["tests.s3_server"]
 

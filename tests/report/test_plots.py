@@ -9,7 +9,7 @@ from sklearn.linear_model import LinearRegression
 
 import zsr_dask as zsr
 from tests.networks import no2_problem
-from zsr_dask.selection.baselines import baselines
+from zsr_dask.analysis.baselines import baselines
 
 CV = zsr.ZeroShotKFold(seed=4)
 

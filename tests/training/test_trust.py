@@ -8,7 +8,7 @@ from scipy.stats import norm
 import zsr_dask as zsr
 from tests import oracles
 from tests.networks import no2_problem, no_computing
-from zsr_dask.selection.importance import permutation_importance
+from zsr_dask.analysis.importance import permutation_importance
 from zsr_dask.training.predictor import Calibration
 
 SQUARED = zsr.DSIL(loss="squared")

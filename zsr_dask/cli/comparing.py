@@ -6,25 +6,27 @@ from typing import Annotated
 import pandas as pd
 import typer
 
+from zsr_dask._archive import PathLike, write_whole
 from zsr_dask._checks import check_choice
 from zsr_dask.cli.connect import Scheduler, Workers, connect
 from zsr_dask.cli.experiment import read_contest
 from zsr_dask.cli.modelling import CheckpointFolder, ExperimentFile, Overwrite, check_output
 from zsr_dask.cli.tables import print_table
+from zsr_dask.evaluation import studies
+from zsr_dask.evaluation.compare import compare as compare_models
+from zsr_dask.evaluation.comparison import Comparison
 from zsr_dask.models.svr import LOSSES
-from zsr_dask.selection import compare as selection
-from zsr_dask.selection.comparison import Comparison
-from zsr_dask.studies import accuracy, timing
+from zsr_dask.report.model_plots import timing_plot
+from zsr_dask.report.style import write_figure
 
 _TABLES = {".csv": Comparison.to_csv, ".md": Comparison.to_markdown, ".tex": Comparison.to_latex}
 _PLOTS = (".png", ".svg", ".pdf")
-_DPI = 150
 
 
 def compare(
     experiment: ExperimentFile,
     output: Annotated[
-        list[Path] | None,
+        list[str] | None,
         typer.Option(
             help="Write the table (.csv, .md, .tex) or the critical-difference diagram (.png, "
             ".svg, .pdf). May be repeated."
@@ -38,15 +40,12 @@ def compare(
     """Rank several methods on the same folds: by default the paper's six."""
     given = read_contest(experiment)
     for path in output or []:
-        if path.parts[:1] == ("s3:",):
-            raise ValueError("--output of compare takes a local path, not a URL.")
-        check_output(str(path), overwrite, (*_TABLES, *_PLOTS))
-        if path.suffix.lower() in _PLOTS and min(len(given.problems), len(given.models)) < 2:
+        check_output(path, overwrite, (*_TABLES, *_PLOTS))
+        if path.lower().endswith(_PLOTS) and min(len(given.problems), len(given.models)) < 2:
             raise ValueError(f"The diagram {path} needs at least two models and two outputs in y.")
-        path.parent.mkdir(parents=True, exist_ok=True)
     kept = checkpoint or given.checkpoint
     with connect(scheduler, workers) as client:
-        result = selection.compare(
+        result = compare_models(
             given.models,
             given.problems,
             given.grid,
@@ -94,37 +93,34 @@ def reproduce(
     folder.mkdir(parents=True, exist_ok=True)
     with connect(scheduler, workers) as client:
         if study != "timing":
-            sizes = targets or accuracy.TARGETS, side or accuracy.SIDE
+            sizes = targets or studies.ACCURACY_TARGETS, side or studies.ACCURACY_SIDE
             kept = str(folder / "checkpoints" / "accuracy")
-            results = accuracy.accuracy_study(loss, standardize, seed, *sizes, client, kept)
+            results = studies.accuracy_study(loss, standardize, seed, *sizes, client, kept)
             name = f"accuracy-{loss}-standardized" if standardize else f"accuracy-{loss}"
             for family, result in results.items():
                 typer.echo(f"Family {family}, as targets×side features. {result}\n")
                 for ending in [*_TABLES, ".png"] if len(result.ranks) > 1 else _TABLES:
                     _write(result, folder / f"{name}-{family}{ending}")
         if study != "accuracy":
-            sizes = side or timing.FEATURES, targets or timing.TARGETS
+            sizes = side or studies.TIMING_FEATURES, targets or studies.TIMING_TARGETS
             kept = str(folder / "checkpoints" / "timing")
-            timings = timing.timing_study(loss, seed, *sizes, n_repeats, client, kept)
+            timings = studies.timing_study(loss, seed, *sizes, n_repeats, client, kept)
             _report_timings(timings, folder, f"timing-{loss}")
     typer.echo(f"Wrote the tables and plots to {folder}.")
 
 
-def _write(result: Comparison, path: Path) -> None:
-    if writer := _TABLES.get(path.suffix.lower()):
+def _write(result: Comparison, path: PathLike) -> None:
+    if writer := _TABLES.get(Path(path).suffix.lower()):
         writer(result, path)
     else:
-        result.plot().savefig(path, dpi=_DPI)
+        write_figure(result.plot(), path)
 
 
 def _report_timings(timings: pd.DataFrame, folder: Path, name: str) -> None:
-    # Matplotlib is slow to import, and no other command should wait for it.
-    from zsr_dask.report.timing import timing_plot
-
-    timings.to_csv(folder / f"{name}.csv", index=False)
-    seconds = timing.median_seconds(timings)
+    write_whole(folder / f"{name}.csv", timings.to_csv(index=False).encode())
+    seconds = studies.median_seconds(timings)
     for along in "features", "rows":
-        timing_plot(seconds, along).savefig(folder / f"{name}-{along}.png", dpi=_DPI)
+        write_figure(timing_plot(seconds, along), folder / f"{name}-{along}.png")
     typer.echo("Median seconds to fit")
     print_table(seconds.reset_index())
     typer.echo(

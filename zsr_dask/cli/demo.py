@@ -12,8 +12,8 @@ from zsr_dask.cli.connect import Workers, connect
 from zsr_dask.cli.experiment import read_experiment
 from zsr_dask.cli.tables import print_validation
 from zsr_dask.data.synthetic import synthetic_network
+from zsr_dask.evaluation.validation import cross_validate
 from zsr_dask.io.store import write_store
-from zsr_dask.selection.validation import cross_validate
 
 _EXPERIMENT = """\
 store = "synthetic.zarr"

@@ -1,12 +1,11 @@
 """The command that compares new sites with the stations."""
 
-import io
 import textwrap
 from typing import Annotated
 
 import typer
 
-from zsr_dask._archive import write_whole
+from zsr_dask.analysis import diagnosis
 from zsr_dask.cli.connect import Scheduler, Workers, connect
 from zsr_dask.cli.experiment import read_experiment
 from zsr_dask.cli.modelling import (
@@ -18,8 +17,8 @@ from zsr_dask.cli.modelling import (
 )
 from zsr_dask.cli.tables import print_table
 from zsr_dask.io.store import open_store
-from zsr_dask.report.new_sites import plot_diagnosis
-from zsr_dask.selection import diagnosis
+from zsr_dask.report import style
+from zsr_dask.report.station_plots import plot_diagnosis
 
 
 def diagnose(
@@ -47,18 +46,10 @@ def diagnose(
         if len(found.table) > 1:
             print_table(found.table.fillna("").reset_index())
         if plot:
-            _draw(found, plot)
+            figure = style.figure(6, 4)
+            plot_diagnosis(found, ax=figure.subplots())
+            style.write_figure(figure, plot)
             typer.echo(f"Wrote {plot}.")
         if report:
             run_experiment(given, client).report(report, new_sites=new, client=client)
             typer.echo(f"Wrote {report}.")
-
-
-def _draw(found: diagnosis.Diagnosis, path: str) -> None:
-    # Matplotlib is slow to import, and no other command should wait for it.
-    from matplotlib.figure import Figure
-
-    figure, picture = Figure((6, 4), layout="constrained"), io.BytesIO()
-    plot_diagnosis(found, ax=figure.subplots())
-    figure.savefig(picture, format=path.rpartition(".")[2].lower(), dpi=150)
-    write_whole(path, picture.getvalue())

@@ -12,12 +12,11 @@ from zsr_dask.cli.connect import Scheduler, Workers, connect
 from zsr_dask.cli.exceeding import Period, Threshold, chances, read_thresholds, tell_counts
 from zsr_dask.cli.experiment import Experiment, read_experiment
 from zsr_dask.cli.tables import print_table, print_validation
+from zsr_dask.evaluation.results import CrossValidationByOutput, CrossValidationResult
+from zsr_dask.evaluation.validation import cross_validate, search
 from zsr_dask.io.export import write_predictions
 from zsr_dask.io.store import open_store
 from zsr_dask.models.saving import load_model
-from zsr_dask.selection.result import CrossValidationResult
-from zsr_dask.selection.search import search
-from zsr_dask.selection.validation import cross_validate
 from zsr_dask.training.calibration import calibrate
 from zsr_dask.training.search import describe
 
@@ -38,7 +37,9 @@ def check_output(path: str, overwrite: bool, endings: tuple[str, ...] = ("",)) -
         raise FileExistsError(f"{path} already exists. Pass --overwrite, or choose another path.")
 
 
-def run_experiment(given: Experiment, client: Client) -> CrossValidationResult:
+def run_experiment(
+    given: Experiment, client: Client
+) -> CrossValidationResult | CrossValidationByOutput:
     """Cross-validate, and print what was found."""
     result = cross_validate(
         given.model,

@@ -6,14 +6,14 @@ from typing import Annotated
 import typer
 
 from zsr_dask._checks import check_level
+from zsr_dask.analysis.run import LEVEL
 from zsr_dask.cli.connect import Scheduler, Workers, connect
 from zsr_dask.cli.exceeding import Period, Threshold, read_thresholds
 from zsr_dask.cli.experiment import read_experiment
 from zsr_dask.cli.modelling import CheckpointFolder, Overwrite, check_output, run_experiment
 from zsr_dask.data.periods import limits_of
+from zsr_dask.evaluation.results import load_result
 from zsr_dask.io.store import open_store
-from zsr_dask.selection.presenting import LEVEL
-from zsr_dask.selection.reloading import load_result
 
 
 def report(
@@ -28,14 +28,20 @@ def report(
     coordinates: Annotated[
         tuple[str, str] | None, typer.Option(help="The map's two variables, if not lon and lat.")
     ] = None,
+    new_sites: Annotated[
+        str | None, typer.Option(help="A store of sites to assess against their limits.")
+    ] = None,
     threshold: Threshold = None,
     period: Period = "hour",
+    units: Annotated[
+        str | None, typer.Option(help="The output's units, such as ppb, if the store has none.")
+    ] = None,
     overwrite: Overwrite = False,
     checkpoint: CheckpointFolder = None,
     scheduler: Scheduler = None,
     workers: Workers = None,
 ) -> None:
-    """Write a page of scores and plots, from a saved result or by running an experiment."""
+    """Write the page for the person who decides, from a saved result or by running an experiment."""
     check_level(level)
     check_output(output, overwrite, (".html", ".htm"))
     given, thresholds = None, read_thresholds(threshold)
@@ -47,6 +53,7 @@ def report(
         given = read_experiment(Path(source), checkpoint)
         # A mistaken limit is refused before the experiment runs.
         limits_of(given.problem._outputs, thresholds, period)
+    sites = open_store(new_sites) if new_sites else None
     with connect(scheduler, workers) as client:
         if given:
             result = run_experiment(given, client)
@@ -54,8 +61,10 @@ def report(
             output,
             level=level,
             coordinates=coordinates,
+            new_sites=sites,
             threshold=thresholds,
             period=period,
+            units=units,
             client=client,
         )
     typer.echo(f"Wrote {output}.")

@@ -3,22 +3,27 @@
 import pandas as pd
 import typer
 
-from zsr_dask.selection.outputs import ByOutput
-from zsr_dask.selection.presenting import NETWORK_NOTE, terminal_text
-from zsr_dask.selection.result import CrossValidationResult
+from zsr_dask.evaluation.results import (
+    CrossValidationByOutput,
+    CrossValidationResult,
+    terminal_text,
+)
+from zsr_dask.report.page import NETWORK_NOTE
 
 
 def print_table(table: pd.DataFrame) -> None:
     typer.echo(terminal_text(table))
 
 
-def print_validation(result: CrossValidationResult | ByOutput) -> None:
+def print_validation(result: CrossValidationResult | CrossValidationByOutput) -> None:
     print_table(result.folds.reset_index())
     typer.echo()
-    for name, own in (result if isinstance(result, ByOutput) else {"": result}).items():
+    for name, own in (
+        {"": result} if isinstance(result, CrossValidationResult) else result
+    ).items():
         whose = name and f" of {name}"
         typer.echo(
             f"Relative MSE{whose} at unmonitored sites: {own.relative_mse:.1f}% (100% is no skill)"
         )
-    if own._setup.record.uses_network_readings:
+    if own._record.uses_network_readings:
         typer.echo(NETWORK_NOTE)

@@ -1,5 +1,6 @@
-"""Plots about the model: its rivals, its tuning, and what it relies on."""
+"""Plots about models: their rivals, their tuning, what they rely on, their ranks and their speed."""
 
+import textwrap
 from math import isfinite
 from numbers import Real
 from typing import Any
@@ -9,19 +10,24 @@ import pandas as pd
 from distributed import Client
 
 from zsr_dask._checks import unknown_name
+from zsr_dask.analysis.baselines import MODEL, baselines
+from zsr_dask.analysis.importance import importance
+from zsr_dask.analysis.record import plain
+from zsr_dask.analysis.run import CrossValidationRun, Run, SearchRun
 from zsr_dask.report import style
-from zsr_dask.report.style import Axes
-from zsr_dask.selection.baselines import MODEL, baselines
-from zsr_dask.selection.result import CrossValidationResult
-from zsr_dask.selection.saving import plain
-from zsr_dask.selection.search_result import SearchResult
+from zsr_dask.report.style import Axes, Figure, one_line
 
 _MOST_INPUTS = 15
 _NOT_PARAMETERS = ["fold", "mse", "relative_mse", "error"]
 
 
+# Sizes are in inches, and so is the vertical axis, which points down from the scale of ranks.
+_SCALE_WIDTH, _CHARACTER, _ROW, _BAR = 4.5, 0.09, 0.25, 0.1
+_LONGEST_NAME = 40
+
+
 def plot_baselines(
-    result: CrossValidationResult, *, ax: Axes | None = None, client: Client | None = None
+    result: CrossValidationRun, *, ax: Axes | None = None, client: Client | None = None
 ) -> Axes:
     """The relative MSE of the model and of simple baselines on its folds. Dots are the folds."""
     style.check_result(result)
@@ -39,11 +45,11 @@ def plot_baselines(
 
 
 def plot_importance(
-    result: CrossValidationResult, *, ax: Axes | None = None, client: Client | None = None
+    result: CrossValidationRun, *, ax: Axes | None = None, client: Client | None = None
 ) -> Axes:
     """The largest 15 of `result.importance()`. A line spans one standard deviation either way."""
     style.check_result(result)
-    table, ax = result.importance(client=client).iloc[:_MOST_INPUTS], style.axes(ax)
+    table, ax = importance(result, client).iloc[:_MOST_INPUTS], style.axes(ax)
     kinds = [("feature", "Feature", style.PREDICTED), ("side", "Site description", style.ALERT)]
     for kind, label, colour in kinds:
         if len(rows := np.flatnonzero(table["kind"] == kind)):
@@ -78,7 +84,7 @@ def _values(column: pd.Series) -> pd.Series:
 
 
 def plot_tuning(
-    result: CrossValidationResult | SearchResult,
+    result: Run,
     parameter: str | None = None,
     *,
     ax: Axes | None = None,
@@ -87,7 +93,7 @@ def plot_tuning(
 
     Each outer fold has a line, and a ring at its least error. The default is the first parameter.
     """
-    if not isinstance(result, SearchResult):
+    if not isinstance(result, SearchRun):
         style.check_result(result)
     if not (tuned := tuned_parameters(result.tuning)):
         raise ValueError("Nothing was tuned. Give a grid with at least two points.")
@@ -121,3 +127,78 @@ def plot_tuning(
         ax.ticklabel_format(axis="y", useOffset=False)
     ax.set(xlabel=style.text(parameter), ylabel="Inner relative MSE (%)")
     return ax
+
+
+def critical_difference_diagram(mean_ranks: pd.Series, difference: float, alpha: float) -> Figure:
+    """Demšar's diagram: each model at its mean rank, with bars over those less than `difference` apart."""
+    if np.isnan(difference):
+        raise ValueError("A critical-difference diagram needs at least two models and problems.")
+    ranks = mean_ranks.sort_values(kind="stable")
+    k, bars = len(ranks), cliques(ranks.to_numpy(), difference)
+    labels = [
+        textwrap.fill(f"{one_line(name)} ({rank:.2f})", _LONGEST_NAME)
+        for name, rank in ranks.items()
+    ]
+    lines = [line for label in labels for line in label.splitlines()]
+    row = _ROW * max(len(label.splitlines()) for label in labels)
+    margin = 0.35 + _CHARACTER * max(map(len, lines))
+    half, first_row = (k + 1) // 2, _BAR * len(bars) + 0.3
+    top, bottom = -0.8, first_row + row * (half - 0.3)
+
+    figure = style.figure(_SCALE_WIDTH + 2 * margin, bottom - top, layout=None)
+    axes = figure.add_axes((0, 0, 1, 1))
+    right = max(k, 1 + difference)
+    inch = (right - 1) / _SCALE_WIDTH
+    axes.set(xlim=(1 - margin * inch, right + margin * inch), ylim=(bottom, top))
+    axes.set_axis_off()
+    thin: dict[str, Any] = {"color": "black", "linewidth": 0.8}
+
+    axes.plot([1, k], [0, 0], **thin)
+    for tick in range(1, k + 1, 1 + k // 20):
+        axes.plot([tick, tick], [0, -0.06], **thin)
+        axes.text(tick, -0.1, str(tick), ha="center", va="bottom")
+    axes.plot([1, 1 + difference], [-0.45, -0.45], marker="|", **thin)
+    caption = f"critical difference {difference:.2f} at {100 * (1 - alpha):g}%"
+    axes.text(1, -0.53, caption, va="bottom", usetex=False)
+
+    for place, (rank, label) in enumerate(zip(ranks, labels, strict=True)):
+        left = place < half
+        y = first_row + row * (place if left else k - 1 - place)
+        end, outward = (1, -inch) if left else (k, inch)
+        axes.plot([rank, rank, end + 0.1 * outward], [0, y, y], **thin)
+        align = "right" if left else "left"
+        x = end + 0.15 * outward
+        axes.text(x, y, label, ha=align, va="center", parse_math=False, usetex=False)
+    for number, (first, last) in enumerate(bars):
+        span = [ranks.iloc[first] - 0.03 * inch, ranks.iloc[last] + 0.03 * inch]
+        axes.plot(span, [0.14 + _BAR * number] * 2, color="C0", linewidth=3.5)
+    return figure
+
+
+def cliques(mean_ranks: np.ndarray, difference: float) -> list[tuple[int, int]]:
+    """The first and last of each longest run of sorted mean ranks that the test cannot tell apart.
+
+    >>> cliques(np.array([1.0, 1.5, 2.2, 4.0]), 1.0)
+    [(0, 1), (1, 2)]
+    """
+    lasts, firsts = np.unique(mean_ranks.searchsorted(mean_ranks + difference) - 1, True)
+    return [(int(a), int(b)) for a, b in zip(firsts, lasts, strict=True) if a < b]
+
+
+def timing_plot(seconds: pd.DataFrame, along: str) -> Figure:
+    """A line for each column against one level of the index, with a panel for each of the other."""
+    (across,) = (name for name in seconds.index.names if name != along)
+    panels = seconds.groupby(level=across)
+    figure = style.figure(1.8 + 2.6 * len(panels), 3.2)
+    row = figure.subplots(1, len(panels), sharey=True, squeeze=False)[0]
+    for axes, (size, panel) in zip(row, panels, strict=True):
+        sizes = panel.index.get_level_values(along)
+        for number, (name, times) in enumerate(panel.items()):
+            axes.loglog(sizes, times, marker="os^vD"[number % 5], markersize=4, label=name)
+        axes.set(title=f"{size} {across}", xlabel=along)
+        axes.set_xticks(sizes, labels=map(str, sizes))
+        axes.set_xticks([], minor=True)
+        axes.grid(alpha=0.3)
+    row[0].set_ylabel("seconds to fit")
+    figure.legend(*row[0].get_legend_handles_labels(), loc="outside right center")
+    return figure

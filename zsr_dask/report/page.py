@@ -1,21 +1,28 @@
-"""The report as one HTML page, with no script and nothing to fetch."""
+"""The pieces that a report is made of, and its HTML page, with no script and nothing to fetch."""
 
 import io
 import warnings
 from base64 import b64encode
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from numbers import Integral, Real
 from typing import Any
 
-import matplotlib.style
+import numpy as np
+import pandas as pd
+import xarray as xr
+from distributed import Client
 from jinja2 import Environment, PackageLoader, StrictUndefined
-from matplotlib.figure import Figure
 
+from zsr_dask.analysis.record import Record, plain
+from zsr_dask.data.periods import Limit
 from zsr_dask.report import style
-from zsr_dask.report.parts import Options, Plot
-from zsr_dask.report.sections import SECTIONS, averages, extent
-from zsr_dask.selection import summaries
-from zsr_dask.selection.presenting import NETWORK_NOTE
-from zsr_dask.selection.result import CrossValidationResult
+
+NETWORK_NOTE = (
+    "Network readings are on: predictions use what other stations read in the same hour, which "
+    "is an easier setting than weather and site description alone."
+)
+_MOST_ROWS = 2000
 
 # Inches. At a phone's width, its text is still about 11 pixels high.
 _WIDTH = 4.6
@@ -35,20 +42,104 @@ _STYLE = {
 }
 
 
-def render(results: Sequence[Any], options: Options) -> str:
-    """A chapter for each result."""
-    chapters = {}
-    for result in results:
-        if isinstance(result, CrossValidationResult):
-            # Bad coordinates are refused first, and then all scores share their passes.
-            summaries.places(result, options.coordinates, options.client)
-            averages(result, options)
-        elif options.limits:
-            raise ValueError(
-                "Exceedances are scored at held-out stations. Report the result of cross_validate."
-            )
-        sections = (make(result, options) for make in SECTIONS[type(result)])
-        chapters[str(result._setup.record.inputs.y)] = list(filter(None, sections))
+@dataclass(frozen=True)
+class Options:
+    """The arguments of `report`."""
+
+    level: float
+    coordinates: Sequence[str] | None
+    client: Client | None
+    new_sites: xr.Dataset | None = None
+    limits: Mapping[str, Sequence[Limit]] = field(default_factory=dict)
+    units: str | None = None
+
+    def units_of(self, record: Record) -> str:
+        """The output's units: those that the data states, or else those that were given."""
+        return record.units or self.units or ""
+
+
+@dataclass(frozen=True)
+class Plot:
+    """`draw` takes `ax`. Plots are narrow enough for a phone, and `height` is in inches."""
+
+    title: str
+    caption: str
+    draw: Callable[..., Any]
+    height: float = 3.3
+
+
+@dataclass(frozen=True)
+class Table:
+    """The index heads each row. A table that is `folded` shows when its title is clicked."""
+
+    title: str
+    frame: pd.DataFrame
+    folded: bool = False
+
+    @property
+    def header(self) -> list[str]:
+        return [str(name or "") for name in (self.frame.index.name, *self.frame.columns)]
+
+    @property
+    def rows(self) -> list[tuple[str, ...]]:
+        shown = self.frame.iloc[:_MOST_ROWS]
+        return list(zip(map(str, shown.index), *(_cells(c) for _, c in shown.items()), strict=True))
+
+    @property
+    def left_out(self) -> int:
+        return max(len(self.frame) - _MOST_ROWS, 0)
+
+
+@dataclass(frozen=True)
+class Section:
+    """A heading, a sentence that stands out, key figures with their meanings, and the evidence."""
+
+    title: str
+    lead: str = ""
+    paragraphs: Sequence[str] = ()
+    figures: Sequence[tuple[str, str]] = ()
+    plots: Sequence[Plot] = ()
+    tables: Sequence[Table] = ()
+    facts: Sequence[tuple[str, str]] = ()
+    # Further findings, listed right below the lead.
+    points: Sequence[str] = ()
+
+
+def number(value: Any) -> str:
+    """Three digits, and all of a whole part.
+
+    >>> [number(value) for value in (12345, 1234.5, -0.012345, float("nan"))]
+    ['12,345', '1,234', '−0.0123', '–']
+    """
+    if not np.isfinite(value):
+        return "–"
+    whole = isinstance(value, Integral) or 999.5 <= abs(value) < 1e9
+    return (f"{value:,.0f}" if whole else f"{value:.3g}").replace("-", "−", int(value < 0))
+
+
+def _cells(column: pd.Series) -> list[str]:
+    """A column of measured numbers gets one number of decimals, so that its digits line up."""
+    sizes = column[np.isfinite(column)].abs() if column.dtype.kind == "f" else []
+    if len(sizes) and 1e-3 < (usual := np.quantile(sizes, 0.75)) < 1e9:
+        decimals = 2 - int(np.floor(np.log10(max(usual, 0.1 if usual > 0.02 else 0))))
+        form = f"z,.{np.clip(decimals, 0, 5)}f"
+        return [format(v, form).replace("-", "−") if np.isfinite(v) else "–" for v in column]
+    return [
+        number(value)
+        if isinstance(value, Real) and not isinstance(value, bool)
+        else str(plain(value))
+        for value in column
+    ]
+
+
+def informative(table: pd.DataFrame) -> pd.DataFrame:
+    """A table of folds or grid points without the columns of remarks that hold none."""
+    remarks = [name for name in ("error", "on_edge", "unseen_categories") if name in table]
+    return table.drop(columns=[name for name in remarks if not table[name].any()])
+
+
+def render(chapters: Mapping[str, Sequence[Section]], record: Record, extent: str) -> str:
+    """The page of each output's sections. All their text is escaped."""
     templates = Environment(
         loader=PackageLoader("zsr_dask.report", "."),
         autoescape=True,
@@ -56,10 +147,9 @@ def render(results: Sequence[Any], options: Options) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    record = results[0]._setup.record
     return templates.get_template("page.html").render(
         chapters=chapters,
-        extent=extent(results[0]),
+        extent=extent,
         notice=NETWORK_NOTE * record.uses_network_readings,
         version=record.versions.get("zsr_dask", ""),
         picture=_picture,
@@ -68,9 +158,11 @@ def render(results: Sequence[Any], options: Options) -> str:
 
 def _picture(plot: Plot) -> str:
     """The plot as a data URL. It looks the same whatever the user's matplotlib settings."""
+    import matplotlib.style
+
     with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from|Matplotlib currently does not")
-        figure, svg = Figure((_WIDTH, plot.height), layout="constrained"), io.BytesIO()
+        figure, svg = style.figure(_WIDTH, plot.height), io.BytesIO()
         plot.draw(ax=figure.subplots())
         figure.savefig(svg, format="svg", dpi=200, metadata={"Date": None, "Creator": None})
     return f"data:image/svg+xml;base64,{b64encode(svg.getvalue()).decode()}"

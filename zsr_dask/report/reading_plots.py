@@ -7,12 +7,15 @@ import pandas as pd
 from distributed import Client
 
 from zsr_dask._checks import check_choice, check_level
-from zsr_dask.data.periods import local_time
+from zsr_dask.analysis import summaries
+from zsr_dask.analysis.exceedance import reliability_of, tallies
+from zsr_dask.analysis.run import LEVEL, CrossValidationRun
+from zsr_dask.data.periods import Limit, counted_in, local_time
 from zsr_dask.report import style
 from zsr_dask.report.style import Axes
-from zsr_dask.selection import summaries
-from zsr_dask.selection.presenting import LEVEL
-from zsr_dask.selection.result import CrossValidationResult
+
+# A share of fewer periods than this is mostly chance.
+FEW_PERIODS = 30
 
 _TICKS = {
     "hour": {hour: f"{hour:02}:00" for hour in range(0, 24, 6)},
@@ -22,7 +25,7 @@ _TICKS = {
 
 
 def plot_scatter(
-    result: CrossValidationResult, *, ax: Axes | None = None, client: Client | None = None
+    result: CrossValidationRun, *, ax: Axes | None = None, client: Client | None = None
 ) -> Axes:
     """Predicted against observed values as a density, with the lines of 1:1 and a factor of 2."""
     style.check_result(result)
@@ -51,7 +54,7 @@ def plot_scatter(
 
 
 def plot_series(
-    result: CrossValidationResult,
+    result: CrossValidationRun,
     target: Any,
     start: Any = None,
     *,
@@ -68,7 +71,7 @@ def plot_series(
     level : the intervals' level, or None for no intervals
     """
     style.check_result(result)
-    record = result._setup.record
+    record = result._record
     dated, zone = record.time.dtype.kind == "M", record.timezone or "UTC"
     if level is not None:
         check_level(level)
@@ -106,7 +109,7 @@ def plot_series(
 
 
 def plot_profile(
-    result: CrossValidationResult,
+    result: CrossValidationRun,
     by: str = "hour",
     target: Any = None,
     *,
@@ -124,6 +127,32 @@ def plot_profile(
         ax.plot(table[name], color=colour, marker=marker, markersize=3.5, label=name.capitalize())
     ax.set_xticks(list(_TICKS[by]), _TICKS[by].values())
     ax.set(xlim=(-0.5, len(table) - 0.5), ylabel=style.quantity(result, "Mean"))
-    ax.set_xlabel(f"{by.capitalize()}, {result._setup.record.timezone or 'UTC'} time")
+    ax.set_xlabel(f"{by.capitalize()}, {result._record.timezone or 'UTC'} time")
+    style.legend(ax)
+    return ax
+
+
+def plot_reliability(
+    result: CrossValidationRun,
+    threshold: float,
+    period: str = "hour",
+    *,
+    ax: Axes | None = None,
+    client: Client | None = None,
+) -> Axes:
+    """How often the threshold was exceeded, against the probability given, in ten bins.
+
+    Bars show each bin's share of the periods. A bin with fewer than 30 has a hollow point.
+    """
+    style.check_result(result)
+    table, ax = reliability_of(tallies(result, Limit(threshold, period), client)), style.axes(ax)
+    share, label = table["n"] / table["n"].sum(), f"Share of the {counted_in(period)}"
+    ax.bar(10 * table.index + 5, 100 * share, 9, color=style.MUTED, alpha=0.5, label=label)
+    ax.plot([0, 100], [0, 100], color=style.OBSERVED, linewidth=0.8)
+    points, few = 100 * table[["expected", "observed"]], table["n"] < FEW_PERIODS
+    for own, form, face in (points[~few], "o-", style.PREDICTED), (points[few], "o", "white"):
+        ax.plot(*own.to_numpy().T, form, color=style.PREDICTED, mfc=face, clip_on=False, zorder=3)
+    ax.set(xlim=(0, 100), ylim=(0, 100))
+    ax.set(xlabel="Probability given (%)", ylabel=f"Found above {threshold:g} (%)")
     style.legend(ax)
     return ax

@@ -1,16 +1,21 @@
 """What the plots share: colours, axes, and labels that stay text."""
 
+import os
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from zsr_dask.selection.markup import one_line
-from zsr_dask.selection.result import CrossValidationResult
+from zsr_dask._archive import PathLike
+from zsr_dask._files import replacing
+from zsr_dask.analysis import summaries
+from zsr_dask.analysis.run import CrossValidationRun, Run
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 else:
-    Axes = Any
+    # Matplotlib is slow to import, so that waits until something is drawn.
+    Axes = Figure = Any
 
 # Told apart with any common colour blindness, and in grey.
 OBSERVED, PREDICTED, MUTED, ALERT = "#22303c", "#1f7fb8", "#a9b4be", "#c8551b"
@@ -27,6 +32,33 @@ def axes(ax: Axes | None) -> Axes:
     return ax
 
 
+def figure(width: float, height: float, layout: Any = "constrained") -> Figure:
+    """A figure of this size in inches, which pyplot does not know of."""
+    from matplotlib.figure import Figure
+
+    return Figure((width, height), layout=layout)
+
+
+def write_figure(drawn: Figure, path: PathLike) -> None:
+    """Write a figure to a file or URL, in the format that its ending names."""
+    with replacing(path) as file:
+        drawn.savefig(file, format=os.fspath(path).rpartition(".")[2].lower(), dpi=150)
+
+
+def by_name(result: CrossValidationRun, table: Any) -> Any:
+    """A table or Series of stations, headed by their names where the data has names."""
+    if table.index.nlevels > 1:
+        return table.rename(summaries.names(result), level=0).rename_axis(
+            index={"target": "station"}
+        )
+    return table.rename(summaries.names(result)).rename_axis("station")
+
+
+def one_line(name: object) -> str:
+    """A name without line breaks or control characters."""
+    return "".join(character if character.isprintable() else " " for character in str(name))
+
+
 def text(name: object, most: int = 28) -> str:
     r"""A user's name as a short label that matplotlib does not read as mathematics.
 
@@ -41,18 +73,17 @@ def text(name: object, most: int = 28) -> str:
 
 
 def check_result(result: Any) -> None:
-    if not isinstance(result, CrossValidationResult):
+    if not isinstance(result, CrossValidationRun):
         raise TypeError(
             f"Expected the result of cross_validate, not a {type(result).__name__}. Of several "
             "outputs, pick one: result['NO2']."
         )
 
 
-def quantity(result: CrossValidationResult, what: str = "") -> str:
+def quantity(result: Run, what: str = "") -> str:
     """An axis label with the output's units, such as "Observed NO2 (ug m-3)"."""
-    inputs = result._setup.record.inputs
-    units = inputs.units.get(str(inputs.y))
-    return f"{what} {text(inputs.y)}{f' ({text(units)})' if units else ''}".strip()
+    output, units = result._record.output, result._record.units
+    return f"{what} {text(output)}{f' ({text(units)})' if units else ''}".strip()
 
 
 def legend(ax: Axes, **options: Any) -> None:

@@ -1,0 +1,1 @@
+"""Scores, importance, diagnosis and assessment, from a plain record of a run."""

@@ -1,0 +1,41 @@
+"""Simple models on a run's own folds, to set its error against."""
+
+import pandas as pd
+from distributed import Client
+
+from zsr_dask.analysis.run import CrossValidationRun
+from zsr_dask.cluster.executor import open_executor
+from zsr_dask.models.dsil import DSIL
+from zsr_dask.models.idw import IDW
+from zsr_dask.training.estimator import Estimator, posed
+from zsr_dask.training.search import FoldResult, Plan, SearchStrategy, run_plans
+
+MODEL, CONSTANT, NO_SIDE, INTERPOLATION = "This model", "Constant", "No site description", "IDW"
+
+
+def on_same_folds(
+    run: CrossValidationRun, model: Estimator, client: Client | None
+) -> list[FoldResult]:
+    """Fit and score another model on each of the run's outer folds."""
+    problem = posed(run._setup.problem(client), [model])
+    plans = [Plan(f"fold {number}", fold, [], False) for number, fold in enumerate(run._folds)]
+    with open_executor(client) as executor:
+        found = run_plans(problem, SearchStrategy(model, None), lambda _: plans, executor)
+    return found[run._record.output]
+
+
+def baselines(run: CrossValidationRun, client: Client | None) -> pd.DataFrame:
+    """Relative MSE, with a row per outer fold and a column for the model and each baseline."""
+
+    def compute() -> pd.DataFrame:
+        rivals: dict[str, Estimator] = {NO_SIDE: DSIL(loss="squared", side_scale=0)}
+        if run._record.uses_network_readings:
+            rivals[INTERPOLATION] = IDW()
+        # Relative MSE is defined by the constant.
+        table = pd.DataFrame({MODEL: run.folds["relative_mse"], CONSTANT: 100.0})
+        for name, model in rivals.items():
+            folds = on_same_folds(run, model, client)
+            table[name] = [fold.scores and fold.scores.relative_mse for fold in folds]
+        return table
+
+    return run._summary("baselines", compute)

@@ -1,0 +1,1 @@
+"""Searching, cross-validating and comparing models, and the results of those."""

@@ -1,0 +1,425 @@
+"""The report's opening, for the person who decides: annual means, the objective, and new sites."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+import pandas as pd
+
+from zsr_dask._checks import attempt, listing
+from zsr_dask.analysis.assessment import (
+    ALL_STATIONS,
+    annual_intervals,
+    is_annual,
+    site_counts,
+    site_means,
+)
+from zsr_dask.analysis.diagnosis import Diagnosis, diagnose
+from zsr_dask.analysis.quality import (
+    LEAST_STATIONS,
+    WHOLE_RECORD,
+    QualityIndicator,
+    find_pollutant,
+    run_quality,
+    stated_units,
+)
+from zsr_dask.analysis.record import NotSavedError
+from zsr_dask.analysis.run import CrossValidationRun, Run, tested_times
+from zsr_dask.analysis.summaries import names_in
+from zsr_dask.data.periods import PERIODS, Limit, counted_in
+from zsr_dask.data.problem import Problem, with_targets
+from zsr_dask.report import style
+from zsr_dask.report.page import Options, Plot, Section, Table, number
+from zsr_dask.report.station_plots import (
+    MOST_ROWS,
+    against_observed,
+    draw_ranges,
+    plot_diagnosis,
+    plot_target,
+)
+from zsr_dask.report.style import Axes
+
+# Errors within this share of each other are called the same.
+_TIE = 0.03
+# A site is called above or below a limit only with this much confidence.
+_SURE = 0.9
+_MOST_SITE_ROWS, _MOST_PLOTS = 20, 3
+_SHORT_TERM = {"hour": "hourly", "day": "daily", "max8h": "8-hour"}
+
+
+def opening_sections(result: CrossValidationRun, options: Options) -> list[Section]:
+    """The verdict on annual means, which also sums up the sections that follow it, and those."""
+    others = list(filter(None, [objective(result, options), new_sites(result, options)]))
+    try:
+        first = annual_error(result, options)
+    except NotSavedError:
+        # A format 1 result whose models could not be saved has only its other sections.
+        return others
+    leads = [section.lead for section in others if section.lead]
+    figures = [*first.figures[:2], *(one for section in others for one in section.figures[:1])]
+    figures += first.figures[2:]
+    return [replace(first, points=leads, figures=figures[:4]), *others]
+
+
+def _amount(value: float, result: Run, options: Options) -> str:
+    return f"{number(value)} {options.units_of(result._record)}".strip()
+
+
+def _count(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def _rms(errors: pd.Series) -> float:
+    return float(np.sqrt((errors**2).mean()))
+
+
+def annual_error(result: CrossValidationRun, options: Options) -> Section:
+    table = style.by_name(result, annual_intervals(result, options.level, options.client))
+    observed, kind, units = (
+        table["observed"],
+        table["kind"].iloc[0],
+        options.units_of(result._record),
+    )
+    errors = table[["predicted", "rival"]].sub(observed, axis=0)
+    rmse, both = _rms(errors["predicted"]), errors.dropna()
+    what = "annual mean" if is_annual(table) else "mean over the record"
+    alike = "all other stations" if kind == ALL_STATIONS else f"other stations of the same {kind}"
+    lead = (
+        f"Where there is no monitor, the {what} is off by about {_amount(rmse, result, options)}."
+    )
+    figures = [(number(rmse), f"error of the {what} (RMSE{units and ', '}{units})")]
+    stations = table.index.unique("station")
+    size = _count(len(stations), "station")
+    size = f"{len(table):,} annual means at {size}" if len(table) > len(stations) else size
+    words = [f"That is the RMSE over {size}, each predicted by a model that never saw it."]
+    if len(both):
+        rival = _rms(both["rival"])
+        lead += f" {_against(_rms(both['predicted']), rival)} taking the mean of {alike}."
+        figures.append((number(rival), f"error of the obvious rival: the mean of {alike}"))
+        closer = (both["predicted"].abs() < both["rival"].abs()).sum()
+        words.append(f"The model is closer than that rival for {closer:,} of {len(both):,}.")
+    words.append(
+        f"The measured means run from {number(observed.min())} to {number(observed.max())}."
+    )
+    if "lower" in table and len(bounded := table.dropna(subset="lower")):
+        inside = bounded["observed"].between(bounded["lower"], bounded["upper"])
+        width = (bounded["upper"] - bounded["lower"]).mean()
+        nominal = f"{100 * options.level:g}% intervals"
+        figures.append((f"{inside.mean():.0%}", f"of the annual means lie in their {nominal}"))
+        words.append(
+            f"The {nominal} hold {inside.mean():.0%} of them, and are {number(width)} wide."
+        )
+    if len(stations) >= 3 and observed.var() > 0:
+        r2 = 1 - rmse**2 / observed.var(ddof=0)
+        figures.append((f"{r2:z.2f}".replace("-", "−"), f"R² of the {what}; 1 is perfect"))
+    masks, pattern = tested_times(result)
+    share = masks.mean(axis=1)[pattern]
+    notes = [] if is_annual(table) else ["No station has the data capture of a whole year."]
+    if (tested := share[share > 0].mean()) < 0.95:
+        notes.append(
+            f"Means are over the {tested:.0%} of the times at which a station was tested; folds "
+            "with all_pairs=True test every time."
+        )
+    shown = table.drop(columns="kind").rename(columns={"observed": "measured"})
+    shown.insert(2, "error", errors["predicted"])
+    shown = shown.reset_index("year").drop(columns=[] if is_annual(table) else "year")
+    draw, meaning = partial(_draw_means, result, table), "A point on the line is exactly right."
+    plots = [Plot("This model", meaning, partial(draw, "predicted"))]
+    if len(both):
+        caption = f"The mean that {alike} measured at the same times."
+        plots.append(Plot("The obvious rival", caption, partial(draw, "rival")))
+    return Section(
+        "Verdict",
+        lead,
+        [" ".join(words), *filter(None, [" ".join(notes)])],
+        figures,
+        plots,
+        [Table(f"Each station's {what}", shown, True)],
+    )
+
+
+def _against(error: float, rival: float) -> str:
+    """The start of a sentence that compares two errors.
+
+    >>> _against(6, 8)
+    'That is 25% less than the 8 of'
+    """
+    if abs(error - rival) <= _TIE * rival:
+        return f"That is no different from the {number(rival)} of"
+    if error > 2 * rival:
+        return f"That is far more than the {number(rival)} of"
+    word = "less" if error < rival else "more"
+    return f"That is {abs(error / rival - 1):.0%} {word} than the {number(rival)} of"
+
+
+def _draw_means(result: CrossValidationRun, table: pd.DataFrame, column: str, ax: Axes) -> None:
+    own, what = table.dropna(subset=column).droplevel("year"), "annual" * is_annual(table)
+    ax.set_xlabel(style.quantity(result, f"Measured {what}".strip() + " mean"))
+    ax.set_ylabel("Estimated")
+    # One scale for the model and its rival, so that the eye can compare them.
+    values = table[["observed", "predicted", "rival"]]
+    against_observed(
+        ax, own["observed"], own[column], (values.min(axis=None), values.max(axis=None))
+    )
+
+
+def objective(result: CrossValidationRun, options: Options) -> Section | None:
+    """FAIRMODE's objective. A gas that has no stated units is judged in both that it may have."""
+    record, title = result._record, "Quality objective"
+    if (pollutant := find_pollutant(record.output)) is None:
+        return None
+    units = stated_units(record.output, options.units_of(record))
+    guesses = [units] if units or not pollutant.molar_mass else ["µg/m³", "ppb"]
+    try:
+        found = {own: run_quality(result, None, own, options.client) for own in guesses}
+    except NotSavedError:
+        return None
+    except ValueError as error:
+        return Section(title, paragraphs=[f"It could not be judged. {error}"])
+    found = {
+        k: replace(own, stations=style.by_name(result, own.stations)) for k, own in found.items()
+    }
+    each, first = list(found.values()), found[guesses[0]]
+    short = _SHORT_TERM[first.period]
+    figures = [
+        (
+            " or ".join(f"{getattr(own, name):.2f}" for own in each),
+            f"{label} MQI; the objective is at most 1",
+        )
+        for name, label in [("annual", "annual"), ("short_term", short)]
+        if np.isfinite(getattr(first, name))
+    ]
+    words = [
+        "The modelling quality indicator (MQI) is a station's error over twice the uncertainty of "
+        "its measurements. The objective is that 90% of the stations are at 1 or below, in each "
+        "year (FAIRMODE's guidance, version 3.3)."
+    ]
+    if len(each) > 1:
+        words.append(
+            "The data does not state its units, so each figure is given for µg/m³ and then for ppb. "
+            "To settle it, write the report with units=."
+        )
+    if first.years["stations"].min() < LEAST_STATIONS:
+        words.append(f"The guidance asks for {LEAST_STATIONS} stations, and a year here has fewer.")
+    if WHOLE_RECORD in first.years.index:
+        words.append("It asks for a whole year too, so this figure is only a guide.")
+    plots, tables = [], []
+    for unit, own in found.items():
+        supposing = f", if in {unit}" * (len(each) > 1)
+        if np.isfinite(own.short_term):
+            caption = (
+                "A station inside the circle meets the objective. It has a point for each year."
+            )
+            plots.append(
+                Plot(f"Target plot, {short}{supposing}", caption, partial(plot_target, own), 4.2)
+            )
+        if np.isfinite(own.annual):
+            caption = "Each station's worst year. Left of the line, it meets the objective."
+            plots.append(
+                Plot(f"Annual indicator{supposing}", caption, partial(_draw_annual, own), 4.2)
+            )
+        names = {"short_term": f"{short} MQI", "annual": "annual MQI"}
+        years, stations = (
+            table.rename(columns=names).dropna(axis=1, how="all")
+            for table in (own.years, own.stations[list(names)].reset_index("year"))
+        )
+        tables += [
+            Table(f"By year{supposing}", years, True),
+            Table(f"By station{supposing}", stations, True),
+        ]
+    return Section(title, _objective_lead(found), words, figures, plots, tables)
+
+
+def _objective_lead(found: dict[str, QualityIndicator]) -> str:
+    def verdict(own: QualityIndicator) -> str:
+        values = {"annual means": own.annual, f"{_SHORT_TERM[own.period]} values": own.short_term}
+        met = " and ".join(name for name, value in values.items() if value <= 1)
+        missed = " and ".join(name for name, value in values.items() if value > 1)
+        if met and missed:
+            return f"met for {met}, but not for {missed}"
+        return f"met for {met}" if met else f"not met for {missed}"
+
+    verdicts = {units: verdict(own) for units, own in found.items()}
+    if len(distinct := set(verdicts.values())) == 1:
+        return f"FAIRMODE's quality objective is {distinct.pop()}."
+    cases = [f"In {units} it is {own}." for units, own in verdicts.items()]
+    return " ".join(["FAIRMODE's quality objective depends on the units.", *cases])
+
+
+def _draw_annual(found: QualityIndicator, ax: Axes) -> None:
+    style.ranked(ax, found.stations["annual"].groupby(level=0).max(), "Annual MQI")
+    ax.axvline(1, color=style.ALERT, linewidth=1)
+
+
+@dataclass(frozen=True)
+class _AnnualLimit:
+    """A limit in the output's units, and what the report calls it."""
+
+    value: float
+    name: str
+
+
+def _annual_limits(result: Run, options: Options) -> list[_AnnualLimit]:
+    """The user's limits for the year, or else the EU's if the pollutant and its units are known."""
+    record = result._record
+    given = [own.threshold for own in options.limits.get(record.output, ()) if own.period == "year"]
+    if given or (pollutant := find_pollutant(record.output)) is None:
+        return [_AnnualLimit(own, f"the limit of {_amount(own, result, options)}") for own in given]
+    factor = attempt(pollutant.factor, stated_units(record.output, options.units_of(record)))
+    if isinstance(factor, ValueError):
+        return []
+    names = "the EU's limit of {:g} µg/m³", "the EU's limit from 2030 of {:g} µg/m³"
+    pairs = zip(pollutant.annual_limits, names, strict=False)
+    return [_AnnualLimit(value / factor, name.format(value)) for value, name in pairs]
+
+
+def new_sites(result: Run, options: Options) -> Section | None:
+    """The new sites' means against their limits, and then how like the stations they are."""
+    if (given := options.new_sites) is None:
+        return None
+    sites = with_targets(given.data if isinstance(given, Problem) else given)
+    problem, limits = result._setup.problem(options.client), _annual_limits(result, options)
+    found = attempt(partial(diagnose, problem, sites, client=options.client))
+    values = [limit.value for limit in limits]
+    means = attempt(site_means, result, sites, options.level, values, options.client)
+    # Either half is worth having without the other, but bad input fails both.
+    for error in found, means:
+        both = isinstance(found, Exception) and isinstance(means, Exception)
+        if isinstance(error, Exception) and (both or not isinstance(error, ValueError)):
+            raise error
+    names = names_in(sites)
+    if isinstance(means, ValueError):
+        parts = [Section("", paragraphs=[f"Their values could not be estimated. {means}"])]
+    else:
+        parts = [_site_means(result, options, means.rename(names, level=0), limits)]
+        for limit in options.limits.get(result._record.output, ()):
+            if limit.period != "year":
+                counts = site_counts(result, sites, options.level, limit, options.client)
+                parts.append(_site_counts(result, options, counts.rename(names), limit))
+    if isinstance(found, ValueError):
+        parts.append(Section("", paragraphs=[f"They were not compared with the stations. {found}"]))
+    else:
+        named = found._sites.map(names) if names else found._sites
+        parts.append(_resemblance(replace(found, _sites=named)))
+    return Section(
+        "New sites",
+        " ".join(part.lead for part in parts if part.lead),
+        [one for part in parts for one in part.paragraphs],
+        [one for part in parts for one in part.figures],
+        [one for part in parts for one in part.plots],
+        [one for part in parts for one in part.tables],
+    )
+
+
+def _site_means(
+    result: Run, options: Options, means: pd.DataFrame, limits: list[_AnnualLimit]
+) -> Section:
+    annual, years = is_annual(means), means.index.get_level_values("year")
+    what = "annual mean" if annual else "mean over the times given"
+    latest = means.xs(year := years.max(), level="year").sort_values("prediction", ascending=False)
+    when, words, leads, figures = f"In {year}, " if annual else "", [], [], []
+    judged = [limit for limit in limits if limit.value in means]
+    for limit in judged:
+        chance = latest[limit.value]
+        above, below = int((chance >= _SURE).sum()), int((chance <= 1 - _SURE).sum())
+        counts = {
+            "above it": above,
+            "too close to call": len(chance) - above - below,
+            "below it": below,
+        }
+        told = [f"{n:,} {'is' if n == 1 else 'are'} {how}" for how, n in counts.items() if n]
+        listed = " and ".join(filter(None, [", ".join(told[:-1]), told[-1]]))
+        leads.append(f"against {limit.name}, {listed}")
+        figures.append(
+            (
+                f"{(chance > 0.5).sum():,} of {len(chance):,}",
+                f"new sites are more likely above than below {limit.name}",
+            )
+        )
+    top, size = latest.iloc[0], _count(len(latest), "new site")
+    highest = f"highest {what} is" if len(latest) > 1 else f"{what} is"
+    lead = (
+        f"{when}the {highest} {_amount(top['prediction'], result, options)}, at {latest.index[0]}."
+    )
+    if leads:
+        words.append(lead[0].upper() + lead[1:])
+        words[0] += (
+            f" A site is called above or below a limit if the chance of that is at least {_SURE:.0%}."
+        )
+        lead = f"Of {size} in {year}, {'; '.join(leads)}."
+    elif not annual:
+        words.append("The new sites have no whole calendar year, so no annual limit is applied.")
+    elif not limits:
+        words.append("To hold them to a limit, write the report with threshold= and period='year'.")
+    table = means.sort_values("prediction", ascending=False, kind="stable")
+    shown = table[[name for name in ("prediction", "lower", "upper") if name in table]]
+    shown = shown.rename(columns={"prediction": "mean"})
+    for limit in judged:
+        shown[f"chance above {limit.value:.3g}"] = table[limit.value].map(_chance)
+    shown["like the stations"] = np.where(table["applicable"], "yes", "no")
+    shown = shown.reset_index("year").rename_axis("site").drop(columns=[] if annual else "year")
+    caption = f"Bars are {100 * options.level:g}% intervals. " * ("lower" in table)
+    caption += "A hollow point is a site unlike any station. " * (not latest["applicable"].all())
+    caption += f"These are the highest of {len(latest):,}." * (len(latest) > _MOST_SITE_ROWS)
+    rows, label = (
+        latest.iloc[:_MOST_SITE_ROWS],
+        style.quantity(result, "Annual mean" if annual else "Mean"),
+    )
+    draw = partial(draw_ranges, rows, [limit.value for limit in judged], label)
+    return Section(
+        "",
+        lead[0].upper() + lead[1:],
+        words,
+        figures,
+        [Plot(f"Annual means in {year}" if annual else "Means", caption, draw, _height(len(rows)))],
+        [Table(f"Each new site's {what}", shown, len(shown) > _MOST_SITE_ROWS)],
+    )
+
+
+def _chance(value: float) -> str:
+    """A chance in per cent, which is never called certain.
+
+    >>> _chance(0.999), _chance(0.25)
+    ('>99%', '25%')
+    """
+    return "<1%" if value < 0.01 else ">99%" if value > 0.99 else f"{value:.0%}"
+
+
+def _height(rows: int) -> float:
+    return 1.1 + 0.22 * rows
+
+
+def _site_counts(result: Run, options: Options, counts: pd.DataFrame, limit: Limit) -> Section:
+    counts = counts.dropna(subset="prediction").sort_values("prediction", ascending=False)
+    event = f"{PERIODS[limit.period]} above {_amount(limit.threshold, result, options)}"
+    if counts.empty:
+        return Section("", paragraphs=[f"No new site has the data for a {event}."])
+    top, periods = counts.iloc[0], counted_in(limit.period)
+    span = f" ({top['lower']:,.0f} to {top['upper']:,.0f})" if "lower" in counts else ""
+    words = (
+        f"A {event} is expected most often at {listing(counts.index[:1])}: in "
+        f"{top['prediction']:,.1f}{span} of {top['n']:,.0f} {periods}."
+    )
+    shown = counts.rename(columns={"n": periods, "prediction": "expected above"}).rename_axis(
+        "site"
+    )
+    table = Table(f"Expected count: {event}", shown, len(shown) > _MOST_SITE_ROWS)
+    return Section("", paragraphs=[words], tables=[table])
+
+
+def _resemblance(found: Diagnosis) -> Section:
+    order, draw = found._furthest_first, partial(plot_diagnosis, found)
+    caption = "It resembles a station whose marks are all in the shaded band."
+    plots = [
+        Plot(str(site), caption, partial(draw, site), _height(min(len(found._stations), MOST_ROWS)))
+        for site in found._sites[order[:_MOST_PLOTS]]
+    ]
+    if len(order) > 1:
+        caption = "A site with a mark beyond the shaded band is outside."
+        plots.insert(
+            0, Plot("The furthest sites", caption, draw, _height(min(len(order), MOST_ROWS)))
+        )
+    table = found.table.iloc[order].fillna({f"nearest in {name}": "–" for name in found.limits})
+    table["outside"] = np.where(table["outside"], "yes", "no")
+    tables = [Table("Every new site", table, True)] * (len(order) > 1)
+    return Section("", found._headline(), found._paragraphs(), plots=plots, tables=tables)

@@ -1,1 +1,0 @@
-"""Folds, scores, search and nested cross-validation."""

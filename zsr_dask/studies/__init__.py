@@ -1,1 +1,0 @@
-"""The experiments of the paper that introduced DSIL."""

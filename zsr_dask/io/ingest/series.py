@@ -159,7 +159,8 @@ def _readings(pieces: list[Piece], rules: Rules, tally: Tally) -> Readings:
             )
             sorts[numbers] = stamps[order], order, bool(np.diff(stamps[order]).all())
         stamps, order, distinct = sorts[numbers]
-        values = np.concatenate([fetched[number].values[at] for number, at in parts])[order]
+        columns = [fetched[number].values[at] for number, at in parts]
+        values = (np.concatenate(columns) if len(columns) > 1 else columns[0])[order]
         treatment = rules.variables[name]
         if treatment.doubtful and (doubtful := np.isin(values, treatment.doubtful)).any():
             place = place_of([pieces[number] for number in numbers], stamps[doubtful][0])
@@ -187,9 +188,9 @@ def _cleaned(values: np.ndarray, treatment: Treatment, tally: Tally) -> np.ndarr
     for code in treatment.gaps:
         coded = values == code
         tally.readings_dropped[f"coded {code:.8g}"] += int(coded.sum())
-        values[coded] = np.nan
+        values = np.where(coded, np.nan, values)
     if treatment.degrees:
-        values *= treatment.degrees
+        values = values * treatment.degrees
         beyond = np.abs(values) > 360 + 1e-4
         tally.readings_dropped["no direction"] += int(beyond.sum())
         values = np.where(beyond, np.nan, values.clip(-360, 360))

@@ -2,9 +2,10 @@
 
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import IO, Any
 
 import numpy as np
@@ -124,10 +125,13 @@ def clean(cell: object) -> str:
     return text
 
 
-def fold(name: object) -> str:
+@lru_cache(maxsize=2**12, typed=True)
+def fold(name: Hashable) -> str:
+    """A name in the form in which names are compared: no stray spaces, and one letter case."""
     return clean(name).translate(NARROW).casefold()
 
 
+@lru_cache(maxsize=2**12)
 def split_units(name: str) -> tuple[str, str | None]:
     """A column's name, and the units in brackets after it.
 

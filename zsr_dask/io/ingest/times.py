@@ -178,9 +178,11 @@ class TimeReader:
     ) -> None:
         """Refuse dates that lie years apart with the year last, and days apart with it first."""
         read = [code for code, pair in enumerate(both) if pair[0] is not None]
+        if not read or as_year_first(days[read[0]]) is None:
+            return
         first: list[Any] = [as_year_first(days[code]) for code in read]
         last: list[Any] = [both[code][0] for code in read]
-        if first and None not in first and 10 * np.ptp(first) < np.ptp(last):
+        if None not in first and 10 * np.ptp(first) < np.ptp(last):
             place = self._sheet.at(block.lines[np.argmax(codes == read[0])], self.columns[0])
             raise ValueError(
                 f"{place}: {days[read[0]]!r} may begin with the year, which dayfirst cannot say. "

@@ -92,7 +92,7 @@ def site_path(path):
 
 def api_reference(package):
     sections = {heading: [] for heading in HEADINGS.values()}
-    for name in sorted(package.__all__, key=str.lower):
+    for name in sorted(set(package.__all__) - {"embeddings"}, key=str.lower):
         module = getattr(package, name).__module__
         sections[HEADINGS[module.split(".")[1]]].append(f"{module}.{name}")
     sections["What they return"] = [f"zsr_dask.{path}" for path in RETURNED[package]]

@@ -1,14 +1,21 @@
-"""The `zsr` command."""
+"""The `zsr` command.
+
+So that help comes at once, the commands' modules import only typer and `options` at their tops.
+Each command imports what it needs as it runs.
+"""
 
 import gc
 import io
 import logging
+import os
 import signal
 import sys
+import threading
 import warnings
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand, TyperGroup
 
 from zsr_dask import __version__
 from zsr_dask.cli import (
@@ -22,9 +29,33 @@ from zsr_dask.cli import (
     reporting,
     stores,
 )
-from zsr_dask.cli.exits import explain, stop_on_signal
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+# How long the command may take to tidy up after SIGTERM. Kubernetes allows 30 seconds.
+_GRACE_SECONDS = 10
+
+
+class _Command(TyperCommand):
+    """Its help shows no type beside a flag, which takes no value."""
+
+    def get_params(self, ctx: Any) -> list[Any]:
+        return _bare_flags(super().get_params(ctx))
+
+
+class _Group(TyperGroup):
+    def get_params(self, ctx: Any) -> list[Any]:
+        return _bare_flags(super().get_params(ctx))
+
+
+def _bare_flags(parameters: list[Any]) -> list[Any]:
+    for parameter in parameters:
+        if getattr(parameter, "is_flag", False):
+            parameter.metavar = ""
+    return parameters
+
+
+app = typer.Typer(
+    cls=_Group, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
+)
 _COMMANDS: list[Any] = [
     demo.demo,
     ingesting.ingest,
@@ -41,7 +72,7 @@ _COMMANDS: list[Any] = [
     doctor.doctor,
 ]
 for _command in _COMMANDS:
-    app.command()(_command)
+    app.command(cls=_Command)(_command)
 
 
 def _print_version(asked: bool) -> None:
@@ -67,10 +98,16 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
     print(f"Warning: {message}", file=sys.stderr)
 
 
+def _stop_on_signal(number: int, _: object) -> None:
+    """End the command, soon, even if one of its threads is waiting for a server."""
+    deadline = threading.Timer(_GRACE_SECONDS, os._exit, [128 + number])
+    deadline.daemon = True
+    deadline.start()
+    sys.exit(128 + number)
+
+
 def main() -> None:
     """Run the command. A foreseen error exits with a message and a code, not a traceback."""
-    # What is imported by now is never garbage. Searching it again at exit takes half a second.
-    gc.freeze()
     logging.getLogger("zsr_dask").addHandler(logging.StreamHandler())
     for always in "progress", "checkpoint":
         logging.getLogger(f"zsr_dask.cluster.{always}").setLevel(logging.INFO)
@@ -80,12 +117,17 @@ def main() -> None:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")
     # A container's first process ignores SIGTERM unless it has a handler.
-    signal.signal(signal.SIGTERM, stop_on_signal)
+    signal.signal(signal.SIGTERM, _stop_on_signal)
     try:
         app()
     except Exception as error:
+        from zsr_dask.cli.exits import explain
+
         if (explained := explain(error)) is None:
             raise
         code, message = explained
         print(f"Error: {message}", file=sys.stderr)
         sys.exit(code)
+    finally:
+        # Searching all that is imported for garbage at exit takes half a second.
+        gc.freeze()

@@ -1,25 +1,25 @@
 """The commands that compare methods: on your network, and on the paper's artificial data."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
-import pandas as pd
 import typer
 
-from zsr_dask._archive import PathLike, write_whole
-from zsr_dask._checks import check_choice
-from zsr_dask.cli.connect import Scheduler, Workers, connect
-from zsr_dask.cli.experiment import read_contest
-from zsr_dask.cli.modelling import CheckpointFolder, ExperimentFile, Overwrite, check_output
-from zsr_dask.cli.tables import print_table
-from zsr_dask.evaluation import studies
-from zsr_dask.evaluation.compare import compare as compare_models
-from zsr_dask.evaluation.comparison import Comparison
-from zsr_dask.models.svr import LOSSES
-from zsr_dask.report.model_plots import timing_plot
-from zsr_dask.report.style import write_figure
+from zsr_dask.cli.options import (
+    CheckpointFolder,
+    ExperimentFile,
+    Overwrite,
+    Scheduler,
+    Workers,
+    check_output,
+)
 
-_TABLES = {".csv": Comparison.to_csv, ".md": Comparison.to_markdown, ".tex": Comparison.to_latex}
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from zsr_dask.evaluation.comparison import Comparison
+
+_TABLES = (".csv", ".md", ".tex")
 _PLOTS = (".png", ".svg", ".pdf")
 
 
@@ -38,13 +38,18 @@ def compare(
     workers: Workers = None,
 ) -> None:
     """Rank several methods on the same folds: by default the paper's six."""
+    from zsr_dask.cli.connect import connect_for
+    from zsr_dask.cli.experiment import read_contest
+    from zsr_dask.evaluation.compare import compare as compare_models
+
     given = read_contest(experiment)
     for path in output or []:
         check_output(path, overwrite, (*_TABLES, *_PLOTS))
         if path.lower().endswith(_PLOTS) and min(len(given.problems), len(given.models)) < 2:
             raise ValueError(f"The diagram {path} needs at least two models and two outputs in y.")
     kept = checkpoint or given.checkpoint
-    with connect(scheduler, workers) as client:
+    nbytes = max(problem.data.nbytes for problem in given.problems.values())
+    with connect_for(nbytes, scheduler, workers) as client:
         result = compare_models(
             given.models,
             given.problems,
@@ -87,6 +92,11 @@ def reproduce(
     workers: Workers = None,
 ) -> None:
     """Run the paper's accuracy and timing studies on fresh artificial data."""
+    from zsr_dask._checks import check_choice
+    from zsr_dask.cli.connect import connect
+    from zsr_dask.evaluation import studies
+    from zsr_dask.models.svr import LOSSES
+
     check_choice("study", study, ["accuracy", "timing", "both"])
     check_choice("loss", loss, LOSSES)
     targets, side = sorted(set(n_targets or ())), sorted(set(n_side or ()))
@@ -109,14 +119,23 @@ def reproduce(
     typer.echo(f"Wrote the tables and plots to {folder}.")
 
 
-def _write(result: Comparison, path: PathLike) -> None:
-    if writer := _TABLES.get(Path(path).suffix.lower()):
-        writer(result, path)
+def _write(result: "Comparison", path: str | Path) -> None:
+    from zsr_dask.report.style import write_figure
+
+    writers = {".csv": result.to_csv, ".md": result.to_markdown, ".tex": result.to_latex}
+    if writer := writers.get(Path(path).suffix.lower()):
+        writer(path)
     else:
         write_figure(result.plot(), path)
 
 
-def _report_timings(timings: pd.DataFrame, folder: Path, name: str) -> None:
+def _report_timings(timings: "pd.DataFrame", folder: Path, name: str) -> None:
+    from zsr_dask._archive import write_whole
+    from zsr_dask.cli.tables import print_table
+    from zsr_dask.evaluation import studies
+    from zsr_dask.report.model_plots import timing_plot
+    from zsr_dask.report.style import write_figure
+
     write_whole(folder / f"{name}.csv", timings.to_csv(index=False).encode())
     seconds = studies.median_seconds(timings)
     for along in "features", "rows":

@@ -4,33 +4,28 @@ import logging
 import ssl
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Annotated
 
 import dask
-import typer
 from dask.utils import parse_timedelta
 from distributed import Client, LocalCluster, Security
 from distributed.comm.core import CommClosedError
 
 logger = logging.getLogger(__name__)
 
-Scheduler = Annotated[
-    str | None,
-    typer.Option(
-        envvar="DASK_SCHEDULER_ADDRESS",
-        help="Address of a Dask scheduler. Without it a local cluster starts.",
-    ),
-]
-Workers = Annotated[
-    int | None,
-    typer.Option(
-        min=1,
-        help="Worker processes of the local cluster, one per core by default. "
-        "With --scheduler, the workers to wait for.",
-    ),
-]
-
+# Below this, starting the workers takes about as long as they would save.
+_SMALL_BYTES = 64 * 10**6
 _TLS_SETTINGS = "DASK_DISTRIBUTED__COMM__TLS__CA_FILE, ...__CLIENT__CERT and ...__CLIENT__KEY"
+
+
+@contextmanager
+def connect_for(nbytes: int, scheduler: str | None, workers: int | None) -> Iterator[Client | None]:
+    """`connect` for work on this much data. Small data gets no cluster unless one is asked for."""
+    if nbytes < _SMALL_BYTES and scheduler is None and workers is None:
+        logger.info("The data is small, so no cluster starts. --workers starts one.")
+        yield None
+        return
+    with connect(scheduler, workers) as client:
+        yield client
 
 
 @contextmanager

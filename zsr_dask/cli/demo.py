@@ -8,12 +8,7 @@ from typing import Annotated
 
 import typer
 
-from zsr_dask.cli.connect import Workers, connect
-from zsr_dask.cli.experiment import read_experiment
-from zsr_dask.cli.tables import print_validation
-from zsr_dask.data.synthetic import synthetic_network
-from zsr_dask.evaluation.validation import cross_validate
-from zsr_dask.io.store import write_store
+from zsr_dask.cli.options import Workers
 
 _EXPERIMENT = """\
 store = "synthetic.zarr"
@@ -37,7 +32,14 @@ def demo(
     ] = None,
     workers: Workers = None,
 ) -> None:
-    """Generate a synthetic network, store it, and cross-validate on a local cluster."""
+    """Generate a synthetic network, store it, and cross-validate a model on it."""
+    from zsr_dask.cli.connect import connect_for
+    from zsr_dask.cli.experiment import read_experiment
+    from zsr_dask.cli.tables import print_validation
+    from zsr_dask.data.synthetic import synthetic_network
+    from zsr_dask.evaluation.validation import cross_validate
+    from zsr_dask.io.store import write_store
+
     with TemporaryDirectory() if folder is None else nullcontext(folder) as place:
         experiment = Path(place) / "experiment.toml"
         if experiment.exists():
@@ -51,7 +53,7 @@ def demo(
         write_store(data, experiment.with_name("synthetic.zarr"))
         experiment.write_text(_EXPERIMENT, encoding="utf-8")
         given = read_experiment(experiment)
-        with connect(None, workers) as client, warnings.catch_warnings():
+        with connect_for(given.nbytes, None, workers) as client, warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".* on the grid's edge")  # The table says so.
             print_validation(cross_validate(given.model, given.problem, given.grid, client=client))
     if folder is not None:

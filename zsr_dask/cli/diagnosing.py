@@ -5,20 +5,14 @@ from typing import Annotated
 
 import typer
 
-from zsr_dask.analysis import diagnosis
-from zsr_dask.cli.connect import Scheduler, Workers, connect
-from zsr_dask.cli.experiment import read_experiment
-from zsr_dask.cli.modelling import (
+from zsr_dask.cli.options import (
     CheckpointFolder,
     ExperimentFile,
     Overwrite,
+    Scheduler,
+    Workers,
     check_output,
-    run_experiment,
 )
-from zsr_dask.cli.tables import print_table
-from zsr_dask.io.store import open_store
-from zsr_dask.report import style
-from zsr_dask.report.station_plots import plot_diagnosis
 
 
 def diagnose(
@@ -34,12 +28,20 @@ def diagnose(
     workers: Workers = None,
 ) -> None:
     """Say which stations each new site resembles, and whether it lies outside them all."""
+    from zsr_dask.analysis import diagnosis
+    from zsr_dask.cli.connect import connect_for
+    from zsr_dask.cli.experiment import read_experiment, run_experiment
+    from zsr_dask.cli.tables import print_table
+    from zsr_dask.io.store import open_store
+    from zsr_dask.report import style
+    from zsr_dask.report.station_plots import plot_diagnosis
+
     if plot:
         check_output(plot, overwrite, (".png", ".svg", ".pdf"))
     if report:
         check_output(report, overwrite, (".html", ".htm"))
     given, new = read_experiment(experiment, checkpoint), open_store(sites)
-    with connect(scheduler, workers) as client:
+    with connect_for(given.nbytes + new.nbytes, scheduler, workers) as client:
         found = diagnosis.diagnose(given.problem, new, client=client)
         for paragraph in str(found).split("\n\n"):
             typer.echo(textwrap.fill(paragraph, 100, break_on_hyphens=False) + "\n")

@@ -6,11 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from zsr_dask.cli import checks
-from zsr_dask.cli.connect import Scheduler, Workers, connect
-from zsr_dask.cli.exits import CHECK_FAILED, UNREACHABLE, explain
-from zsr_dask.cli.experiment import read_experiment
-from zsr_dask.cli.modelling import CheckpointFolder
+from zsr_dask.cli.options import CheckpointFolder, Scheduler, Workers
 
 
 def doctor(
@@ -25,6 +21,11 @@ def doctor(
     workers: Workers = None,
 ) -> None:
     """Check a cluster before a long run. Exits with 1 if a check fails."""
+    from zsr_dask.cli import checks
+    from zsr_dask.cli.connect import connect
+    from zsr_dask.cli.exits import CHECK_FAILED, UNREACHABLE, explain
+    from zsr_dask.cli.experiment import read_experiment
+
     given = read_experiment(experiment, checkpoint) if experiment else None
     with connect(scheduler, workers) as client:
 

@@ -1,7 +1,7 @@
-"""The options that name a limit, and what `zsr predict` makes of them."""
+"""What `zsr predict` makes of the options that name a limit."""
 
 from collections import defaultdict
-from typing import Annotated, Any
+from typing import Any
 
 import pandas as pd
 import typer
@@ -14,21 +14,6 @@ from zsr_dask.data.periods import Thresholds, counted_in, limits_of
 from zsr_dask.io.export import as_text
 from zsr_dask.training.estimator import Estimator
 from zsr_dask.training.fitted import expected_count, together
-
-Threshold = Annotated[
-    list[str] | None,
-    typer.Option(
-        help="A limit to give the chance of exceeding: 200, or with several outputs NO2=200. "
-        "May be repeated."
-    ),
-]
-Period = Annotated[
-    str,
-    typer.Option(
-        help="The limit's period: hour, day (the daily mean) or max8h (the daily maximum 8-hour "
-        "mean)."
-    ),
-]
 
 _SHOWN_SITES = 20
 # Up to this many probabilities are held at once, so that counting need not work them out again.
@@ -61,7 +46,7 @@ def chances(
     threshold: Thresholds,
     period: str,
     readings: xr.Dataset | None,
-    client: Client,
+    client: Client | None,
 ) -> xr.Dataset:
     """A variable for each limit, such as NO2_above_200. Days also have their local `date`."""
     models: dict[str, Any] = {str(one._state.inputs.y): one for one in model._each_output}
@@ -76,7 +61,7 @@ def chances(
     return found
 
 
-def tell_counts(found: xr.Dataset, path: str | None, client: Client) -> None:
+def tell_counts(found: xr.Dataset, path: str | None, client: Client | None) -> None:
     """Print the first sites' expected numbers of exceedances, and write all to any CSV file."""
     wanted = found if path else found.isel(target=slice(_SHOWN_SITES))
     counts, sizes = xr.Dataset(), xr.Dataset()

@@ -1,8 +1,6 @@
 """What an error means to whoever ran the command: a message, and a code to act on."""
 
-import os
 import sys
-import threading
 from concurrent.futures import CancelledError
 
 from distributed import KilledWorker
@@ -12,17 +10,6 @@ from zsr_dask._files import S3_ADVICE, is_busy
 from zsr_dask.io.store.repository import BusyStoreError
 
 CHECK_FAILED, BAD_INPUT, UNREACHABLE, WORKERS_KILLED = 1, 2, 3, 4
-
-# How long the command may take to tidy up after SIGTERM. Kubernetes allows 30 seconds.
-_GRACE_SECONDS = 10
-
-
-def stop_on_signal(number: int, _: object) -> None:
-    """End the command, soon, even if one of its threads is waiting for a server."""
-    deadline = threading.Timer(_GRACE_SECONDS, os._exit, [128 + number])
-    deadline.daemon = True
-    deadline.start()
-    sys.exit(128 + number)
 
 
 def explain(error: BaseException) -> tuple[int, str] | None:

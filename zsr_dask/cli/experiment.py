@@ -8,14 +8,18 @@ from inspect import Parameter, signature
 from pathlib import Path
 from typing import Any
 
+from distributed import Client
 from sklearn.utils import all_estimators
 
 from zsr_dask._checks import unknown_name
+from zsr_dask.cli.tables import print_validation
 from zsr_dask.cluster.checkpoint import digest
 from zsr_dask.data.features import Calendar, Lags, Wind
 from zsr_dask.data.network import NetworkReadings
 from zsr_dask.data.problem import Problem
 from zsr_dask.embeddings import BAHSIC, DICA, KMM, MeanEmbedder
+from zsr_dask.evaluation.results import CrossValidationByOutput, CrossValidationResult
+from zsr_dask.evaluation.validation import cross_validate
 from zsr_dask.io.store import open_store
 from zsr_dask.models.auto import AutoDSIL
 from zsr_dask.models.baseline import Baseline
@@ -64,6 +68,11 @@ class Experiment:
     inner_cv: Splitter | None
     checkpoint: str | None
 
+    @property
+    def nbytes(self) -> int:
+        """The size of the store."""
+        return self.problem.data.nbytes
+
     def checkpoint_of(self, command: str) -> str | None:
         """Each command has its own work to resume, so each gets its own folder."""
         return self.checkpoint and f"{self.checkpoint}/{command}"
@@ -93,6 +102,23 @@ def read_experiment(path: Path, checkpoint: str | None = None) -> Experiment:
     # The name of a stored array covers the store's version.
     arrays = sorted(array.data.name for array in given.problem.data.values() if array.chunks)
     return replace(given, checkpoint=f"{checkpoint.rstrip('/')}/{digest(document, arrays)}")
+
+
+def run_experiment(
+    given: Experiment, client: Client | None
+) -> CrossValidationResult | CrossValidationByOutput:
+    """Cross-validate, and print what was found."""
+    result = cross_validate(
+        given.model,
+        given.problem,
+        given.grid,
+        given.cv,
+        given.inner_cv,
+        client,
+        checkpoint=given.checkpoint_of("evaluate"),
+    )
+    print_validation(result)
+    return result
 
 
 def read_contest(path: Path) -> Contest:

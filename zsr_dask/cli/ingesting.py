@@ -7,12 +7,7 @@ from typing import Annotated, Any, cast
 
 import typer
 
-from zsr_dask.cli.connect import Scheduler, Workers, connect
-from zsr_dask.data.periods import MIN_COVERAGE
-from zsr_dask.io.ingest import ingest as ingest_files
-from zsr_dask.io.ingest.agencies import SOURCES
-from zsr_dask.io.ingest.files import expand
-from zsr_dask.io.ingest.summary import IngestWarning
+from zsr_dask.cli.options import Scheduler, Workers
 
 
 def _option(panel: str, help: str, *names: str) -> Any:
@@ -22,6 +17,7 @@ def _option(panel: str, help: str, *names: str) -> Any:
 _sites, _time, _layout, _values, _store = (
     partial(_option, panel) for panel in ["Stations", "Time", "Layout", "Values", "Store"]
 )
+_SOURCES = "uk-air, eea, openaq, epa, madrid, ndbc, stateair, uci-air-quality"
 Text = str | None
 Several = list[str] | None
 
@@ -76,7 +72,7 @@ def ingest(
             metavar="[FILES]... STORE", help="Files, folders, globs or URLs; then the store."
         ),
     ],
-    source: Annotated[Text, _layout(f"Who published the files: {', '.join(SOURCES)}.")] = None,
+    source: Annotated[Text, _layout(f"Who published the files: {_SOURCES}.")] = None,
     sites: Annotated[Text, _sites("Site table: a row of side information per site.")] = None,
     site_column: Annotated[Text, _sites("Its column of names, if not --target.")] = None,
     side: Annotated[Several, _sites("Columns to keep as side information.")] = None,
@@ -94,7 +90,7 @@ def ingest(
         bool | None, _time("Stamps end their period.", "--hour-ending/--hour-beginning")
     ] = None,
     step: Annotated[Text, _time("Average onto this step, such as 1h.")] = None,
-    min_coverage: Annotated[float, _time("Share of a step with readings.")] = MIN_COVERAGE,
+    min_coverage: Annotated[float, _time("Share of a step with readings.")] = 0.75,
     wind: Annotated[Several, _time("SPEED,DIRECTION to average as a vector.")] = None,
     variables: Annotated[Several, _layout("Variables to keep: NAME or OLD=NEW.")] = None,
     variable: Annotated[Text, _layout("Long: the column naming the variable.")] = None,
@@ -120,11 +116,18 @@ def ingest(
     workers: Workers = None,
 ) -> None:
     """Read station files into a store."""
+    from zsr_dask._files import filesystem
+    from zsr_dask.cli.connect import connect_for
+    from zsr_dask.io.ingest import ingest as ingest_files
+    from zsr_dask.io.ingest.files import File, expand
+    from zsr_dask.io.ingest.summary import IngestWarning
+
     *files, store = paths
     if not files and not (sites or timezone or clock or units or directions):
         raise ValueError("Name the files to read, and then the store.")
-    expand([*files, *filter(None, [sites])])  # A wrong path is reported before a cluster starts.
-    with connect(scheduler, workers) as client, warnings.catch_warnings():
+    found = [file for file in expand([*files, *filter(None, [sites])]) if isinstance(file, File)]
+    nbytes = sum((file.system or filesystem(file.path)[0]).size(file.path) or 0 for file in found)
+    with connect_for(nbytes, scheduler, workers) as client, warnings.catch_warnings():
         warnings.simplefilter("ignore", IngestWarning)  # The summary repeats them.
         summary = ingest_files(
             files,

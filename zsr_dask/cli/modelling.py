@@ -1,57 +1,19 @@
 """The commands that evaluate, fit and apply a model."""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
-import xarray as xr
-from distributed import Client
 
-from zsr_dask._files import filesystem
-from zsr_dask.cli.connect import Scheduler, Workers, connect
-from zsr_dask.cli.exceeding import Period, Threshold, chances, read_thresholds, tell_counts
-from zsr_dask.cli.experiment import Experiment, read_experiment
-from zsr_dask.cli.tables import print_table, print_validation
-from zsr_dask.evaluation.results import CrossValidationByOutput, CrossValidationResult
-from zsr_dask.evaluation.validation import cross_validate, search
-from zsr_dask.io.export import write_predictions
-from zsr_dask.io.store import open_store
-from zsr_dask.models.saving import load_model
-from zsr_dask.training.calibration import calibrate
-from zsr_dask.training.search import describe
-
-ExperimentFile = Annotated[Path, typer.Argument(help="The experiment's TOML file.")]
-Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the output if it exists.")]
-CheckpointFolder = Annotated[
-    str | None,
-    typer.Option(help="Keep finished work here, to resume. Experiments may share one folder."),
-]
-
-
-def check_output(path: str, overwrite: bool, endings: tuple[str, ...] = ("",)) -> None:
-    """Refuse an output now that would be refused after the long work."""
-    if not path.rstrip("/").lower().endswith(endings):
-        raise ValueError(f"Cannot tell the format of {path}: end it in {' or '.join(endings)}.")
-    files, name = filesystem(path)
-    if files.exists(name) and not overwrite:
-        raise FileExistsError(f"{path} already exists. Pass --overwrite, or choose another path.")
-
-
-def run_experiment(
-    given: Experiment, client: Client
-) -> CrossValidationResult | CrossValidationByOutput:
-    """Cross-validate, and print what was found."""
-    result = cross_validate(
-        given.model,
-        given.problem,
-        given.grid,
-        given.cv,
-        given.inner_cv,
-        client,
-        checkpoint=given.checkpoint_of("evaluate"),
-    )
-    print_validation(result)
-    return result
+from zsr_dask.cli.options import (
+    CheckpointFolder,
+    ExperimentFile,
+    Overwrite,
+    Period,
+    Scheduler,
+    Threshold,
+    Workers,
+    check_output,
+)
 
 
 def evaluate(
@@ -68,12 +30,16 @@ def evaluate(
     workers: Workers = None,
 ) -> None:
     """Estimate the error at unmonitored sites, by nested cross-validation."""
+    from zsr_dask.cli.connect import connect_for
+    from zsr_dask.cli.experiment import read_experiment, run_experiment
+    from zsr_dask.io.export import write_predictions
+
     given = read_experiment(experiment, checkpoint)
     if predictions:
         check_output(predictions, overwrite, (".csv", ".zarr"))
     if save:
         check_output(save, overwrite)
-    with connect(scheduler, workers) as client:
+    with connect_for(given.nbytes, scheduler, workers) as client:
         result = run_experiment(given, client)
         if save:
             result.save(save, client=client)
@@ -93,9 +59,16 @@ def fit(
     workers: Workers = None,
 ) -> None:
     """Choose the grid's best parameters, train on every station, and save the model."""
+    from zsr_dask.cli.connect import connect_for
+    from zsr_dask.cli.experiment import read_experiment
+    from zsr_dask.cli.tables import print_table
+    from zsr_dask.evaluation.validation import search
+    from zsr_dask.training.calibration import calibrate
+    from zsr_dask.training.search import describe
+
     given = read_experiment(experiment, checkpoint)
     check_output(model, overwrite)
-    with connect(scheduler, workers) as client:
+    with connect_for(given.nbytes, scheduler, workers) as client:
         if given.grid or given.model._tunes_itself:
             kept = given.checkpoint_of("fit")
             found = search(
@@ -133,6 +106,14 @@ def predict(
     workers: Workers = None,
 ) -> None:
     """Predict at every site and hour of a store, or give the chance of exceeding a limit."""
+    import xarray as xr
+
+    from zsr_dask.cli.connect import connect_for
+    from zsr_dask.cli.exceeding import chances, read_thresholds, tell_counts
+    from zsr_dask.io.export import write_predictions
+    from zsr_dask.io.store import open_store
+    from zsr_dask.models.saving import load_model
+
     check_output(output, overwrite, (".csv", ".zarr"))
     thresholds = read_thresholds(threshold)
     if thresholds is None and (counts or period != "hour"):
@@ -145,7 +126,8 @@ def predict(
         check_output(counts, overwrite, (".csv",))
     fitted, sites = load_model(model), open_store(store)
     network = open_store(readings) if readings else None
-    with connect(scheduler, workers) as client:
+    nbytes = sum(data.nbytes for data in (sites, network) if data is not None)
+    with connect_for(nbytes, scheduler, workers) as client:
         if thresholds is not None:
             predictions = chances(fitted, sites, thresholds, period, network, client)
         elif level is None:

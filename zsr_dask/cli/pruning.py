@@ -4,8 +4,6 @@ from typing import Annotated
 
 import typer
 
-from zsr_dask.io.store import prune_store
-
 
 def prune(
     store: Annotated[
@@ -17,4 +15,6 @@ def prune(
     ] = None,
 ) -> None:
     """Delete a store's old versions, and stale .partial files in it and beside it."""
+    from zsr_dask.io.store import prune_store
+
     typer.echo(prune_store(store, keep))

@@ -5,15 +5,15 @@ from typing import Annotated
 
 import typer
 
-from zsr_dask._checks import check_level
-from zsr_dask.analysis.run import LEVEL
-from zsr_dask.cli.connect import Scheduler, Workers, connect
-from zsr_dask.cli.exceeding import Period, Threshold, read_thresholds
-from zsr_dask.cli.experiment import read_experiment
-from zsr_dask.cli.modelling import CheckpointFolder, Overwrite, check_output, run_experiment
-from zsr_dask.data.periods import limits_of
-from zsr_dask.evaluation.results import load_result
-from zsr_dask.io.store import open_store
+from zsr_dask.cli.options import (
+    CheckpointFolder,
+    Overwrite,
+    Period,
+    Scheduler,
+    Threshold,
+    Workers,
+    check_output,
+)
 
 
 def report(
@@ -24,7 +24,7 @@ def report(
     store: Annotated[
         str | None, typer.Option(help="A saved result's store, if it is no longer where it was.")
     ] = None,
-    level: Annotated[float, typer.Option(help="The level of the prediction intervals.")] = LEVEL,
+    level: Annotated[float, typer.Option(help="The level of the prediction intervals.")] = 0.9,
     coordinates: Annotated[
         tuple[str, str] | None, typer.Option(help="The map's two variables, if not lon and lat.")
     ] = None,
@@ -41,20 +41,31 @@ def report(
     scheduler: Scheduler = None,
     workers: Workers = None,
 ) -> None:
-    """Write the page for the person who decides, from a saved result or by running an experiment."""
+    """Write the page for the person who decides, from a saved result or an experiment."""
+    from zsr_dask._checks import check_level
+    from zsr_dask.cli.connect import connect_for
+    from zsr_dask.cli.exceeding import read_thresholds
+    from zsr_dask.cli.experiment import read_experiment, run_experiment
+    from zsr_dask.data.periods import limits_of
+    from zsr_dask.evaluation.results import load_result
+    from zsr_dask.io.store import open_store
+
     check_level(level)
     check_output(output, overwrite, (".html", ".htm"))
     given, thresholds = None, read_thresholds(threshold)
     if not source.lower().endswith(".toml"):
         result = load_result(source, open_store(store) if store else None)
+        record = result._record
+        nbytes = 8 * len(record.targets) * len(record.time) * (1 + len(record.inputs.sources))
     elif store:
         raise ValueError(f"--store is for a saved result. {source} names its own store.")
     else:
         given = read_experiment(Path(source), checkpoint)
+        nbytes = given.nbytes
         # A mistaken limit is refused before the experiment runs.
         limits_of(given.problem._outputs, thresholds, period)
     sites = open_store(new_sites) if new_sites else None
-    with connect(scheduler, workers) as client:
+    with connect_for(nbytes + (sites.nbytes if sites else 0), scheduler, workers) as client:
         if given:
             result = run_experiment(given, client)
         result.report(

@@ -4,15 +4,16 @@ from typing import Annotated
 
 import typer
 
-from zsr_dask._checks import listing
-from zsr_dask.cli.connect import Scheduler, Workers, connect
-from zsr_dask.io.store import describe_store, open_store, verify_store
+from zsr_dask.cli.options import Scheduler, Workers
 
 Store = Annotated[str, typer.Argument(help="The store: a folder or an s3:// URL.")]
 
 
 def info(store: Store) -> None:
     """Show a store's stations, its span, and the coverage of each variable."""
+    from zsr_dask._checks import listing
+    from zsr_dask.io.store import describe_store, open_store
+
     data = open_store(store)
     time = data.get_index("time")
     zone = " UTC" if time.dtype.kind == "M" else ""
@@ -27,8 +28,10 @@ def info(store: Store) -> None:
 
 def verify(store: Store, scheduler: Scheduler = None, workers: Workers = None) -> None:
     """Read a whole store, and list its missing or damaged chunks. Exits with 1 if it has any."""
-    open_store(store)  # A wrong path is reported before a cluster starts.
-    with connect(scheduler, workers) as client:
+    from zsr_dask.cli.connect import connect_for
+    from zsr_dask.io.store import open_store, verify_store
+
+    with connect_for(open_store(store).nbytes, scheduler, workers) as client:
         faults = verify_store(store, client=client)
     if faults.empty:
         typer.echo("Every chunk is present and sound.")

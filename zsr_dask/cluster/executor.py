@@ -65,7 +65,8 @@ _holders = 0
 
 @cache
 def _controller() -> ThreadpoolController:
-    # FoldResult the loaded libraries takes milliseconds, too long to repeat in every task.
+    # Finding the loaded libraries takes milliseconds, too long to repeat in every task.
+    import_module("scipy.linalg")  # It has a BLAS of its own, which a later task may load.
     return ThreadpoolController().select(user_api="blas")
 
 

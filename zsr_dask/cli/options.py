@@ -1,0 +1,53 @@
+"""The options that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+Scheduler = Annotated[
+    str | None,
+    typer.Option(
+        envvar="DASK_SCHEDULER_ADDRESS",
+        help="Address of a Dask scheduler. Without it the work is done on this machine.",
+    ),
+]
+Workers = Annotated[
+    int | None,
+    typer.Option(
+        min=1,
+        help="Worker processes to start: by default one per core, or none for small data. "
+        "With --scheduler, the workers to wait for.",
+    ),
+]
+Threshold = Annotated[
+    list[str] | None,
+    typer.Option(
+        help="A limit to give the chance of exceeding: 200, or with several outputs NO2=200. "
+        "May be repeated."
+    ),
+]
+Period = Annotated[
+    str,
+    typer.Option(
+        help="The limit's period: hour, day (the daily mean) or max8h (the daily maximum 8-hour "
+        "mean)."
+    ),
+]
+ExperimentFile = Annotated[Path, typer.Argument(help="The experiment's TOML file.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the output if it exists.")]
+CheckpointFolder = Annotated[
+    str | None,
+    typer.Option(help="Keep finished work here, to resume. Experiments may share one folder."),
+]
+
+
+def check_output(path: str, overwrite: bool, endings: tuple[str, ...] = ("",)) -> None:
+    """Refuse an output now that would be refused after the long work."""
+    from zsr_dask._files import filesystem
+
+    if not path.rstrip("/").lower().endswith(endings):
+        raise ValueError(f"Cannot tell the format of {path}: end it in {' or '.join(endings)}.")
+    files, name = filesystem(path)
+    if files.exists(name) and not overwrite:
+        raise FileExistsError(f"{path} already exists. Pass --overwrite, or choose another path.")

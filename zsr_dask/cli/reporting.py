@@ -1,7 +1,8 @@
 """The command that writes a report."""
 
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -55,7 +56,8 @@ def report(
     given, thresholds = None, read_thresholds(threshold)
     if not source.lower().endswith(".toml"):
         result = load_result(source, open_store(store) if store else None)
-        record = result._record
+        first: Any = next(iter(result.values())) if isinstance(result, Mapping) else result
+        record = first._record
         nbytes = 8 * len(record.targets) * len(record.time) * (1 + len(record.inputs.sources))
     elif store:
         raise ValueError(f"--store is for a saved result. {source} names its own store.")

@@ -7,7 +7,7 @@ import numpy as np
 # A file can name only the classes that have been imported.
 from zsr_dask import embeddings  # noqa: F401
 from zsr_dask._archive import PathLike, read_archive
-from zsr_dask.models import auto, baseline, conditional, dsil, idw, per_target  # noqa: F401
+from zsr_dask.models import auto, baseline, conditional, dsil, idw, per_target, wrapper  # noqa: F401
 from zsr_dask.training.estimator import ESTIMATORS, Estimator
 
 

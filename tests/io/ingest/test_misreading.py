@@ -73,6 +73,13 @@ def test_appends_that_change_the_stores_meaning_say_so(file, store):
         ingest(file(f"station,time,T\n{finer}"), store, append=True)
 
 
-def test_bracketed_numbers_do_not_become_categories_unremarked(read):
-    with pytest.warns(IngestWarning, match="stored as categories"):
-        read(f"station,time,NO2\na,{ONE},1\n", sites="station,lon\na,(3.7)\nb,(3.5)\n")
+@pytest.mark.parametrize("cell", ["(3.7)", "3.7-", "3.7 W", "3.7°W", "637 m"])
+def test_marked_numbers_do_not_become_categories(read, cell):
+    with pytest.raises(ValueError, match="Write plain numbers"):
+        read(f"station,time,NO2\na,{ONE},1\n", sites=f"station,x\na,{cell}\nb,{cell}\n")
+
+
+def test_a_stray_full_stop_makes_no_new_category(read):
+    sites = "station,setting\na,urban.\nb,Urban\nc,ind.\n"
+    found = read(f"station,time,NO2\na,{ONE},1\n", sites=sites).setting
+    assert found.values.tolist() == ["urban", "urban", "ind."]

@@ -43,6 +43,7 @@ _KEY_LABEL = re.compile(
     r"([ _]|d[aeu] |la )*)+"
 )
 _SPELT_NUMBER = re.compile(r"[-+~<>(]?\d|[NSEW] ?\d|unknown|tb[acd]", re.IGNORECASE)
+_MARKED_NUMBER = re.compile(r"([-+(]?\d[\d.,]*) ?(\D{1,5})")
 _TOTAL = re.compile(r"(total|sum|mean|average):?", re.IGNORECASE)
 
 
@@ -206,7 +207,9 @@ def side_information(
         numeric = old.dtype != object and _is_numeric(cells, tally)
         cells, real = _without_codes(cells, stored.get(name), options, tally)
         cells = cells if numeric else _with_iso_dates(cells, options.dayfirst)
-        categories = Spellings(old[pd.notna(old)] if old.dtype == object else ())
+        earlier = list(old[pd.notna(old)]) if old.dtype == object else []
+        categories = Spellings(earlier)
+        cells = cells if numeric else _without_stray_stops(cells, earlier)
         tallies = Counter(fact.text for fact in cells)
         # Of several spellings the commonest is kept, and of equals the one with fewest capitals.
         for text in sorted(tallies, key=lambda text: (-tallies[text], sum(map(str.isupper, text)))):
@@ -259,11 +262,30 @@ def _is_numeric(cells: list[Fact], tally: Tally) -> bool:
             f"{message}, as most of its column is. Correct it, declare it a gap with missing=, "
             "or pick the columns to keep with side=."
         )
-    if len(words) < len(cells) or all(
-        re.fullmatch(r"[-+(]?[\d.,]+ ?\D{1,5}", w.text) for w in words
+    marked = [match for word in words if (match := _MARKED_NUMBER.fullmatch(word.text))]
+    # 3.7 W, (3.7) and 637 m are measurements. 1A and 2B are classes of road.
+    if len(marked) == len(words) and any(
+        not match[1].isdigit() or match[2] == "-" or (is_unit(match[2]) and match[2].islower())
+        for match in marked
     ):
+        raise ValueError(
+            f"{message}. Write plain numbers, with any minus sign in front and the units in the "
+            "header, or pick the columns to keep with side=."
+        )
+    if len(words) < len(cells) or len(marked) == len(words):
         tally.warn(f"side {words[0].name}", f"{message}, so its column was stored as categories.")
     return False
+
+
+def _without_stray_stops(cells: list[Fact], stored: list[str]) -> list[Fact]:
+    """Take "urban." for "urban", where both occur."""
+    known = {fold(text) for text in [*stored, *(fact.text for fact in cells)]}
+    return [
+        fact._replace(text=fact.text[:-1])
+        if fact.text.endswith(".") and fold(fact.text[:-1]) in known
+        else fact
+        for fact in cells
+    ]
 
 
 def _with_iso_dates(cells: list[Fact], dayfirst: bool | None) -> list[Fact]:

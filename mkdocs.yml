@@ -3,7 +3,7 @@ site_name: zsr-dask
 use_directory_urls: false
 exclude_docs: /site/*.py
 hooks: [docs/site/pages.py]
-watch: [README.md, CONTRIBUTING.md, examples]
+watch: [README.md, CHANGELOG.md, CONTRIBUTING.md, examples]
 
 theme:
   name: readthedocs
@@ -34,6 +34,7 @@ nav:
       - api/zsr_dask.md
       - api/zsr_dask.embeddings.md
       - api/command.md
+      - CHANGELOG.md
   - Development:
       - architecture.md
       - CONTRIBUTING.md

@@ -47,7 +47,7 @@ def on_files(files, config):
     def add(uri, content, inclusion=InclusionLevel.INCLUDED):
         files.append(File.generated(config, uri, content=content, inclusion=inclusion))
 
-    pages = ["README.md", "CONTRIBUTING.md"]
+    pages = ["README.md", "CHANGELOG.md", "CONTRIBUTING.md"]
     for page in pages:
         add(site_path(page), read(page))
     written = [*pages, *(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
@@ -66,7 +66,8 @@ def on_page_markdown(markdown, page, **_):
     uri = page.file.src_uri
     if "/" in uri:
         return markdown
-    source = {"index.md": "README.md", "CONTRIBUTING.md": uri}.get(uri, f"docs/{uri}")
+    outside = {"index.md": "README.md", "CHANGELOG.md": uri, "CONTRIBUTING.md": uri}
+    source = outside.get(uri, f"docs/{uri}")
     return LINK.sub(lambda link: site_path(resolve(source, link[0])), markdown)
 
 

@@ -19,6 +19,7 @@ from zsr_dask.cli import app
 from zsr_dask.data.features import Feature
 
 ROOT = Path(__file__).parents[2]
+TOP_PAGES = {"README.md": "index.md"} | {name: name for name in ["CHANGELOG.md", "CONTRIBUTING.md"]}
 LINK = re.compile(r"(?<=\]\()(?!https?:|#)[^)#\s]+")
 FETCH = re.compile(r'<(?:img|link|script)\b[^>]*(?:src|href)="((?:https?:)?//[^"]*)')
 # The reference's heading for what each folder exports.
@@ -47,7 +48,7 @@ def on_files(files, config):
     def add(uri, content, inclusion=InclusionLevel.INCLUDED):
         files.append(File.generated(config, uri, content=content, inclusion=inclusion))
 
-    pages = ["README.md", "CHANGELOG.md", "CONTRIBUTING.md"]
+    pages = list(TOP_PAGES)
     for page in pages:
         add(site_path(page), read(page))
     written = [*pages, *(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
@@ -66,8 +67,7 @@ def on_page_markdown(markdown, page, **_):
     uri = page.file.src_uri
     if "/" in uri:
         return markdown
-    outside = {"index.md": "README.md", "CHANGELOG.md": uri, "CONTRIBUTING.md": uri}
-    source = outside.get(uri, f"docs/{uri}")
+    source = {there: here for here, there in TOP_PAGES.items()}.get(uri, f"docs/{uri}")
     return LINK.sub(lambda link: site_path(resolve(source, link[0])), markdown)
 
 
@@ -88,7 +88,7 @@ def site_path(path):
     """Where a file of the repository is in the site."""
     if path.startswith("docs/"):
         return path.removeprefix("docs/")
-    return {"README.md": "index.md", "CONTRIBUTING.md": path}.get(path, f"source/{path}.md")
+    return TOP_PAGES.get(path, f"source/{path}.md")
 
 
 def api_reference(package):

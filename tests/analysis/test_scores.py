@@ -13,6 +13,8 @@ from sklearn.metrics import r2_score
 import zsr_dask as zsr
 from tests.networks import no2_problem
 
+MODEL = zsr.DSIL(loss="squared", side_scale=1.0)
+
 
 def by_definition(observed, predicted):
     paired = ~np.isnan(observed + predicted)
@@ -94,35 +96,72 @@ def test_undefined_scores_are_nan():
     assert table.n.to_dict() == {"zeros": 3, "overall": 3, "silent": 0, "(overall)": 6}
 
 
-@pytest.mark.parametrize(("period", "rule", "days"), [("day", "D", 20), ("year", "YS", 1300)])
-def test_means_are_over_the_paired_hours_of_local_periods(period, rule, days):
+@pytest.mark.parametrize(
+    ("period", "rule", "days", "gaps", "share"),
+    [
+        ("day", "D", 20, 0.1, 0.75),
+        ("month", "MS", 300, 0.13, 0.75),
+        ("year", "YS", 1300, 0.05, 0.85),
+    ],
+)
+def test_means_are_over_the_paired_hours_of_standard_time(period, rule, days, gaps, share):
     rng = np.random.default_rng(1)
     values = rng.gamma(2, size=(2, 2, 24 * days))
-    values[rng.random(values.shape) < 0.1] = np.nan
+    values[rng.random(values.shape) < gaps] = np.nan
     observed, predicted = (grid(v, "2021-03-01", timezone="America/Denver") for v in values)
-    local = observed.get_index("time").tz_localize("UTC").tz_convert("America/Denver")
-    means = []
+    standard, means = observed.get_index("time") - pd.Timedelta("7h"), []
     for own in values + 0 * values[::-1]:
-        groups = pd.DataFrame(own.T, local).resample(rule)
+        groups = pd.DataFrame(own.T, standard).resample(rule)
         starts = groups.count().index
         hours = (starts.shift(1) - starts) / pd.Timedelta("1h")
-        means.append(groups.mean().where(groups.count().ge(0.75 * hours, axis=0)).to_numpy().T)
+        means.append(groups.mean().where(groups.count().ge(share * hours, axis=0)).to_numpy().T)
     assert 0 < np.isnan(means).mean() < 0.6
     assert_scores(zsr.scores(observed, predicted, period), *means)
 
 
-def test_a_day_of_23_hours_can_be_complete():
-    values = grid([np.arange(23)], "2021-03-27 23:00")
-    assert zsr.scores(values, values, "day", min_coverage=1, timezone="Europe/Madrid").n.max() == 1
+def test_a_day_has_24_hours_when_the_clocks_change():
+    def days(hours):
+        values = grid([np.arange(hours)], "2021-03-27 23:00", timezone="Europe/Madrid")
+        return zsr.scores(values, values, "day", min_coverage=1).n.max()
+
+    assert days(24) == 1
     with pytest.warns(UserWarning, match="No day has pairs for 100%"):
-        assert zsr.scores(values, values, "day", min_coverage=1).n.max() == 0
+        assert days(23) == 0
+
+
+@pytest.mark.parametrize("zone", ["Europe/Madrid", "Australia/Sydney"])
+def test_a_daily_value_stays_on_its_date_in_summer_time(zone):
+    dates = pd.date_range("2021-01-01", "2021-12-31", tz=zone)
+    observed = xr.DataArray(dates.month * 1.0, {"time": dates.tz_convert(None)}, "time")
+    for period, count in ("day", 365), ("month", 12), ("year", 1):
+        table = zsr.scores(observed, 0 * observed, period, min_coverage=1, timezone=zone)
+        assert table.n["overall"] == count
+        if period == "month":
+            assert table.MB["overall"] == pytest.approx(-6.5)
+
+
+def test_a_year_needs_its_data_capture_in_all_and_in_every_quarter():
+    observed = grid(np.ones((5, 8760)), "2021-01-01")
+    observed[1, np.arange(8760) % 10 == 0] = np.nan
+    observed[2, np.arange(8760) % 5 == 0] = np.nan
+    observed.loc[3, "2021-07-01":"2021-08-10"] = np.nan
+    observed.loc[4, "2021-06-01":"2021-08-29"] = np.nan
+    for share, scored in (None, [1, 1, 0, 0, 0]), (0.75, [1, 1, 1, 0, 0]), (0.5, [1] * 5):
+        assert zsr.scores(observed, observed, "year", min_coverage=share).n[:5].tolist() == scored
+
+
+def test_folds_that_test_one_season_give_no_annual_mean():
+    problem = zsr.Problem(zsr.synthetic_network(n_targets=3, days=365), "NO2", ["wind_speed"])
+    result = zsr.cross_validate(MODEL, problem, cv=zsr.ZeroShotKFold(forward=True))
+    with pytest.warns(UserWarning, match="No year has pairs"):
+        assert result.scores("year").n.sum() == 0
 
 
 def test_a_results_years_need_only_the_weeks_that_were_tested():
     data = zsr.synthetic_network(n_targets=3, days=365 + 60).assign_attrs(timezone="UTC")
     data["NO2"] = data.NO2.fillna(20)
     data.NO2[0, : 24 * 200] = np.nan
-    result = zsr.cross_validate(zsr.DSIL(loss="squared"), no2_problem(data))
+    result = zsr.cross_validate(MODEL, no2_problem(data))
     assert_scores(result.scores(), data.NO2.values, result.predictions.values)
     pd.testing.assert_frame_equal(
         result.scores("day"), zsr.scores(data.NO2, result.predictions, "day")

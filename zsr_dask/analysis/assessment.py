@@ -26,8 +26,9 @@ from zsr_dask.analysis.run import (
     out_of_fold_intervals,
 )
 from zsr_dask.analysis.scores import Columns, reduce_batches, scan
+from zsr_dask.analysis.summaries import stations
 from zsr_dask.data.periods import Limit, Periods, group_sums, lacks, step_of
-from zsr_dask.data.problem import Fold, Problem, as_grid, over_grid
+from zsr_dask.data.problem import Problem, as_grid, over_grid
 from zsr_dask.models.conditional import ConditionalDSIL
 from zsr_dask.training.estimator import Estimator
 from zsr_dask.training.fitted import SiteData, expected_count
@@ -36,8 +37,8 @@ from zsr_dask.training.predictor import Distribution
 # The rival that goes by no kind of station.
 ALL_STATIONS = "all"
 _MOST_KINDS = 20
-# The share of the tested times that a training station needs, to count in the rival's mean.
-_RIVAL_CAPTURE = 0.5
+# The share of a fold's test times that a training station needs, to count in the rival's mean.
+_RIVAL_CAPTURE = 0.7
 
 
 def _has_years(time: pd.Index) -> bool:
@@ -70,15 +71,16 @@ def annual_means(run: CrossValidationRun, client: Client | None) -> pd.DataFrame
     """Held-out means by (target, year): `observed`, `predicted`, and the obvious `rival`.
 
     The rival is the mean, over the same times, of the training stations that are alike in the
-    variable named in `kind`. Of several such variables it is the one that does best. A record with
-    no whole year has one mean for each station, under the year "all".
+    variable named in `kind`. Of several such variables it is the one that does best. If most
+    stations have no whole year, each has one mean over the record, under the year "all".
     """
 
     def compute() -> pd.DataFrame:
         pairs, time = run._pairs(client)[["observed", "predicted"]], pd.Index(run._record.time)
         for years in [run._periods("year"), None] if _has_years(time) else [None]:
             means = np.vstack(scan(pairs, partial(_each_mean, years), client))
-            if not np.isnan(means).all():
+            # A verdict on the few stations that happen to have a year would mislead.
+            if 2 * np.isfinite(means).any(axis=(1, 2)).sum() >= len(stations(run, client)):
                 break
         table = _by_year(means, pairs.get_index("target"), years, ["observed", "predicted"])
         rivals = pd.DataFrame(_rivals(run, years, client), table.index)
@@ -107,13 +109,13 @@ def _rivals(
     run: CrossValidationRun, years: Periods | None, client: Client | None
 ) -> dict[str, np.ndarray]:
     """By kind, the rival's value for each (target, year). Folds count by their times in the year."""
-    problem, one = run._setup.problem(client), np.array([0])
-    time, zone = problem.time, run._record.timezone
+    problem = run._setup.problem(client)
+    time, zone, alike = problem.time, run._record.timezone, np.zeros(1, int)
     masks, mask_of = distinct_times([fold.test_times for fold in run._folds], len(time))
-    tested = [Fold(one, one, one, np.flatnonzero(mask)) for mask in masks]
+    # One fold's weeks may be a small part of a station's year, so they need no season of their own.
+    options: Any = {"min_coverage": _RIVAL_CAPTURE}
     spans = [
-        years and Periods("year", time, zone, min_coverage=_RIVAL_CAPTURE, folds=[fold])
-        for fold in tested
+        years and Periods("year", time, zone, tested=(m[None], alike), **options) for m in masks
     ]
     codes = years.codes if years else np.zeros(len(time), int)
     weights = [np.bincount(codes[mask], minlength=codes.max() + 1) for mask in masks]

@@ -72,7 +72,7 @@ class SearchRun(Run):
 
 @dataclass(frozen=True, repr=False, kw_only=True)
 class CrossValidationRun(Run):
-    """A finished cross-validation. Users get it as a `CrossValidationRun`."""
+    """A finished cross-validation. Users get it as a `CrossValidationResult`."""
 
     folds: pd.DataFrame
     models: list[Estimator]
@@ -102,17 +102,16 @@ class CrossValidationRun(Run):
         """The problem, for work that needs the models too."""
         if not self.models:
             raise NotSavedError(
-                "This needs the fitted models, and those of scikit-learn or with a predictor of "
-                "your own are not saved: files hold data, never code. Run cross_validate again."
+                "This needs the fitted models, which could not be saved: files hold data, never "
+                "code such as scikit-learn's. Run cross_validate again."
             )
         return self._setup.problem(client)
 
     def _periods(self, period: str | None, min_coverage: float | None = None) -> Periods:
         """The record's periods. A year needs its data capture only of the share that was tested."""
-        record = self._record
-        tested: Any = {"folds": self._folds, "n_targets": len(record.targets)}
-        time = pd.Index(record.time)
-        return Periods(period, time, record.timezone, min_coverage=min_coverage, **tested)
+        time, zone = pd.Index(self._record.time), self._record.timezone
+        tested = tested_times(self) if period == "year" else None
+        return Periods(period, time, zone, min_coverage=min_coverage, tested=tested)
 
     def _pairs(self, client: Client | None) -> xr.Dataset:
         """The out-of-fold predictions as `predicted`, beside the readings as `observed`."""

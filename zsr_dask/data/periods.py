@@ -1,13 +1,13 @@
 """The periods of air-quality law, the data capture that each needs, and limits on them.
 
-Days, months and years are in local standard time, as in 40 CFR Part 50, so a day always has 24
-hours. A mean needs 75% of its readings. A year needs that in each quarter (40 CFR Part 50,
-Appendices N and T), and 85% in all (Directive (EU) 2024/2881, Annex V).
+Days, months and years are in local standard time, as in 40 CFR Part 50 (Appendices N and S), so a
+day always has 24 hours. A mean needs 75% of its readings (Directive 2008/50/EC, Annex VII). A year
+needs that in each quarter (40 CFR Part 50, Appendix N), and 85% in all (Directive (EU) 2024/2881,
+Annex V).
 """
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import compress
 from numbers import Real
 
 import numpy as np
@@ -22,7 +22,6 @@ from zsr_dask._checks import (
     listing,
     unknown_name,
 )
-from zsr_dask.data.problem import Fold
 from zsr_dask.solvers.blocks import Runs
 
 MIN_COVERAGE, _YEAR_COVERAGE = 0.75, 0.85
@@ -37,8 +36,8 @@ PERIODS = {
 _UNITS = {"hour": "h", "day": "D", "max8h": "D", "month": "M", "year": "Y"}
 _HOUR, _WINDOW = pd.Timedelta("1h"), pd.Timedelta("8h")
 _LONGEST_STEP = {"day": "1D", "max8h": "8h", "month": "31D", "year": "92D"}
-# However little of a year the folds test, its mean rests on no less than this.
-_LEAST_OF_A_YEAR = pd.Timedelta("14D")
+# However little of a year the folds test, its mean rests on this much, and on every season.
+_LEAST_OF_A_YEAR, _LEAST_OF_A_QUARTER = pd.Timedelta("14D"), pd.Timedelta("2D")
 
 
 def counted_in(period: str) -> str:
@@ -105,7 +104,9 @@ class Periods:
     ----------
     step : the time that a value stands for; by default the usual gap between the times
     min_coverage : the share of its times that a period needs, in place of the law's
-    folds, n_targets : with folds, a year needs its coverage only of the share that they test
+        Under 75%, a year's quarters are no longer checked one by one.
+    tested : masks over (pattern, time) of the times that folds test, and each series' pattern
+        A year then needs its data capture only of the share that was tested.
 
     Attributes
     ----------
@@ -126,8 +127,7 @@ class Periods:
         *,
         step: pd.Timedelta | None = None,
         min_coverage: float | None = None,
-        folds: Sequence[Fold] = (),
-        n_targets: int = 1,
+        tested: tuple[np.ndarray, np.ndarray] | None = None,
     ) -> None:
         check_period(period, min_coverage)
         self.period, self.timezone, self.step = period, timezone, step or step_of(time)
@@ -140,28 +140,29 @@ class Periods:
         assert period
         assert self.step
         self._offset = standard_offset(time, timezone)
-        starts, codes = np.unique(self._floor(_UNITS[period]), return_inverse=True)
+        # The stamp of a daily value names its date, and in summer is an hour before it begins.
+        daily = self.step >= pd.Timedelta("1D")
+        local = local_time(time, timezone).to_numpy() if daily else self.time + self._offset
+        starts, codes = np.unique(local.astype(f"M8[{_UNITS[period]}]"), return_inverse=True)
         self.begin, self._codes = starts.astype("M8[s]") - self._offset, Runs.of(codes)
         self._share = MIN_COVERAGE if min_coverage is None else min_coverage
-        self._needed = self._share * self._lengths(starts, starts + 1)[None]
-        if period == "year":
-            self._needed *= _YEAR_COVERAGE / MIN_COVERAGE if min_coverage is None else 1
-            firsts = (starts.astype("M8[M]")[:, None] + [0, 3, 6, 9]).ravel()
-            quarters = np.searchsorted(firsts, self._floor("M"), side="right") - 1
-            self._quarters = Runs.of(quarters)
-            self._quarterly = self._share * self._lengths(firsts, firsts + 3)[None]
-            if folds:
-                least = np.minimum(_LEAST_OF_A_YEAR / self.step, self._needed)
-                tested = _tested_shares(folds, n_targets, codes, len(starts))
-                self._needed = np.maximum(self._needed * tested, least)
-                tested = _tested_shares(folds, n_targets, quarters, len(firsts))
-                self._quarterly = self._quarterly * tested
+        lengths = self._lengths(starts, starts + 1)[None]
+        self._needed = self._share * lengths
+        if period != "year":
+            return
+        if min_coverage is None:
+            self._needed = _YEAR_COVERAGE * lengths
+        firsts = (starts.astype("M8[M]")[:, None] + [0, 3, 6, 9]).ravel()
+        quarters = np.searchsorted(firsts, local.astype("M8[M]"), side="right") - 1
+        self._quarters, share = Runs.of(quarters), MIN_COVERAGE * (self._share >= MIN_COVERAGE)
+        self._quarterly = share * self._lengths(firsts, firsts + 3)[None]
+        if tested is not None:
+            self._needed = _of_tested(self._needed, _LEAST_OF_A_YEAR / self.step, codes, *tested)
+            least = _LEAST_OF_A_QUARTER / self.step
+            self._quarterly = _of_tested(self._quarterly, least, quarters, *tested)
 
     def __len__(self) -> int:
         return len(self.begin)
-
-    def _floor(self, unit: str) -> np.ndarray:
-        return (self.time + self._offset).astype(f"M8[{unit}]")
 
     def _lengths(self, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
         """How many steps each span holds."""
@@ -224,22 +225,13 @@ def _window_sums(terms: np.ndarray, start: np.ndarray, stop: np.ndarray) -> np.n
     return np.add.reduceat(padded, np.column_stack([start, stop]).ravel(), axis=1)[:, ::2]
 
 
-def _tested_shares(
-    folds: Sequence[Fold], n_targets: int, codes: np.ndarray, count: int
+def _of_tested(
+    needed: np.ndarray, least: float, codes: np.ndarray, masks: np.ndarray, pattern: np.ndarray
 ) -> np.ndarray:
-    """Over (target, period). Targets that are tested in the same folds share the work."""
-    member = np.zeros((n_targets, len(folds)), bool)
-    for number, fold in enumerate(folds):
-        member[fold.test_targets, number] = True
-    patterns, pattern = np.unique(member, axis=0, return_inverse=True)
-    shares = []
-    for own in patterns:
-        tested = np.zeros(len(codes))
-        for fold in compress(folds, own):
-            tested[fold.test_times] = 1
-        held = np.bincount(codes, minlength=count)
-        shares.append(np.where(held, np.bincount(codes, tested, count) / np.maximum(held, 1), 1))
-    return np.array(shares)[pattern.ravel()]
+    """Over (series, period): the count that is needed, cut to the share of times that are tested."""
+    held = np.bincount(codes, minlength=needed.shape[1])
+    shares = group_sums(masks, codes, len(held)) / np.maximum(held, 1)
+    return np.maximum(needed * shares, np.minimum(least, needed))[pattern]
 
 
 # One threshold or several, or those by the output's name.

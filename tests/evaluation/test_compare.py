@@ -96,7 +96,6 @@ def test_a_checkpoint_redoes_only_what_changed(tmp_path, monkeypatch):
         ([], [problem()], None, "no model"),
         ([zsr.DSIL()], [problem()], {"c": [1]}, "Did you mean 'C'"),
         ({"a": zsr.DSIL(), "b": zsr.MPLC(C=-1)}, [problem()], None, "b: C must be"),
-        ([zsr.DSIL(), Ridge(-1)], [problem()], None, "alpha"),
         ([zsr.DSIL()], {"fine": problem(), "few": problem(m=2)}, None, "few: 3 folds need"),
         ([zsr.DSIL(), LogisticRegression()], [problem()], None, "scikit-learn regressor"),
         ([zsr.DSIL], [problem()], None, r"such as DSIL\(\)"),
@@ -107,3 +106,8 @@ def test_bad_input_is_refused_before_any_fit(models, problems, grid, message, mo
     monkeypatch.delattr(module, "cross_validate")
     with pytest.raises((ValueError, TypeError), match=message):
         zsr.compare(models, problems, grid)
+
+
+def test_a_failing_fit_names_its_model_and_problem():
+    with pytest.raises(ValueError, match=r"Ridge\(alpha=-1\) on y: .*alpha"):
+        zsr.compare([Ridge(-1)], problem())

@@ -1,4 +1,6 @@
+import gc
 import shutil
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +13,7 @@ from sklearn.tree import DecisionTreeRegressor
 
 import zsr_dask as zsr
 from tests.networks import no2_problem
+from tests.test_golden import network
 from zsr_dask.analysis.baselines import baselines
 
 SAMPLES = Path(__file__).parents[1] / "samples"
@@ -132,6 +135,77 @@ def test_the_first_format_still_opens():
     found = zsr.load_result(SAMPLES / "search-1.zsr")
     assert found.best_params == {"C": 100}
     np.testing.assert_allclose(found.best_model.predict(problem), problem.data.y, atol=1.5)
+
+
+def test_the_first_format_opens_with_what_its_folds_learned():
+    result = zsr.load_result(SAMPLES / "learned-result-1.zsr", network())
+    assert result.relative_mse == pytest.approx(39.753753816783025, rel=1e-12)
+    # From the models and the rows, and not from the tables that the file holds.
+    errors = result.predictions - network().NO2
+    assert float((errors**2).mean()) ** 0.5 == pytest.approx(7.5608705649168035, rel=1e-7)
+    assert result.scores().RMSE["overall"] == pytest.approx(7.5608705649168035, rel=1e-7)
+
+
+class MyDSIL(zsr.DSIL):
+    pass
+
+
+def own_model(held=None):
+    """A model as the docs teach it. Its classes are gone once nothing refers to them."""
+
+    @dataclass
+    class Levels(zsr.Predictor):
+        levels: dict
+        held: object
+
+        def mean(self, rows):
+            return rows.x[:, self.levels[0]].sum(axis=1) + self.levels[1]
+
+    class Level(zsr.Estimator):
+        shift: float = 0.0
+
+        def solve(self, train):
+            return Levels({0: [0, 0], 1: train.moments.mean[:, -1].mean() + self.shift}, held)
+
+    return Level(shift=2.0, output_transform="sqrt")
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("make", [lambda: MyDSIL(C=3, loss="squared", side_scale=1.0), own_model])
+def test_a_users_subclass_keeps_its_models(make, tmp_path, unrendered):
+    model, problem = make(), sample_problem()
+    (result := zsr.cross_validate(model, problem)).save(path := tmp_path / "result.zsr")
+    loaded = zsr.load_result(path, problem.data)
+    assert [(type(one), one.get_params()) for one in loaded.models] == 3 * [
+        (type(model), model.get_params())
+    ]
+    xr.testing.assert_equal(loaded.predictions, result.predictions)
+    (found := zsr.search(model, problem)).save(path)
+    best = zsr.load_result(path).best_model
+    xr.testing.assert_equal(best.predict(problem), found.best_model.predict(problem))
+
+
+def test_a_result_opens_without_the_users_class_and_loses_nothing(tmp_path, unrendered):
+    result = zsr.cross_validate(own_model(), problem := sample_problem())
+    result.save(path := tmp_path / "result.zsr")
+    scores, predictions = result.scores(), result.predictions.compute()
+    del result
+    gc.collect()
+    loaded = zsr.load_result(path, problem.data)
+    pd.testing.assert_frame_equal(loaded.scores(), scores)
+    loaded.report(tmp_path / "report.html")
+    with pytest.raises(ValueError, match="needs your class Levels"):
+        loaded.predictions.compute()
+    loaded.save(path)
+    _defined = own_model()
+    xr.testing.assert_equal(zsr.load_result(path, problem.data).predictions, predictions)
+
+
+def test_a_predictor_that_holds_code_is_left_out_with_a_warning(tmp_path, unrendered):
+    result = zsr.cross_validate(own_model(held=print), sample_problem())
+    with pytest.warns(UserWarning, match="saved without its Level models"):
+        result.save(path := tmp_path / "result.zsr")
+    assert zsr.load_result(path).models == []
 
 
 def test_notebook_reprs_keep_names_as_text():

@@ -47,8 +47,9 @@ class Result(ABC):
     def save(self, path: PathLike, *, client: Client | None = None) -> None:
         """Write the result to a file, as JSON and arrays. `load_result` reads it.
 
-        The data is read once, for the digests by which it is known again. scikit-learn models
-        are left out, and what the report shows of them is worked out and kept instead.
+        The data is read once, for the digests by which it is known again. Models of your own
+        class are kept as their values. scikit-learn models are left out, and what the report shows
+        of them is worked out and kept instead.
 
         Parameters
         ----------
@@ -233,19 +234,14 @@ class CrossValidationResult(CrossValidationRun, Result):
         return exceedance.scores_of(exceedance.tallies(self, Limit(threshold, period), client))
 
     def _content(self, client: Client | None) -> dict[str, Any]:
-        record, models = self._setup.sealed(client), pack_models(self.models)
-        if self.models and not models and not isinstance(self.models[0], SklearnRegressor):
-            warn(
-                f"The result is saved without its {type(self.models[0]).__name__} models, whose "
-                "predictors are your own code. It keeps its scores and its report."
-            )
-        if self.models and (not models or type(self.models[0]) not in ESTIMATORS.values()):
+        record, models = self._setup.sealed(client), _packed(self.models)
+        if self.models and not (models["models"] and type(self.models[0]) in ESTIMATORS.values()):
             # The last chance to learn what a report needs of these models.
             report_page([self], Options(LEVEL, None, client))
         return {
             "of": "cross_validate",
             "record": record,
-            "models": models,
+            **models,
             "folds": Table.of(self.folds),
             "tuning": Table.of(self.tuning),
             "positions": pack_folds(self._folds, record),
@@ -288,7 +284,7 @@ class SearchResult(SearchRun, Result):
         return {
             "of": "search",
             "record": self._record,
-            "models": [] if self._best_model is None else pack_models([self._best_model]),
+            **_packed([] if self._best_model is None else [self._best_model]),
             "best_params": {name: plain(value) for name, value in self.best_params.items()},
             "on_edge": self.on_edge,
             "tuning": Table.of(self.tuning),
@@ -479,6 +475,16 @@ def load_result(
     return _restored(read_archive(path, _KIND), data)
 
 
+def _packed(models: Sequence[Estimator]) -> dict[str, Any]:
+    packed = pack_models(models)
+    if models and not packed["models"] and not isinstance(models[0], SklearnRegressor):
+        warn(
+            f"The result is saved without its {type(models[0]).__name__} models, whose predictors "
+            "hold more than numbers, text and arrays. It keeps its tables and its report."
+        )
+    return packed
+
+
 def _restored(content: dict[str, Any], data: xr.Dataset | None) -> Any:
     if content["of"] == "outputs":
         each = {output: _restored(own, data) for output, own in content["results"].items()}
@@ -487,7 +493,7 @@ def _restored(content: dict[str, Any], data: xr.Dataset | None) -> Any:
     if content["of"] not in ("search", "cross_validate"):
         raise ValueError(f"The file holds a result of {content['of']}. Upgrade zsr-dask.")
     setup, tuning = LoadedSetup(content["record"], data), content["tuning"].frame()
-    models = unpack_models(content["models"])
+    models = unpack_models(content)
     if content["of"] == "search":
         return SearchResult(
             best_params=content["best_params"],

@@ -1,21 +1,24 @@
 """Tables, folds and models as the plain values of a result file."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
+from itertools import zip_longest
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from sklearn.base import clone
 
-from zsr_dask._archive import archived
-from zsr_dask.analysis.record import Record, plain
+from zsr_dask._archive import archived, write_archive
+from zsr_dask._checks import attempt
+from zsr_dask.analysis.record import NotSavedError, Record, plain
 from zsr_dask.models.saving import SavedModel, load_model
 from zsr_dask.training.estimator import ESTIMATORS, Estimator
-from zsr_dask.training.fitting import storable
 from zsr_dask.training.folds import Fold
+from zsr_dask.training.predictor import Predictor, Rows
 
 
 @archived("Table")
@@ -74,25 +77,115 @@ def unpack_folds(packed: dict[str, np.ndarray]) -> list[Fold]:
     return list(map(Fold, *parts))
 
 
-def pack_models(models: Sequence[Estimator]) -> list[np.ndarray]:
-    """The bytes of each model's own file; none at all if their predictors hold code."""
-    packed = []
+@archived("UserObject")
+@dataclass(frozen=True)
+class UserObject(Predictor):
+    """A user's own model or predictor in a file: the name of its class, and its values.
+
+    Loading imports nothing. If the program has not defined that class, this stays in its place.
+    """
+
+    name: str
+    values: dict[str, Any]
+
+    @classmethod
+    def of(cls, value: object, attributes: dict[str, Any]) -> "UserObject":
+        return cls(type(value).__name__, {key: _stored(own) for key, own in attributes.items()})
+
+    def defined(self, base: type) -> Any:
+        """The user's subclass of `base` that has this name, or None. A redefinition wins."""
+        found, pending = None, [base]
+        while pending:
+            pending += (kind := pending.pop(0)).__subclasses__()
+            found = kind if kind.__name__ == self.name and _is_users(kind) else found
+        return found
+
+    def attributes(self) -> dict[str, Any]:
+        return {key: _restored(own) for key, own in self.values.items()}
+
+    def mean(self, rows: Rows) -> np.ndarray:
+        raise NotSavedError(
+            f"This needs your class {self.name}, and files hold data, never code. Define or import "
+            "it before load_result."
+        )
+
+
+def _is_users(kind: type) -> bool:
+    return kind.__module__.partition(".")[0] != "zsr_dask"
+
+
+def _stored(value: Any) -> Any:
+    """A value with `UserObject`s for a user's predictors, and for what an archive would change."""
+    if isinstance(value, list | dict):
+        items = value.items() if isinstance(value, dict) else value
+        return UserObject(type(value).__name__, {"items": _stored(tuple(items))})
+    if type(value) is tuple:
+        return tuple(map(_stored, value))
+    if isinstance(value, tuple) or (isinstance(value, Predictor) and not value.storable):
+        raise ValueError(f"A {type(value).__name__} cannot be saved.")
+    if isinstance(value, Predictor) and _is_users(type(value)):
+        return UserObject.of(value, vars(value))
+    return _with_inner(value, _stored)
+
+
+def _restored(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return tuple(map(_restored, value))
+    if not isinstance(value, UserObject):
+        return _with_inner(value, _restored)
+    if container := {"list": list, "dict": dict}.get(value.name):
+        return container(value.attributes()["items"])
+    if (kind := value.defined(Predictor)) is None:
+        return value
+    vars(predictor := object.__new__(kind)).update(value.attributes())
+    return predictor
+
+
+def _with_inner(value: Any, change: Callable[[Any], Any]) -> Any:
+    """One of this package's predictors, with `change` applied to the one that it builds on."""
+    if not isinstance(value, Predictor) or value.inner is None:
+        return value
+    wrapper: Any = value
+    names = [name for name, own in vars(wrapper).items() if own is value.inner]
+    return replace(wrapper, **dict.fromkeys(names, change(value.inner)))
+
+
+def pack_models(models: Sequence[Estimator]) -> dict[str, Any]:
+    """The bytes of each model's own file, and the class and parameters of any that are a user's.
+
+    There are no models at all if one holds something that is not data, as scikit-learn's do.
+    """
+    files, classes = [], []
     with _scratch() as path:
         for model in models:
-            if not storable(model._state.fit):
-                return []
             ours = ESTIMATORS.get(type(model).__name__) is type(model)
-            (model if ours else SavedModel(type(model).__name__)._adopt(model._state)).save(path)
-            packed.append(np.fromfile(path, np.uint8))
-    return packed
+            holder = clone(model) if ours else SavedModel(type(model).__name__)
+            try:
+                holder._adopt(replace(model._state, fit=_stored(model._state.fit))).save(path)
+            except ValueError:
+                return {"models": []}
+            files.append(np.fromfile(path, np.uint8))
+            # A model whose parameters are not data still predicts, as a `SavedModel`.
+            own = None if ours else attempt(_parameters, model, path)
+            classes.append(None if isinstance(own, Exception) else own)
+    return {"models": files} | ({"classes": classes} if any(classes) else {})
 
 
-def unpack_models(packed: Sequence[np.ndarray]) -> list[Estimator]:
+def _parameters(model: Estimator, scratch: Path) -> UserObject:
+    write_archive(scratch, "trial", own := UserObject.of(model, model.get_params(deep=False)))
+    return own
+
+
+def unpack_models(content: dict[str, Any]) -> list[Estimator]:
+    """The models that `pack_models` gave this content for."""
     models = []
     with _scratch() as path:
-        for content in packed:
-            content.tofile(path)
-            models.append(load_model(path))
+        for file, own in zip_longest(content["models"], content.get("classes", ())):
+            file.tofile(path)
+            state = (model := load_model(path))._state
+            if own and (kind := own.defined(Estimator)):
+                model = kind(**own.attributes())
+            models.append(model._adopt(replace(state, fit=_restored(state.fit))))
     return models
 
 

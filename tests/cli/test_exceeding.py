@@ -52,10 +52,10 @@ def test_predict_writes_the_apis_chances_and_counts(command):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ("plain.zsr data.zarr x.csv --threshold 50", "ConditionalDSIL"),
+        ("plain.zsr data.zarr x.csv --threshold 50", "fit --intervals"),
         ("model.zsr data.zarr x.csv --threshold 50ppb", "plain number"),
         ("model.zsr data.zarr x.csv --threshold O3=50", "'O3'"),
-        ("model.zsr data.zarr x.csv --threshold 50 --period year", "max8h"),
+        ("model.zsr data.zarr x.csv --threshold 50 --period year", "Use AutoDSIL"),
         ("model.zsr data.zarr x.csv --period day", "--threshold"),
         ("model.zsr data.zarr x.csv --threshold 50 --level 0.9", "Drop --level"),
     ],

@@ -31,7 +31,8 @@ def result(data):
 @pytest.fixture(scope="module")
 def rows(data, result):
     """The paired rows, in local time."""
-    rows = data[["NO2"]].assign(predicted=result.predictions).to_dataframe().dropna().reset_index()
+    rows = data[["NO2"]].assign(predicted=result.predictions).reset_coords(drop=True)
+    rows = rows.to_dataframe().dropna().reset_index()
     local = rows.time.dt.tz_localize("UTC").dt.tz_convert("Europe/Madrid").dt.tz_localize(None)
     return rows.assign(time=local)
 
@@ -65,10 +66,16 @@ def test_station_means(result, rows, ax):
 
 def test_the_scatter_counts_the_pairs(result, rows, ax):
     (image,) = zsr.plot_scatter(result, ax=ax).images
-    low, high = np.array(image.get_extent()[:2]) + np.array([-1e-9, 1e-9])
+    low, high = np.round(image.get_extent()[:2], 9)
     counts = image.get_array().filled(0)
-    expected = np.histogram2d(rows.predicted, rows.NO2, len(counts), [(low, high)] * 2)[0]
-    np.testing.assert_array_equal(counts, expected)
+    # Readings are rounded, so some lie on a bin's edge and may count on either side of it.
+    least, most = (
+        np.histogram2d(rows.predicted, rows.NO2, [edges, edges])[0].cumsum(0).cumsum(1)
+        for shift in (-1e-8, 1e-8)
+        for edges in [np.r_[low - 1e-8, np.linspace(low, high, len(counts) + 1)[1:] + shift]]
+    )
+    assert (least <= counts.cumsum(0).cumsum(1)).all()
+    assert (counts.cumsum(0).cumsum(1) <= most).all()
     assert counts.sum() > 0.99 * len(rows)
 
 

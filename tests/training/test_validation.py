@@ -8,11 +8,13 @@ from tests.networks import no2_problem, no_computing
 from tests.oracles import network, standardised_ridge
 
 GRID = {"C": [1e-3, 1e-1, 10]}
-MODELS = [zsr.DSIL(), zsr.DSIL(loss="squared"), zsr.DSIL(solver="gram")]
+MODELS = [zsr.DSIL(side_scale=1.0, **own) for own in ({}, {"loss": "squared"}, {"solver": "gram"})]
 
 
 def test_matches_nested_loops_in_numpy():
     X, S, Y = network(12, 36, noise=1)
+    # Bounded, so that no test row lies beyond training's range and is clipped.
+    X = np.tanh(2 * X)
     Y[np.random.default_rng(0).random(Y.shape) < 0.2] = np.nan
     outer, inner = (np.arange(12) % 3, np.arange(36) % 3), (np.arange(12) // 6, np.arange(36) // 18)
     grid = {"C": [1e-3, 0.03, 1], "side_scale": [0, 1]}

@@ -1,72 +1,173 @@
-"""AutoDSIL against LightGBM and interpolation on Beijing, and the coverage of its intervals."""
+"""AutoDSIL against LightGBM, interpolation and published figures, on five real networks."""
 
 import time
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import xarray as xr
-from threadpoolctl import threadpool_limits
 
 import zsr_dask as zsr
-from benchmarks.beijing import FEATURES, SIDE, _problem, outer_folds
 from benchmarks.common import Figures
+from benchmarks.networks import Network, beijing, load, on_real_data, taiwan
 
-POLLUTANTS = ["NO2", "PM2.5", "PM10", "O3", "SO2", "CO"]
-# Six candidates on four inner folds, as AutoDSIL has six kernels.
-BOOSTING = {"num_leaves": [7, 15, 31], "n_estimators": [100, 250]}
+# The output, the features besides the readings, and the side information.
+_DAILY = {
+    "germany": ("PM10", [], ["lon", "lat", "altitude"]),
+    "catalonia": ("prcp", ["imerg", "tmax", "tmin"], ["lon", "lat", "dem"]),
+}
 
 
-def _evaluate(name: str, data: xr.Dataset, y: str, features: list[Any]) -> tuple[Any, Figures]:
+def _lightgbm() -> zsr.SklearnRegressor:
     from lightgbm import LGBMRegressor
 
-    model, grid = {
-        "AutoDSIL": (zsr.AutoDSIL(), None),
-        "LightGBM": (LGBMRegressor(learning_rate=0.05, n_jobs=1, verbose=-1), BOOSTING),
-        "IDW": (zsr.IDW(), None),
-    }[name]
-    cv = outer_folds(data)
-    problem, start = zsr.Problem(data, y, features, SIDE), time.process_time()
-    result = zsr.cross_validate(model, problem, grid, cv, zsr.ZeroShotKFold(4), progress=False)
-    return result, {name: result.relative_mse, f"{name} seconds": time.process_time() - start}
+    trees = LGBMRegressor(n_estimators=200, learning_rate=0.05, n_jobs=1, verbose=-1)
+    return zsr.SklearnRegressor(trees)
 
 
-def _coverage(result: Any, observed: xr.DataArray) -> Figures:
-    intervals = result.intervals(0.9).compute()
-    tested = intervals.prediction.notnull() & observed.notnull()
+def _validated(model: Any, network: Network, y: str, *more: Any) -> tuple[Any, float]:
+    """The result on the network's folds, and its processor seconds."""
+    problem, start = network.problem(y, *more), time.process_time()
+    result = zsr.cross_validate(model, problem, cv=network.folds, progress=False)
+    return result, time.process_time() - start
+
+
+def _coverage(intervals: xr.Dataset, observed: xr.DataArray) -> float:
+    intervals, observed = xr.align(intervals.compute(), observed)
     inside = (intervals.lower <= observed) & (observed <= intervals.upper)
-    by_station = (100 * inside.sum("time") / tested.sum("time")).to_series()
-    return {
-        "covered": 100 * float(inside.sum() / tested.sum()),
-        "worst": by_station.min(),
-        "at": by_station.idxmin(),
-    }
+    return 100 * float(inside.sum() / (intervals.prediction + observed).count())
 
 
-def _compare(folder: Path, features: list[Any], peers: list[str], intervals: bool) -> Figures:
-    if (problem := _problem(folder, in_memory=True)) is None:
-        return {"skipped": "the Beijing data is absent: set ZSR_DATA"}
-    rows = {}
-    for y in POLLUTANTS:
-        result, rows[y] = _evaluate("AutoDSIL", problem.data, y, features)
-        for peer in peers:
-            rows[y] |= _evaluate(peer, problem.data, y, features)[1]
-        if intervals:
-            rows[y] |= _coverage(result, problem.data[y])
-        print(y, rows[y], flush=True)
+def _with_stations_down(result: Any, network: Network, y: str) -> float:
+    """The coverage when a random three quarters of each fold's training stations give nothing."""
+    rng, shares, data = np.random.default_rng(0), [], network.data
+    for model, fold in zip(result.models, network.folds.split(network.problem(y)), strict=True):
+        up = rng.permutation(fold.train_targets)[: len(fold.train_targets) // 4]
+        sites = data.isel(target=fold.test_targets)
+        found = model.predict_interval(sites.drop_vars(y), readings=data.isel(target=up))
+        shares.append(_coverage(found.isel(time=fold.test_times), sites[y]))
+    return float(np.mean(shares))
+
+
+def _table(rows: dict[str, Figures], peer: str) -> Figures:
     table = pd.DataFrame(rows.values(), list(rows))
-    table.loc["mean"] = mean = table.mean(numeric_only=True)
-    ratios = {f"ratio to {peer}": mean["AutoDSIL"] / mean[peer] for peer in peers}
+    table.loc["mean"] = mean = table.mean()
+    ratios = {f"MSE over {peer}'s": mean["AutoDSIL"] / mean[peer]}
+    if f"{peer} seconds" in mean:
+        ratios[f"time over {peer}'s"] = mean["seconds"] / mean[f"{peer} seconds"]
     return {"table": table.round(2).to_string().splitlines()} | ratios
 
 
-@threadpool_limits.wrap(limits=1)
-def boosting(folder: Path) -> Figures:
-    """Relative MSE from weather alone, processor time on one thread, and 90% intervals."""
-    return _compare(folder, FEATURES, ["LightGBM"], intervals=True)
+def _from_weather(network: Network) -> Figures:
+    rows = {}
+    for y in network.outputs:
+        ours, seconds = _validated(zsr.AutoDSIL(), network, y)
+        peer, theirs = _validated(_lightgbm(), network, y, zsr.RunningMeans(network.weather))
+        rows[y] = {
+            "AutoDSIL": ours.relative_mse,
+            "seconds": seconds,
+            "LightGBM": peer.relative_mse,
+            "LightGBM seconds": theirs,
+            "covered": _coverage(ours.intervals(0.9), network.data[y]),
+        }
+    return _table(rows, "LightGBM")
 
 
-@threadpool_limits.wrap(limits=1)
-def network_readings(folder: Path) -> Figures:
-    """Relative MSE given the training stations' readings of the same hour, and processor time."""
-    return _compare(folder, [*FEATURES, zsr.NetworkReadings()], ["IDW", "LightGBM"], False)
+def _with_readings(network: Network) -> Figures:
+    rows = {}
+    for y in network.outputs:
+        ours, seconds = _validated(zsr.AutoDSIL(), network, y, zsr.NetworkReadings())
+        rows[y] = {
+            "AutoDSIL": ours.relative_mse,
+            "seconds": seconds,
+            "IDW": _validated(zsr.IDW(), network, y)[0].relative_mse,
+            "covered": _coverage(ours.intervals(0.9), network.data[y]),
+            "with three quarters down": _with_stations_down(ours, network, y),
+        }
+    return _table(rows, "IDW")
+
+
+@on_real_data
+def beijing_weather(folder: Path) -> Figures:
+    """Relative MSE from weather alone, processor seconds, and the coverage of 90% intervals."""
+    return _from_weather(beijing(folder))
+
+
+@on_real_data
+def taiwan_weather(folder: Path) -> Figures:
+    """As beijing_weather."""
+    return _from_weather(taiwan())
+
+
+@on_real_data
+def beijing_readings(folder: Path) -> Figures:
+    """Relative MSE and coverage given the training stations' readings of the same hour."""
+    return _with_readings(beijing(folder))
+
+
+@on_real_data
+def taiwan_readings(folder: Path) -> Figures:
+    """As beijing_readings."""
+    return _with_readings(taiwan())
+
+
+def _interpolation(name: str) -> Figures:
+    data, (y, features, side) = load(name), _DAILY[name]
+    figures = {}
+    for label, model in {"AutoDSIL": zsr.AutoDSIL(), "IDW": zsr.IDW()}.items():
+        errors, start = [], time.process_time()
+        for number in np.unique(data["fold"]):
+            train, test = (data.isel(target=(data["fold"] == number) == own) for own in (0, 1))
+            model.fit(zsr.Problem(train, y, [*features, zsr.NetworkReadings()], side))
+            errors.append(model.predict(test.drop_vars(y), readings=train) - test[y])
+        figures[f"{name}, {label}"] = float(np.sqrt(np.nanmean(np.vstack(errors) ** 2)))
+        figures[f"{name}, {label} seconds"] = time.process_time() - start
+    return figures
+
+
+@on_real_data
+def daily_readings(folder: Path) -> Figures:
+    """The RMSE of daily PM10 in Germany and rain in Catalonia, on their authors' folds."""
+    return _interpolation("germany") | _interpolation("catalonia")
+
+
+@on_real_data
+def catchments(folder: Path) -> Figures:
+    """The median Nash-Sutcliffe efficiency of daily flow in every fourth catchment."""
+    data, weather = load("catchments"), ["P", "T", "PET"]
+    side = [str(n) for n, v in data.data_vars.items() if v.dims == ("target",) and n != "fold"]
+    side = [name for name in side if "_cl_" not in name]
+    tested, figures = np.arange(data.sizes["target"]) % 4 == 0, {}
+    early = (data["time"].dt.year >= 1990) & (data["time"].dt.year <= 1995)
+    train, test = data.isel(target=~tested), data.isel(target=tested)
+    train["Q"], observed = train["Q"].where(early), test["Q"].sel(time=slice("1996", None))
+    memory = zsr.RunningMeans(weather, ["1D", "4D", "16D", "64D"])
+    for label, model, more in ("AutoDSIL", zsr.AutoDSIL(), []), ("LightGBM", _lightgbm(), [memory]):
+        start = time.process_time()
+        model.fit(zsr.Problem(train, "Q", [*weather, zsr.Calendar(), *more], side))
+        errors = (model.predict(test.drop_vars("Q")) - observed) ** 2
+        figures[label] = float((1 - errors.mean("time") / observed.var("time")).median())
+        figures[f"{label} seconds"] = time.process_time() - start
+    return figures
+
+
+@on_real_data
+def few_stations(folder: Path) -> Figures:
+    """A bare DSIL()'s MSE over that of side_scale=0, from a few random stations' first year."""
+    rng, figures = np.random.default_rng(0), {}
+    for name, network in {"Beijing": beijing(folder), "Taiwan": taiwan()}.items():
+        year = network.data.isel(time=slice(8760))
+        for count in 2, 3, 5, 8:
+            ratios = []
+            for y in network.outputs[:2] * 5:
+                order = rng.permutation(year.sizes["target"])
+                train, test = year.isel(target=order[:count]), year.isel(target=order[count:])
+                problem = zsr.Problem(train, y, [*network.weather, zsr.Calendar()], network.side)
+                ours, blind = (
+                    float(((model.fit(problem).predict(test) - test[y]) ** 2).mean())
+                    for model in (zsr.DSIL(), zsr.DSIL(side_scale=0))
+                )
+                ratios.append(ours / blind)
+            figures[f"{name}, {count}"] = f"mean {np.mean(ratios):.3f}, worst {max(ratios):.3f}"
+    return figures

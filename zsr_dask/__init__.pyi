@@ -8,6 +8,7 @@ from .analysis.quality import quality_indicator as quality_indicator
 from .analysis.scores import scores as scores
 from .data.features import Calendar as Calendar
 from .data.features import Lags as Lags
+from .data.features import RunningMeans as RunningMeans
 from .data.features import Wind as Wind
 from .data.network import NetworkReadings as NetworkReadings
 from .data.problem import Problem as Problem

@@ -61,7 +61,7 @@ class Feature(ABC):
 
     @property
     def identity(self) -> str:
-        """The feature as a checkpoint knows it. Ours write it out, so that no renaming alters it."""
+        """The feature as a checkpoint knows it. Ours write it out, to outlast any renaming."""
         return repr(self)
 
     @property
@@ -230,10 +230,7 @@ class Lags(Feature):
     circular: Sequence[str] | None = field(default=None, repr=False, compare=False)
 
     def __post_init__(self) -> None:
-        variables = tuple(listed(self.variables))
-        if not variables or not all(isinstance(one, str | Wind) for one in variables):
-            raise ValueError(f"Lags takes names of variables or Wind(...), not {self.variables!r}.")
-        object.__setattr__(self, "variables", variables)
+        object.__setattr__(self, "variables", _names_or_wind("Lags", self.variables))
         for name in "lags", "windows":
             hours = dict.fromkeys(_hours(name, one) for one in listed(getattr(self, name)))
             object.__setattr__(self, name, tuple(hours))
@@ -255,10 +252,6 @@ class Lags(Feature):
         return tuple(name for name in names if is_direction(name, attrs.get(name)))
 
     @property
-    def _features(self) -> list[Feature]:
-        return [Variable(one) if isinstance(one, str) else one for one in self.variables]
-
-    @property
     def identity(self) -> str:
         each = [repr(one) if isinstance(one, str) else one.identity for one in self.variables]
         variables = f"variables=({', '.join(each)}{',' * (len(each) == 1)})"
@@ -267,16 +260,20 @@ class Lags(Feature):
 
     @property
     def sources(self) -> tuple[str, ...]:
-        return tuple(name for feature in self._features for name in feature.sources)
+        return tuple(name for feature in _features(self.variables) for name in feature.sources)
 
     @property
     def directions(self) -> tuple[str, ...]:
-        return *self._circular(), *(name for one in self._features for name in one.directions)
+        return *self._circular(), *(
+            name for one in _features(self.variables) for name in one.directions
+        )
 
     @property
     def names(self) -> tuple[str, ...]:
         endings = [f"lag_{lag:g}" for lag in self.lags] + [f"mean_{w:g}" for w in self.windows]
-        return tuple(f"{n}_{end}" for one in self._features for n in one.names for end in endings)
+        return tuple(
+            f"{n}_{end}" for one in _features(self.variables) for n in one.names for end in endings
+        )
 
     def derive(self, columns: Columns, time: pd.Index) -> list[np.ndarray]:
         dated = isinstance(time, pd.DatetimeIndex)
@@ -285,7 +282,7 @@ class Lags(Feature):
         ticks, back = clock[order], np.argsort(order)
         step = np.median(np.diff(ticks)) if len(ticks) > 1 else hour
         derived, directions = [], self._circular()
-        for variable, feature in zip(self.variables, self._features, strict=True):
+        for variable, feature in zip(self.variables, _features(self.variables), strict=True):
             circular = variable in directions
             for column in feature.derive(columns, time):
                 values = np.broadcast_to(column, (len(column), len(ticks)))[:, order]
@@ -327,3 +324,121 @@ def _hours(name: str, length: object) -> float:
     if not 0 < hours < np.inf:
         raise ValueError(f"{name} must be hours above 0, or durations like '2D', not {length!r}.")
     return int(hours) if hours % 1 == 0 else hours
+
+
+@archived("RunningMeans")
+@dataclass(frozen=True)
+class RunningMeans(Feature):
+    """Means of the recent weather, in which a value's weight halves with each half-life of age.
+
+    Unlike `Lags`, they cost no rows at the start of a record or after a gap. `AutoDSIL` adds them
+    by itself.
+
+    Parameters
+    ----------
+    variables : names or `Wind`, one or a list
+    half_lives : hours, or durations such as "2D". On a plain index they are differences of it.
+    step : the hours that one value stands for; by default the data's usual time step
+
+    Examples
+    --------
+    >>> RunningMeans("rain", half_lives=[3, "2D"]).names
+    ('rain_running_3', 'rain_running_48')
+    """
+
+    variables: Sequence[str | Wind]
+    half_lives: Sequence[float | str] = (3, 12, 48)
+    step: float | None = field(default=None, repr=False, compare=False)
+    is_measured = False
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "variables", _names_or_wind("RunningMeans", self.variables))
+        hours = dict.fromkeys(_hours("half_lives", one) for one in listed(self.half_lives))
+        if not hours:
+            raise ValueError("RunningMeans needs a half-life, such as half_lives=[12].")
+        object.__setattr__(self, "half_lives", tuple(hours))
+
+    def for_data(self, data: xr.Dataset) -> "RunningMeans":
+        for name in self.variables:
+            if isinstance(name, str) and name in data and is_direction(name, data[name].attrs):
+                raise ValueError(f"{name!r} is a direction. Give RunningMeans its Wind instead.")
+        gaps = np.diff(np.sort(hours_of(data.get_index("time"))))
+        return replace(self, step=self.step or (float(np.median(gaps)) if len(gaps) else 1.0))
+
+    @property
+    def sources(self) -> tuple[str, ...]:
+        return tuple(name for feature in _features(self.variables) for name in feature.sources)
+
+    @property
+    def directions(self) -> tuple[str, ...]:
+        return tuple(name for feature in _features(self.variables) for name in feature.directions)
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        columns = (name for feature in _features(self.variables) for name in feature.names)
+        return tuple(f"{name}_running_{half:g}" for name in columns for half in self.half_lives)
+
+    @property
+    def extra_names(self) -> tuple[str, ...]:
+        """One column: the share of the means' weight that falls on hours with weather."""
+        return (f"{self.names[0]}_history",)
+
+    @property
+    def label(self) -> str:
+        return "RunningMeans"
+
+    def derive(self, columns: Columns, time: pd.Index) -> list[np.ndarray]:
+        clock = hours_of(time)
+        order: Any = slice(None) if time.is_monotonic_increasing else np.argsort(clock)
+        back: Any = order if isinstance(order, slice) else np.argsort(order)
+        scales, means, history = np.array(self.half_lives) / np.log(2), [], []
+        for feature in _features(self.variables):
+            for column in feature.derive(columns, time):
+                values = np.broadcast_to(column, (len(column), len(clock)))[:, order].astype(float)
+                present = ~np.isnan(values)
+                terms, shares = np.array([np.where(present, values, 0), present]), []
+                for scale in scales:
+                    total, weight = decayed_sums(terms, clock[order], scale)
+                    means.append(total / np.where(weight > 1e-30, weight, np.nan))
+                    shares.append(weight * -np.expm1(-(self.step or 1) / scale))
+                history.append(sum(shares) / len(shares))
+        return [column[:, back] for column in (*means, sum(history) / len(history))]
+
+
+def decayed_sums(values: np.ndarray, clock: np.ndarray, scale: float) -> np.ndarray:
+    """At each of some rising times, the sum of the values so far, each decayed by exp(−age/scale).
+
+    >>> decayed_sums(np.array([4.0, 1.0]), np.array([0.0, 1.0]), 1 / np.log(2))
+    array([4., 3.])
+    """
+    sums, start = np.empty(values.shape), 0
+    while start < len(clock):
+        # A stretch at a time, since the growing weights would overflow.
+        stop = int(np.searchsorted(clock, clock[start] + 300 * scale, side="right"))
+        growth, part = np.exp((clock[start:stop] - clock[start]) / scale), sums[..., start:stop]
+        np.multiply(values[..., start:stop], growth, out=part)
+        if start:
+            part[..., 0] += sums[..., start - 1] * np.exp((clock[start - 1] - clock[start]) / scale)
+        np.cumsum(part, axis=-1, out=part)
+        part /= growth
+        start = stop
+    return sums
+
+
+def hours_of(time: pd.Index) -> np.ndarray:
+    """Dates as hours since 1970, or a plain index as it is."""
+    return (
+        time.as_unit("s").asi8 / 3600
+        if isinstance(time, pd.DatetimeIndex)
+        else time.to_numpy(float)
+    )
+
+
+def _names_or_wind(feature: str, variables: Any) -> tuple[str | Wind, ...]:
+    if not (given := tuple(listed(variables))) or not all(isinstance(v, str | Wind) for v in given):
+        raise ValueError(f"{feature} takes names of variables or Wind(...), not {variables!r}.")
+    return given
+
+
+def _features(variables: Sequence[str | Wind]) -> list[Feature]:
+    return [Variable(one) if isinstance(one, str) else one for one in variables]

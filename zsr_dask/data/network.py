@@ -4,44 +4,79 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
+from uuid import uuid4
 
 import dask.array as da
 import numpy as np
 import pandas as pd
 import xarray as xr
-from dask.base import tokenize
-from dask.highlevelgraph import HighLevelGraph
-from dask.task_spec import Task, TaskRef
+from dask.task_spec import DataNode, Task, TaskRef
+from scipy.spatial import KDTree
+from scipy.spatial.distance import cdist
 
 from zsr_dask._archive import archived
 from zsr_dask._checks import check_choice, check_count, listing, warn
 from zsr_dask.cluster.executor import Executor
 from zsr_dask.data.features import Columns, Feature
+from zsr_dask.data.loading import scan_features
+from zsr_dask.data.plausible import code_error, is_customary
 from zsr_dask.data.problem import LearnedFeature, Problem, as_grid, over_grid
-from zsr_dask.data.sites import DIMS, check_coordinates, distances, positions
+from zsr_dask.data.sites import (
+    DIMS,
+    EARTH_RADIUS_KM,
+    EAST,
+    NORTH,
+    SideEncoder,
+    check_coordinates,
+    distances,
+    positions,
+    read_side,
+)
 from zsr_dask.data.units import check_units
+from zsr_dask.kernels.features import Scaling, thinning
+from zsr_dask.solvers.kriging import (
+    Covariance,
+    Separation,
+    inverse_distance,
+    kriging_weights,
+    levels_and_gains,
+)
 
-KRIGED_COLUMN, SPREAD_COLUMN = "network_kriged", "network_spread"
+KRIGED_COLUMN = "network_kriged"
+NEUTRAL_COLUMN, SPREAD_COLUMN = "network_neutral", "network_spread"
 # Estimates that one task makes.
 _CHUNK_ROWS = 2**16
 # Of the stations' spacing: how far rounding may move a station's coordinates.
-_SAME_PLACE = 0.05
+_SAME_PLACE, _ONE_PLACE = 0.05, 0.01
+# Further neighbours are screened off by this many, and get almost no weight.
+_KRIGED = 24
+# The covariance is learned from a subsample of the times, at some clusters of stations.
+_LEARNED_TIMES, _LEARNED_VALUES, _CLUSTERS, _CLUSTER = 4000, 2**22, 6, 20
+# With more kinds of side information than this, they share one weight in the covariance.
+_MOST_GROUPS = 4
 
 
 @archived("NetworkReadings")
 @dataclass(frozen=True)
 class NetworkReadings(LearnedFeature):
-    """The output at the training targets in the same hour, weighted by distance on the globe.
+    """What the training stations read in the same hour, as features of another site.
 
-    It makes two columns: the mean weighted by 1/distance², and the kriged value. A target never
-    sees itself, and no test target is seen. This is an easier setting than predicting from weather
-    alone, and a model that uses it needs the network's readings at the hours that it predicts.
+    It makes two columns: the readings' mean weighted by 1/distance², and their kriged value. The
+    covariance for kriging is learned from the stations, in distance and in side information. No
+    station sees itself or another instrument at its place, and no test station is seen. A model
+    that uses it needs the network's readings at the hours that it predicts.
 
     Parameters
     ----------
     coordinates : names of variables over `target`
     geographic : whether those are longitude and latitude in degrees, or plane coordinates
     n_neighbors : how many of the nearest training targets to draw on
+
+    Examples
+    --------
+    >>> import zsr_dask as zsr
+    >>> zsr.Problem(zsr.synthetic_network(4, days=2), "NO2", [NetworkReadings()]).feature_names
+    ['network_idw', 'network_kriged']
     """
 
     coordinates: Sequence[str] = ("lon", "lat")
@@ -76,24 +111,60 @@ class NetworkReadings(LearnedFeature):
     def names(self) -> tuple[str, ...]:
         return "network_idw", KRIGED_COLUMN
 
-    def _estimates(self, near: "_Near", readings: np.ndarray) -> list[np.ndarray]:
-        mean, few = inverse_distance(readings, near.away, 2), slice(KRIGED)
-        estimate = kriged(readings[few], near.away[few], near.apart, near.nugget)
-        return [mean, np.where(np.isnan(estimate), mean, estimate)]
-
     def learn(self, training: Problem, executor: Executor) -> Feature:
-        if len(training.targets) < 2:
+        network = self._positions(training)
+        table = {
+            n: v
+            for n, v in training._side.items()
+            if n.casefold() not in (*EAST, *NORTH, *self.coordinates)
+        }
+        # By label, so that the order of the stations changes nothing.
+        order = np.argsort(network.targets)
+        encoder = SideEncoder.learn(table, order)
+        side = encoder.encode(table, np.arange(len(order)))
+        sizes = [len(own or "1") for own in encoder.categories.values()]
+        groups = np.repeat(np.arange(len(sizes)) * (len(sizes) <= _MOST_GROUPS), sizes)
+        scale = (
+            Scaling.of(side).scale * np.sqrt(np.bincount(groups.astype(int)))[groups.astype(int)]
+        )
+        times = np.arange(len(training.time)) if training._times is None else training._times
+        kept = times[
+            thinning(
+                np.arange(len(times)),
+                min(_LEARNED_TIMES, _LEARNED_VALUES / len(order)) / len(times),
+            )
+        ]
+        output = training._with_inputs(features=())
+        readings = np.array(
+            scan_features(
+                output, partial(_readings_at, np.sort(kept)), executor, output=True, times=True
+            )
+        )
+        blank = Kriging(encoder, scale, groups.astype(int), side, side[:, :0], None, np.zeros(2))
+        task = executor.submit(_learn_kriging, replace(network, kriging=blank), readings, order)
+        return executor.gather([task])[0]
+
+    def _positions(self, training: Problem) -> "Network":
+        if len(np.unique(training._places)) < 2:
             raise ValueError(
                 "Network readings need 2 training targets or more, since none sees itself, and a "
                 "training set has 1. Use more folds, fewer levels of them, or more targets."
             )
         places = positions(training.data, self.coordinates, self.geographic)
-        apart = distances(places, places, self.geographic)
-        np.fill_diagonal(apart, np.inf)
-        # A site differs from its surroundings about as much as from the next site.
-        nugget = float(apart.min(axis=1).mean()) or 1.0
+        apart = places[np.unique(training._places, return_index=True)[1]]
+        spacing = KDTree(apart).query(apart, k=2)[0][:, 1].mean() * (
+            EARTH_RADIUS_KM if self.geographic else 1
+        )
         y, labels = str(training._inputs.y), tuple(map(str, training.targets))
-        return Network(self, y, training._inputs.units.get(y), labels, places, nugget)
+        return Network(
+            self,
+            y,
+            training._inputs.units.get(y),
+            labels,
+            places,
+            float(spacing) or 1.0,
+            training._places,
+        )
 
 
 @archived("InverseDistance")
@@ -103,6 +174,9 @@ class InverseDistance(NetworkReadings):
 
     power: float = 2.0
 
+    def learn(self, training: Problem, executor: Executor) -> Feature:
+        return self._positions(training)
+
     @property
     def identity(self) -> str:
         return f"InverseDistance({self._arguments}, power={self.power!r})"
@@ -111,24 +185,42 @@ class InverseDistance(NetworkReadings):
     def names(self) -> tuple[str, ...]:
         return (f"network_idw_{self.power:g}",)
 
-    def _estimates(self, near: "_Near", readings: np.ndarray) -> list[np.ndarray]:
-        return [inverse_distance(readings, near.away, self.power)]
 
-
+@archived("Kriging")
 @dataclass(frozen=True)
-class _Near:
-    """A site's neighbours, nearest first: their rows of the readings, and their distances."""
+class Kriging:
+    """What was learned from the stations' readings.
 
-    rows: np.ndarray
-    away: np.ndarray
-    apart: np.ndarray
-    nugget: float
+    `side` is their encoded side information, whose columns have a `scale` and fall into `groups`.
+    `adjustment` has each station's level and gain, and `usual` the range of the readings.
+    """
+
+    encoder: SideEncoder
+    scale: np.ndarray
+    groups: np.ndarray
+    side: np.ndarray
+    adjustment: np.ndarray
+    covariance: Any
+    usual: np.ndarray
+
+    def differences(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        """The squared differences of side information, over (row of a, row of b, group)."""
+        masks = self.groups == np.unique(self.groups)[:, None]
+        each = [
+            cdist((a / self.scale)[:, own], (b / self.scale)[:, own], "sqeuclidean")
+            for own in masks
+        ]
+        return np.stack(each, axis=-1) if each else np.empty((len(a), len(b), 0))
 
 
 @archived("Network")
 @dataclass(frozen=True)
 class Network(Feature):
-    """`NetworkReadings` of one training set: its targets and their `positions`."""
+    """`NetworkReadings` of one training set: its targets and their `positions`.
+
+    `nugget` is the mean distance to the nearest other station, and `shared` has a number for each
+    target that instruments at one place share. A model of format 1 has no `kriging`.
+    """
 
     given: NetworkReadings
     y: str
@@ -136,6 +228,8 @@ class Network(Feature):
     targets: tuple[str, ...]
     places: np.ndarray
     nugget: float
+    shared: np.ndarray | None = None
+    kriging: Kriging | None = None
     is_measured, uses_readings = False, True
 
     @property
@@ -148,7 +242,7 @@ class Network(Feature):
 
     @property
     def sources(self) -> tuple[str, ...]:
-        return self.given.names
+        return self.names + self.extra_names
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -158,20 +252,95 @@ class Network(Feature):
     def label(self) -> str:
         return self.given.label
 
+    @property
+    def extra_names(self) -> tuple[str, ...]:
+        """What an average station would read at the site, and the kriging's standard error."""
+        return (NEUTRAL_COLUMN, SPREAD_COLUMN) if self.kriging else ()
+
     def derive(self, columns: Columns, time: pd.Index) -> list[np.ndarray]:
-        return [columns[name] for name in self.names]
+        return [columns[name] for name in self.sources]
 
     def attach(self, data: xr.Dataset, readings: xr.Dataset | None) -> dict[str, xr.Variable]:
-        network, rows, series = self._found(data, data if readings is None else as_grid(readings))
-        places = positions(data, self.given.coordinates, self.given.geographic)
-        own = network._themselves(data.get_index("target").astype(str), places)
-        near = [
-            network._near(place, itself, rows) for place, itself in zip(places, own, strict=True)
-        ]
-        values = _lazily(self.given, near, series.chunk({"time": -1}).data)
+        rows, series = self._found(data, data if readings is None else as_grid(readings))
+        places, side = positions(data, self.coordinates, self.geographic), self.side_of(data)
+        own = self._themselves(data.get_index("target").astype(str), places)
+        sites = _Sites(places, side, self.neighbours(places, own, rows >= 0))
+        values = _lazily(self, sites, rows, series.chunk({"time": -1}).data)
         if not any(variable.chunks for variable in [series, *data.variables.values()]):
             values = values.compute(scheduler="sync")
-        return {name: xr.Variable(DIMS, values[i]) for i, name in enumerate(self.names)}
+        return {name: xr.Variable(DIMS, values[i]) for i, name in enumerate(self.sources)}
+
+    def side_of(self, data: xr.Dataset) -> np.ndarray:
+        """The side information that the covariance reads, at a Dataset's targets."""
+        encoder = self.kriging.encoder if self.kriging else SideEncoder({})
+        return encoder.encode(
+            read_side(data, list(encoder.categories)), np.arange(data.sizes["target"])
+        )
+
+    @property
+    def _place_numbers(self) -> np.ndarray:
+        return np.arange(len(self.targets)) if self.shared is None else self.shared
+
+    def neighbours(self, places: np.ndarray, own: np.ndarray, running: np.ndarray) -> np.ndarray:
+        """Each site's nearest stations among the `running` ones, padded with -1.
+
+        A site that is the station `own` sees no instrument at that station's place.
+        """
+        numbers = self._place_numbers
+        # By label, so that the order of the stations settles no tie.
+        usable = np.argsort(self.targets)[running[np.argsort(self.targets)]]
+        count = min(self.given.n_neighbors + np.bincount(numbers).max(), len(usable))
+        nearest = usable[KDTree(self.places[usable]).query(places, [*range(1, count + 1)])[1]]
+        itself = (own >= 0)[:, None] & (numbers[nearest] == numbers[own][:, None])
+        order = np.argsort(itself, axis=1, kind="stable")[:, : self.given.n_neighbors]
+        return np.take_along_axis(np.where(itself, -1, nearest), order, axis=1)
+
+    def covariance(
+        self, a: tuple[np.ndarray, np.ndarray], b: tuple[np.ndarray, np.ndarray]
+    ) -> np.ndarray:
+        """Between different instruments at two sets of sites, given as positions and `side_of`."""
+        away = distances(a[0], b[0], self.geographic)
+        if self.kriging is None:
+            # Format 1 has a fixed variogram: the nugget, plus the distance.
+            return -1 - away / self.nugget
+        apart = Separation(away, self.kriging.differences(a[1], b[1]))
+        return self.kriging.covariance(apart, away <= _ONE_PLACE * self.nugget)
+
+    def estimates(
+        self, place: np.ndarray, side: np.ndarray, near: np.ndarray, readings: np.ndarray
+    ) -> list[Any]:
+        """One site's columns, from the readings of its neighbours, whose numbers are `near`."""
+        (away,), numbers = (
+            distances(place[None], self.places[near], self.geographic),
+            self._place_numbers,
+        )
+        counts, kriging = np.bincount(numbers)[numbers[near]], self.kriging
+        if isinstance(self.given, InverseDistance):
+            return [inverse_distance(readings, away, self.given.power, counts)]
+        mean = inverse_distance(readings, away, 2, counts)
+        if not len(near):
+            return [mean] * len(self.sources)
+        few = near[: _KRIGED if kriging else 16]
+        stations = self.places[few], (kriging.side if kriging else self.places)[few]
+        variance = kriging.covariance.variance if kriging else 0.0
+        between = self.covariance(stations, stations)
+        np.fill_diagonal(between, variance)
+        (to_site,) = self.covariance((place[None], side[None]), stations)
+        present, unit = ~np.isnan(readings[: len(few)]), variance or 1
+        weights, left = kriging_weights(present, between / unit, to_site / unit, variance / unit)
+        values = np.where(present, readings[: len(few)], 0)
+        kriged, none = np.einsum("nt,nt->t", weights, values), np.isnan(left)
+        if kriging is None:
+            return [mean, np.where(none, mean, kriged)]
+        levels, gains = kriging.adjustment[near].T[..., None]
+        values -= levels[: len(few)]
+        neutral = np.einsum("nt,nt,n->t", weights, values, 1 / gains[: len(few), 0])
+        if none.any():
+            # The nearest are all down, so the further ones are the best that there is.
+            kriged[none] = mean[none]
+            neutral[none] = inverse_distance((readings[:, none] - levels) / gains, away, 2, counts)
+            left[none] = 2 - 2 * to_site.min() / unit
+        return [mean, kriged, neutral, np.sqrt(left.clip(1e-6) * unit)]
 
     def _themselves(self, labels: pd.Index, places: np.ndarray) -> np.ndarray:
         """The training target that each site is, or -1. Numbered sites share labels by chance."""
@@ -191,10 +360,8 @@ class Network(Feature):
             own[moved] = -1
         return own
 
-    def _found(
-        self, data: xr.Dataset, readings: xr.Dataset
-    ) -> tuple["Network", np.ndarray, xr.Variable]:
-        """The training targets that have readings, their rows, and all readings at data's times."""
+    def _found(self, data: xr.Dataset, readings: xr.Dataset) -> tuple[np.ndarray, xr.Variable]:
+        """Each training target's row of the readings, or -1, and the readings at data's times."""
         rows = readings.get_index("target").astype(str).get_indexer(self.targets)
         labels, found = np.array(self.targets), rows >= 0
         if self.y not in readings or not found.any():
@@ -214,79 +381,96 @@ class Network(Feature):
             if not time.isin(readings.get_index("time")).any():
                 raise ValueError("The network's readings cover none of the times to predict.")
             series = series.reindex(time=time)
-        kept = replace(self, targets=tuple(labels[found]), places=self.places[found])
-        return kept, rows[found], over_grid(series.variable)
-
-    def _near(self, place: np.ndarray, itself: int, rows: np.ndarray) -> _Near:
-        geographic = self.given.geographic
-        (away,) = distances(place[None], self.places, geographic)
-        order = np.argsort(away, kind="stable")
-        order = order[order != itself][: self.given.n_neighbors]
-        nearest = self.places[order[:KRIGED]]
-        return _Near(rows[order], away[order], distances(nearest, nearest, geographic), self.nugget)
+        return rows, over_grid(series.variable)
 
 
-def _lazily(given: NetworkReadings, near: list[_Near], series: Any) -> da.Array:
+def _readings_at(kept: np.ndarray, rows: np.ndarray, times: np.ndarray) -> np.ndarray:
+    values, wanted = np.full(len(kept), np.nan), np.isin(times, kept)
+    values[np.searchsorted(kept, times[wanted])] = rows[wanted, 0]
+    return values
+
+
+def _learn_kriging(network: Network, readings: np.ndarray, order: np.ndarray) -> Network:
+    assert network.kriging
+    # A few impossible values must not set a gain.
+    usual = (
+        np.nanquantile(readings, [0.0005, 0.9995]) if np.isfinite(readings).any() else np.zeros(2)
+    )
+    readings = readings.clip(*usual)
+    levels, gains = levels_and_gains(readings)
+    used = order[np.sort(np.unique(network._place_numbers[order], return_index=True)[1])]
+    if len(used) > _CLUSTERS * _CLUSTER:
+        centres = network.places[used[:: len(used) // _CLUSTERS][:_CLUSTERS]]
+        used = used[np.unique(KDTree(network.places[used]).query(centres, _CLUSTER)[1])]
+    places, side = network.places[used], network.kriging.side[used]
+    apart = Separation(
+        distances(places, places, network.geographic), network.kriging.differences(side, side)
+    )
+    covariance = Covariance.fit(((readings - levels[:, None]) / gains[:, None])[used], apart)
+    learned = {
+        "adjustment": np.column_stack([levels, gains]),
+        "covariance": covariance,
+        "usual": usual,
+    }
+    return replace(network, kriging=replace(network.kriging, **learned))
+
+
+@dataclass(frozen=True)
+class _Sites:
+    """The positions, side information and `neighbours` of some sites."""
+
+    places: np.ndarray
+    side: np.ndarray
+    near: np.ndarray
+
+
+def _lazily(network: Network, sites: _Sites, rows: np.ndarray, series: Any) -> da.Array:
     """(column, site, time). A task reads only the chunks that hold its sites' neighbours."""
     times, starts = series.shape[1], np.cumsum([0, *series.chunks[0][:-1]])
-    size = max(1, _CHUNK_ROWS // times)
-    groups = [near[start : start + size] for start in range(0, len(near), size)]
-    layout = [np.concatenate([getattr(one, part) for one in near]) for part in ("rows", "away")]
-    name = f"network-{tokenize(repr(given), series, near[0].nugget, *layout)}"
-    tasks: dict[Any, Any] = {}
-    for number, group in enumerate(groups):
-        rows = np.concatenate([one.rows for one in group])
-        chunks = np.unique(np.searchsorted(starts, rows, side="right") - 1).tolist()
-        estimate = partial(_estimate, given, group, times, starts[chunks])
-        key = (name, 0, number, 0)
-        tasks[key] = Task(key, estimate, *(TaskRef((series.name, chunk, 0)) for chunk in chunks))
-    shape = ((len(given.names),), tuple(map(len, groups)), (times,))
-    graph = HighLevelGraph.from_collections(name, tasks, [series])
-    return da.Array(graph, name, shape, meta=np.empty((0, 0, 0)))
+    size, chunks = max(1, _CHUNK_ROWS // times), np.searchsorted(starts, rows, side="right") - 1
+    name, sizes = f"network-{uuid4().hex}", []
+    # One task holds the network, so that it is not repeated in every other.
+    tasks: dict[Any, Any] = {
+        **series.__dask_graph__(),
+        f"model-{name}": DataNode(f"model-{name}", network),
+    }
+    for number, start in enumerate(range(0, len(sites.near), size)):
+        own = _Sites(*(part[start : start + size] for part in vars(sites).values()))
+        needed = np.unique(chunks[own.near[own.near >= 0]])
+        where = np.searchsorted(needed, chunks[own.near]), rows[own.near] - starts[chunks[own.near]]
+        key, inputs = (name, 0, number, 0), (TaskRef((series.name, int(n), 0)) for n in needed)
+        tasks[key] = Task(
+            key, partial(_estimate, own, where, times), TaskRef(f"model-{name}"), *inputs
+        )
+        sizes.append(len(own.near))
+    shape = (len(network.sources),), tuple(sizes), (times,)
+    return da.Array(tasks, name, shape, meta=np.empty((0, 0, 0)))
 
 
 def _estimate(
-    given: NetworkReadings, sites: list[_Near], times: int, starts: np.ndarray, *chunks: np.ndarray
+    sites: _Sites,
+    where: tuple[np.ndarray, np.ndarray],
+    times: int,
+    network: Network,
+    *chunks: np.ndarray,
 ) -> np.ndarray:
-    estimates = np.empty((len(given.names), len(sites), times))
-    for number, near in enumerate(sites):
-        readings = np.empty((len(near.rows), times))
-        for out, row in zip(readings, near.rows, strict=True):
-            chunk = np.searchsorted(starts, row, side="right") - 1
-            out[:] = chunks[chunk][row - starts[chunk]]
-        estimates[:, number] = given._estimates(near, readings)
+    estimates = np.empty((len(network.sources), len(sites.near), times))
+    for number, near in enumerate(sites.near):
+        readings = np.empty((np.count_nonzero(near >= 0), times))
+        for out, chunk, row in zip(readings, where[0][number], where[1][number], strict=False):
+            out[:] = chunks[chunk][row]
+        if network.kriging and readings.size:
+            _refuse_codes(network, readings)
+        estimates[:, number] = network.estimates(
+            sites.places[number], sites.side[number], near[near >= 0], readings
+        )
     return estimates
 
 
-# Further neighbours are screened off by these, and get almost no weight.
-KRIGED = 16
-
-
-def inverse_distance(readings: np.ndarray, away: np.ndarray, power: float) -> np.ndarray:
-    """The mean weighted by 1/distance^power. A neighbour at distance 0 takes all the weight."""
-    present = ~np.isnan(readings)
-    relative = np.maximum(away / (away.max(initial=0) or 1), 1e-12)
-    weights = np.exp(np.minimum(-power * np.log(relative), 600))
-    total = weights @ present
-    return weights @ np.where(present, readings, 0) / np.where(total > 0, total, np.nan)
-
-
-def kriged(readings: np.ndarray, away: np.ndarray, apart: np.ndarray, nugget: float) -> np.ndarray:
-    """Ordinary kriging with the variogram nugget + distance, on the neighbours present each time.
-
-    Unlike inverse distances, it counts a cluster of neighbours as little more than one.
-    """
-    count, present = len(away), ~np.isnan(readings)
-    _, first, pattern = np.unique(
-        2 ** np.arange(count) @ present, return_index=True, return_inverse=True
-    )
-    system = np.ones((count + 1, count + 1))
-    system[:count, :count] = 1 + apart / nugget
-    np.fill_diagonal(system, 0)
-    # An absent neighbour's equation becomes "its weight is 0".
-    used = np.column_stack([present.T[first], present.any(axis=0)[first]])
-    systems = np.where(used[:, :, None] & used[:, None, :], system, np.eye(count + 1))
-    wanted = used * np.append(1 + away / nugget, 1)
-    weights = np.linalg.solve(systems, wanted[..., None])[:, :count, 0]
-    estimate = np.einsum("tn,nt->t", weights[pattern], np.where(present, readings, 0))
-    return np.where(present.any(axis=0), estimate, np.nan)
+def _refuse_codes(network: Network, readings: np.ndarray) -> None:
+    assert network.kriging
+    ends = np.array([np.fmin.reduce(readings, axis=None), np.fmax.reduce(readings, axis=None)])
+    low, high = network.kriging.usual
+    far = (ends < low - (high - low)) | (ends > high + 10 * (high - low))
+    for code in ends[far & is_customary(ends)]:
+        raise code_error(network.y, code)

@@ -39,6 +39,8 @@ _SUSPECT = 6
 _MARGIN = 0.5
 # Weather this many standard deviations outside a whole year's range is in other units.
 _FAR = 8
+# Fewer rows than this have shown little of their range, so the margin widens.
+_FEW_ROWS = 100
 
 
 def find_codes(values: ArrayLike, readings: Iterable[float] = ()) -> list[float]:
@@ -177,7 +179,7 @@ def _gaps(columns: int) -> np.ndarray:
 
 
 def pooled_extremes(cells: np.ndarray) -> np.ndarray:
-    """The extremes of several cells. A value that is isolated in its own cell is sound if other cells come near it."""
+    """The extremes of several cells. A value isolated in one is sound if others come near it."""
     if not len(cells):
         return np.zeros(cells.shape[1:])
     low, high = cells[:, 1].min(axis=0), cells[:, 2].max(axis=0)
@@ -210,9 +212,10 @@ class Limits:
         """From the pooled extremes and moments of a record that spans some years."""
         (_, low, high, _), mean = extremes[..., :-1], total.mean[0]
         spread = np.sqrt(total.scatter[0].diagonal()[:-1].clip(0) / total.weight[0])
+        rows = total.rows[0]
         middle, half = (low + high) / 2, (high - low) / 2
         constant = ~varies(middle, half**2)
-        reach = np.where(constant, 0, half * (1 + 2 * _MARGIN))
+        reach = np.where(constant, 0, half * (1 + 2 * (_MARGIN + _FEW_ROWS / rows)))
         # A record of a few weeks has seen less of the weather than a year's would have.
         far = np.minimum(spread, half) * _FAR / np.sqrt(np.clip(years, 0.04, 1))
         # So has one of a variable that is mostly at one end of its range, such as rain.
@@ -224,6 +227,7 @@ class Limits:
         _, bottom, top, _ = extremes[:, -1]
         skewed = top - mean[-1] > 2 * (mean[-1] - bottom)
         floor = 0.0 if -bottom <= (0.05 if skewed else 0.01) * max(top, 0) else None
+        floor = None if rows < _FEW_ROWS / 4 else floor
         return cls(low, high, middle - reach, middle + reach, far, floor)
 
     def within(self, column: int, values: np.ndarray) -> np.ndarray:
@@ -247,7 +251,7 @@ class Limits:
             if max(low - median, median - high) > far * (1 if resized else 3):
                 raise ValueError(
                     f"{name!r} is mostly near {median:.4g}, but in training it ran from {low:.4g} "
-                    f"to {high:.4g}. Convert it to training's units, or train on stations like this."
+                    f"to {high:.4g}. Convert it to training's units, or train on such stations."
                 )
         for code in find_codes(np.append(beyond, [low, high])):
             if code in beyond and abs(code) > 200 and self.most[column] > self.least[column]:

@@ -1,4 +1,4 @@
-"""What describes a site: its side information, the encoding of that as a matrix, and its position."""
+"""What describes a site: its side information, encoded as a matrix, and its position."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -21,8 +21,9 @@ DIMS = ("target", "time")
 SideTable = dict[str, np.ndarray]
 
 
-_EARTH_RADIUS_KM = 6371.0
+EARTH_RADIUS_KM = 6371.0
 _LONGITUDES = ("lon", "longitude", "lng", "long")
+EAST, NORTH = (*_LONGITUDES, "easting"), ("lat", "latitude", "northing")
 _GEOGRAPHIC = [(lon, lat) for lon in _LONGITUDES for lat in ("lat", "latitude")]
 # Instruments this near are at one place, unless the whole network is only a few km across.
 _ONE_PLACE_METRES, _ONE_PLACE_SHARE = 50, 0.005
@@ -195,7 +196,7 @@ def _on_sphere(degrees: np.ndarray) -> np.ndarray:
 def distances(a: np.ndarray, b: np.ndarray, geographic: bool = True) -> np.ndarray:
     """Between two sets of `positions`: in km along the Earth, or in the plane's unit."""
     straight = cdist(a, b)
-    return 2 * _EARTH_RADIUS_KM * np.arcsin(np.minimum(straight / 2, 1)) if geographic else straight
+    return 2 * EARTH_RADIUS_KM * np.arcsin(np.minimum(straight / 2, 1)) if geographic else straight
 
 
 def usual_coordinates(data: xr.Dataset) -> tuple[tuple[str, ...], bool]:
@@ -220,7 +221,7 @@ def number_places(points: np.ndarray, geographic: bool) -> np.ndarray:
     """
     distinct = np.unique(points, axis=0)
     across = np.median(pdist(distinct[:: -(-len(distinct) // 500)])) if len(distinct) > 1 else 0
-    near = _ONE_PLACE_METRES / (1000 * _EARTH_RADIUS_KM if geographic else 1)
+    near = _ONE_PLACE_METRES / (1000 * EARTH_RADIUS_KM if geographic else 1)
     tree = KDTree(points)
     pairs = tree.query_pairs(min(near, _ONE_PLACE_SHARE * across), output_type="ndarray")
     links = coo_array((np.ones(len(pairs)), tuple(pairs.T)), (len(points),) * 2)

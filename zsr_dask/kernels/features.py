@@ -57,7 +57,10 @@ class Scaling:
 
 def varies(mean: np.ndarray, variance: np.ndarray) -> np.ndarray:
     """Which columns vary by more than rounding, which scaling would blow up into a feature."""
-    return np.sqrt(np.maximum(variance, 0)) > _ROUNDING * np.abs(mean) + 1e-15
+    # Single precision is not used for values so large that it would round them by more than 0.01.
+    size = np.abs(mean)
+    rounding = np.maximum(np.minimum(_ROUNDING * size, 0.01), 1e-12 * size) + 1e-15
+    return np.sqrt(np.maximum(variance, 0)) > rounding
 
 
 def strips(rows: int, width: int) -> Iterator[slice]:

@@ -188,7 +188,8 @@ class Polynomial:
         if (needed := sums_bytes(m, width)) > memory_limit:
             raise ValueError(
                 f"The products of {a_x} features at {m:,} targets need {format_bytes(needed)}, and "
-                f"a worker has room for {format_bytes(memory_limit)}. Use fewer features or larger workers."
+                f"a worker has room for {format_bytes(memory_limit)}. Use fewer features or "
+                "larger workers."
             )
         moments = yield from on_mapped(features, measured(m))
 

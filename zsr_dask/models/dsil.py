@@ -1,22 +1,26 @@
 """Direct Side Information Learning."""
 
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 import xarray as xr
+from sklearn.base import clone
 
 from zsr_dask._archive import archived
 from zsr_dask._checks import attempt, check_choice, check_number
 from zsr_dask.cluster.executor import reserve
 from zsr_dask.data.problem import Problem, with_targets
 from zsr_dask.data.rows import TrainingSet
+from zsr_dask.data.sites import Sites
 from zsr_dask.kernels.features import Scaling, with_constant
-from zsr_dask.kernels.functions import KERNELS
+from zsr_dask.kernels.functions import KERNELS, Kernel
 from zsr_dask.kernels.gram import assemble, gram
 from zsr_dask.models.nonlinear import Nonlinear, factorises
+from zsr_dask.models.station_effect import Basis, Departures, StationEffect, with_neutral
 from zsr_dask.models.svr import (
     FEW_COEFFICIENTS,
     SOLVERS,
@@ -30,20 +34,25 @@ from zsr_dask.models.svr import (
 from zsr_dask.solvers.blocks import Pass, Program, all_rows, sums_bytes
 from zsr_dask.solvers.insensitive import InsensitiveSolver
 from zsr_dask.solvers.least_squares import Design, Ridge, Settings, Solution
+from zsr_dask.training.estimator import Estimator
 from zsr_dask.training.fitting import FitTask
 from zsr_dask.training.kernels import FeatureKernel, SideKernel
-from zsr_dask.training.predictor import LinearPredictor, Outcome, Predictor
+from zsr_dask.training.predictor import LinearPredictor, Outcome, Predictor, Rows
 
 # Past this many rows landmarks are quicker than the exact kernel, however many coefficients.
 _QUICK_GRAM = 5000
 
 
 class DSIL(SupportVectorEstimator):
-    """A model for each target, whose coefficients depend on its side information.
+    """A model for each site, whose coefficients depend on its side information.
 
-    It minimises ½‖w‖² + C Σ L(y − f(x, s)): an SVR with kernel (1 + k_x(x, x′))(1 + k_s(s, s′)).
-    With the default linear kernels, f(x, s) = (1, s)ᵀ W (1, x). If the problem has
-    `NetworkReadings`, f is a correction to their kriged value.
+    With a number for `side_scale` it is the paper's model, which minimises ½‖w‖² + C Σ L(y − f):
+    an SVR with the kernel (1 + k_x(x, x′))(1 + k_s(s, s′)). With the default linear kernels,
+    f(x, s) = (1, s)ᵀ W (1, x).
+
+    By default that SVR fits only the response that all stations share, and each station has an
+    effect of its own. Side information then counts as far as it explains those effects, and the
+    model has intervals and exceedance chances without `calibrate`.
 
     Parameters
     ----------
@@ -57,38 +66,27 @@ class DSIL(SupportVectorEstimator):
         suits few rows with many features. Both solve the same problem.
     standardize : bool
         Centre and scale x and y over the training rows, and s over the training targets, so that
-        `C` and `epsilon` have no units.
-    side_scale : float
-        Multiplies s, so k_s by its square: 0 ignores it, and large values trust it fully.
-        With few targets, tune it.
+        `C` and `epsilon` have no units. False asks for the raw method: the paper's model, with no
+        automatic floor, limit or refusal.
+    side_scale : float or None
+        None takes the weight of side information from the evidence. A number multiplies s, so k_s
+        by its square: 0 ignores it, and large values trust it fully. For the raw method None is 1.
     n_side : int or None
         For plain rows only: how many of the last columns are side information.
     tol : float
         The relative duality gap that the structured solver must reach, or LIBSVM's tolerance.
     max_iter : int or None
         A cap on the solver's steps. None leaves each solver its own.
-    kernel_x, kernel_s : {"linear", "rbf", "laplacian", "matern", "poly", "delta"}
-    bandwidth_x, bandwidth_s : float or None
-        In standardised units. None is the median distance between training rows, or targets.
-    relevance : float
-        Stretches each feature by this power of its influence in a quick first fit, so that a
-        non-linear `kernel_x` looks closely at what matters. 0 treats all alike; try 0.5 to 1.
-    n_components : int
-        The landmarks through which the structured solver takes a non-linear `kernel_x`.
-    weights : None, "targets" or `KMM`
-        "targets" counts each target equally, however many rows it has. `KMM` favours the rows whose
-        features are like those of a fold's test block, or else of the problem's `new_sites`.
-    output_transform : {None, "log", "sqrt"}
-        Fit this function of the output. Predictions are in the output's units, without its bias.
-    floor : float or None
-        The least prediction, such as 0.
-    max_rows : int or None
-        Fit to about this many of the rows, weighted to stand for all.
+    kernel_s : {"linear", "rbf", "laplacian", "matern", "poly", "delta"}
+        The kernel on side information. Without a `side_scale`, "linear" leaves it to the evidence.
+    bandwidth_s : float or None
+        Its width, in standard deviations. None is the median distance between training targets.
+    kernel_x, output_transform, floor and the other options : as for `Estimator`
 
     Examples
     --------
     >>> problem = Problem.from_arrays([[0], [2]], [[0], [2]], [[1, 3], [3, 9]])
-    >>> model = DSIL(C=1000, epsilon=0).fit(problem)
+    >>> model = DSIL(C=1000, epsilon=0, standardize=False).fit(problem)
     >>> round(model.predict(Problem.from_arrays([[3]], [[2]])).item(), 6)
     12.0
     >>> model.coef_.round(6)
@@ -102,7 +100,7 @@ class DSIL(SupportVectorEstimator):
     loss: str = "epsilon_insensitive"
     solver: str = "auto"
     standardize: bool = True
-    side_scale: float = 1.0
+    side_scale: float | None = None
     n_side: int | None = None
     _: KW_ONLY
     kernel_s: str = "linear"
@@ -120,19 +118,50 @@ class DSIL(SupportVectorEstimator):
     def coef_(self) -> pd.DataFrame:
         """W in the data's units: a row for 1 and each side column, a column for 1 and each x.
 
-        With a transform or network readings, it describes what was fitted rather than the output.
+        With a station effect, it is the W that comes nearest to the stations' predicted lines. With
+        a transform or network readings, it describes what was fitted rather than the output.
         """
-        rows = ["constant", *self._state.encoder.names]
-        return pd.DataFrame(self._bilinear.raw_coef(), rows, self._line_names())
+        state, coef = self._state, self._bilinear.raw_coef()
+        if effect := self._linear_effect:
+            departures = self._departures(effect, effect.predicted(state.targets) - effect.offset)
+            scaling = Scaling.of(state.side)
+            fitted = np.linalg.lstsq(with_constant(scaling.scaled(state.side)), departures)[0]
+            coef = coef + scaling.unscale(fitted.T).T
+        return pd.DataFrame(coef, ["constant", *state.encoder.names], self._line_names())
 
     def target_coefficients(self, sites: xr.Dataset | Problem | None = None) -> pd.DataFrame:
-        """Each target's own linear model in the data's units, for training targets or `sites`."""
-        state = self._state
-        labels, side = pd.Index(state.targets, name="target"), state.side
-        if sites is not None:
+        """Each site's own linear model in the data's units, as a row of coefficients on 1 and x.
+
+        Parameters
+        ----------
+        sites : a Dataset or a `Problem` with side information; by default the training stations
+        """
+        state, effect = self._state, self._linear_effect
+        labels = pd.Index(state.targets, name="target")
+        if sites is None:
+            lines = self._bilinear.lines(state.side)
+            own = effect and effect.known.mean[effect.known.rows(state.targets)]
+        else:
             data = with_targets(sites.data if isinstance(sites, Problem) else sites)
-            labels, side = data.get_index("target"), state.describe(data).side
-        return pd.DataFrame(self._bilinear.lines(side), labels, self._line_names())
+            labels, described = data.get_index("target"), state.describe(data)
+            lines = self._bilinear.lines(described.side)
+            own = effect and effect.coefficients(described)
+        if effect:
+            lines = lines + self._departures(effect, own - effect.offset)
+        return pd.DataFrame(lines, labels, self._line_names())
+
+    @property
+    def _linear_effect(self) -> Any:
+        """The station effect, unless a transform keeps it from adding to the fitted line."""
+        return None if self.output_transform else self._state.fit.find(StationEffect)
+
+    def _departures(self, effect: StationEffect, coefficients: np.ndarray) -> np.ndarray:
+        """Departures as coefficients on (1, x), from their values at 0 and at each unit vector."""
+        count = len(self._state.inputs.feature_names)
+        x, anywhere = np.eye(count + 1, count, -1), Sites.described(self._state.side[:1])
+        shared = effect.fit.mean(Rows(x, anywhere, np.zeros(len(x), int)))
+        values = coefficients @ effect.basis(shared, x).T
+        return np.column_stack([values[:, 0], values[:, 1:] - values[:, :1]])
 
     def _line_names(self) -> list[str]:
         return ["constant", *self._state.inputs.feature_names]
@@ -160,7 +189,8 @@ class DSIL(SupportVectorEstimator):
     def _check_params(self) -> None:
         super()._check_params()
         check_choice("solver", self.solver, SOLVERS)
-        check_number("side_scale", self.side_scale, zero=True)
+        if self.side_scale is not None:
+            check_number("side_scale", self.side_scale, zero=True)
         check_choice("kernel_s", self.kernel_s, KERNELS)
         if self.bandwidth_s is not None:
             check_number("bandwidth_s", self.bandwidth_s)
@@ -171,22 +201,65 @@ class DSIL(SupportVectorEstimator):
 
     @property
     def _side_kernel(self) -> SideKernel:
-        return SideKernel(self.kernel_s, self.bandwidth_s, self.side_scale, self.standardize)
+        return SideKernel(self.kernel_s, self.bandwidth_s, self._side_scale, self.standardize)
 
     def _rereads_rows(self) -> bool:
-        return not (self._squared and self.solver != "gram" and self._is_linear)
+        from_moments = self._squared and self.solver != "gram" and self._is_linear
+        return not from_moments or (self.side_scale is None and self.standardize)
+
+    @property
+    def _side_scale(self) -> float:
+        return 1.0 if self.side_scale is None else self.side_scale
+
+    def _has_station_effect(self, train: TrainingSet) -> bool:
+        return self.side_scale is None and not self._is_raw(train)
+
+    def _shared(self) -> Self:
+        """The model of the response that all stations share."""
+        return clone(self).set_params(side_scale=0.0, kernel_s="linear")
+
+    def _identity(self) -> str:
+        # Format 1 left out a side_scale of 1, which was its default.
+        effect = " with a station effect" * (self.side_scale is None and self.standardize)
+        plain = clone(self).set_params(side_scale=None) if self.side_scale == 1 else self
+        return Estimator._identity(plain) + effect
+
+    def _train_clean(self, task: FitTask, start: Predictor | None) -> Program[list[Outcome]]:
+        if not self._has_station_effect(task.train):
+            return super()._train_clean(task, start)
+        return with_neutral(
+            task.train, lambda train: self._with_effects(replace(task, train=train), start)
+        )
+
+    def _with_effects(self, task: FitTask, start: Predictor | None) -> Program[list[Outcome]]:
+        train, shared = task.train, tuple(one._shared() for one in task.candidates)
+        outcomes = yield from shared[0]._train_clean(replace(task, candidates=shared), start)
+        basis = Basis.of(train, rooted=self.output_transform is not None)
+        for number, (one, fit) in enumerate(zip(task.candidates, outcomes, strict=True)):
+            if isinstance(fit, Predictor):
+                linear = one.kernel_s == "linear"
+                named = None if linear else Kernel(one.kernel_s, one.bandwidth_s or 1)
+                departures = Departures(train, fit, fit.mean, basis, one._floor(train), True, named)
+                outcomes[number] = yield from departures.program()
+        return outcomes
 
     def _complexity(self) -> tuple[float, ...]:
         curved = (self.kernel_x != "linear") + (self.kernel_s != "linear")
-        return curved, self.C, self.side_scale, -self.epsilon
+        return curved, self.C, self._side_scale, -self.epsilon
 
     def _task(self, train: TrainingSet, memory_limit: int) -> FitTask:
+        if self._has_station_effect(train):
+            task = self._shared()._task(train, memory_limit)
+            return replace(
+                task, candidates=(self,), shared=(task.shared, "effect"), reads_rows=True
+            )
         squared, change, m = self._squared, self._preparation(train), len(train.side)
         rows = round(change.share * train.rows)
         width = 1 + (
             train.n_features if self.kernel_x == "linear" else min(self.n_components, rows)
         )
-        size = width * (1 + (min(train.side.shape) if self.kernel_s == "linear" else m))
+        sides = min(train.side.shape) if self.kernel_s == "linear" else m
+        size = width * (1 + sides * (self._side_scale > 0))
         needs = {"gram": gram_bytes(rows, squared), "structured": 3 * 8 * size**2}
         if not self._is_linear:
             direct = not squared or factorises(size, width, train)
@@ -212,7 +285,7 @@ class DSIL(SupportVectorEstimator):
             return (
                 yield from solve([(one._side_kernel, one._settings) for one in task.candidates])
             )
-        bilinear = Bilinear(train, self.standardize, self.side_scale, self._squared)
+        bilinear = Bilinear(train, self.standardize, self._side_scale, self._squared)
         if task.solver == "gram":
             return (yield from bilinear.by_gram(settings, task.memory_limit))
         if self._squared:

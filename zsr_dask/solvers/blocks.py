@@ -63,7 +63,7 @@ class RowBlock:
         return matrix
 
     def take(self, rows: np.ndarray | slice, **cells: np.ndarray) -> "RowBlock":
-        """Some of the rows, by a mask or a slice, with their new `bounds`, `targets` or `groups`."""
+        """Some rows, by a mask or a slice, with their new `bounds`, `targets` or `groups`."""
 
         def part(array: np.ndarray | None) -> Any:
             if array is None or isinstance(rows, slice):

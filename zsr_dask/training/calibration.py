@@ -98,12 +98,13 @@ def held_out_errors(
     for result in found[str(problem._inputs.y)]:
         rows, y = held_out_sample(problem, result.fold, result.model, _ROWS // len(plans), executor)
         predicted = result.model._state.fit.mean(rows)
-        spread = 1 if rows.extra is None or column is None else rows.extra[column]
-        parts.append((predicted, (y - predicted) / spread, rows.sites.labels[rows.targets], y))
-    predicted, errors, targets, y = join(parts)
+        spread = np.ones(len(y)) if rows.extra is None or column is None else rows.extra[column]
+        parts.append((predicted, spread, rows.sites.labels[rows.targets], y))
+    predicted, spread, targets, y = join(parts)
     limited = model._state.fit.find(Limited)
     least = 0.0 if y.min() >= 0 or (limited and limited.floor == 0) else None
-    return replace(Calibration.of(predicted, errors, targets, least), spread=column)
+    errors = (y - predicted) / spread
+    return Calibration.of(predicted, errors, targets, least).in_units_of(column, spread)
 
 
 def held_out_sample(

@@ -589,15 +589,18 @@ class Estimator(RegressorMixin, BaseEstimator):
             for one in outcomes
         ]
 
+    def _floor(self, train: TrainingSet) -> float | None:
+        floor = train.limits.floor if self.floor is None else self.floor
+        return None if floor == -np.inf else floor
+
     def _limited(self, train: TrainingSet, fit: Predictor) -> Predictor:
         """The fit, kept to training's range."""
         if self._is_raw(train):
             return fit
-        floor = train.limits.floor if self.floor is None else self.floor
         # Undoing a logarithm turns a modest extrapolation into an absurd value.
         ceiling = 2 * train.extremes[2, -1] if self.output_transform == "log" else None
         ceiling = None if train.inputs.network else ceiling
-        return Limited(fit, train.limits, floor, ceiling, fit.converged)
+        return Limited(fit, train.limits, self._floor(train), ceiling, fit.converged)
 
     def _identity(self) -> str:
         """Text that is equal for models that train alike, in this and later releases."""
@@ -639,7 +642,8 @@ def read_rows(
     """The problem's rows, cached and checked as these models need them."""
     keep, checked = any(one._keeps_rows() for one in models), any(one.standardize for one in models)
     options: Any = {
-        "keep": keep,
+        # An automatic floor takes a pass to score.
+        "keep": keep or (checked and bool(folds)),
         "checked": checked,
         "checkpoint": checkpoint,
         "progress": progress,

@@ -29,6 +29,8 @@ from zsr_dask.training.response import Limited
 
 # Predictions in one chunk of a lazy result.
 _CHUNK_ROWS = 2**18
+# A series this long is worth predicting by itself, exactly as its intervals will be.
+_LONG = 128
 _PARTS = ["prediction", "lower", "upper"]
 
 
@@ -263,7 +265,7 @@ class SiteData:
         if not predictor.has_distribution(None) and not predictor.has_distribution(period):
             raise ValueError(
                 "The model has no distribution yet. Use zsr.calibrate(model, problem), or `zsr fit "
-                "--intervals`, which measure its errors at held-out stations. AutoDSIL needs neither."
+                "--intervals`, which measure its errors at held-out stations, or use AutoDSIL."
             )
         if not predictor.has_distribution(period):
             raise ValueError(
@@ -297,7 +299,7 @@ class SiteData:
         )
 
     def labelled(self, values: Any, periods: Periods | None = None, **last: Any) -> xr.DataArray:
-        """Values over (target, time) and any further dimension, with the sites' flags and places."""
+        """Values over (target, time) and any further dimension, with sites' flags and places."""
         data, periods = self.data, periods or self.periods(None)
         time = data["time"].variable if periods.are_times else periods.begin
         coords = self._site_coords() | {"time": time, **last}
@@ -350,10 +352,8 @@ def _apply(holder: np.ndarray, *arrays: np.ndarray) -> np.ndarray:
 
 
 def _means(predictor: Predictor, given: SiteColumns) -> np.ndarray:
-    means, together = (
-        np.full((len(given.sites), given.steps), np.nan),
-        max(1, BLOCK_ROWS // given.steps),
-    )
+    means = np.full((len(given.sites), given.steps), np.nan)
+    together = 1 if given.steps >= _LONG else BLOCK_ROWS // given.steps
     for start in range(0, len(means), together):
         for begin in range(0, given.steps, BLOCK_ROWS):
             rows = given.rows(slice(start, start + together), slice(begin, begin + BLOCK_ROWS))

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -123,6 +123,10 @@ class Predictor(ABC):
         """The distribution in each period, from the rows of one site."""
         raise NotImplementedError
 
+    def widening(self, rows: Rows) -> np.ndarray:
+        """How many times as large as usual each row's error is, for lack of some input."""
+        return np.ones(len(rows))
+
     @property
     def inner(self) -> "Predictor | None":
         """The predictor that this one builds on, if any."""
@@ -163,7 +167,7 @@ def _squared_errors(
 
 
 class LinearPredictor(Predictor):
-    """A predictor that is linear in the features at each site, so moments are enough to score it."""
+    """A predictor that is linear in the features at each site, so moments can score it."""
 
     @abstractmethod
     def lines(self, side: np.ndarray) -> np.ndarray:
@@ -210,7 +214,8 @@ class Calibration:
 
     Errors grow with the level of pollution, so one width would be too wide for clean hours and too
     narrow for episodes. `least` is 0 for an output that is never negative. With the network's
-    readings, errors are in units of the kriging's spread, which is the extra column `spread`.
+    readings, errors are in units of the kriging's spread, which is the extra column `spread` and
+    was mostly under `usual_spread`.
     """
 
     centres: np.ndarray
@@ -218,6 +223,7 @@ class Calibration:
     least: float | None
     targets: int
     spread: int | None = None
+    usual_spread: float = 0.0
 
     @classmethod
     def of(
@@ -238,6 +244,19 @@ class Calibration:
         """The quantiles of the error, as (prediction, q)."""
         by_bin = np.array([np.interp(q, PROBABILITIES, own) for own in self.quantiles])
         return np.column_stack([np.interp(predicted, self.centres, own) for own in by_bin.T])
+
+    def in_units_of(self, column: int | None, spreads: np.ndarray) -> "Calibration":
+        """For errors that were divided by these values of an extra column."""
+        return replace(self, spread=column, usual_spread=float(np.quantile(spreads, 0.75)))
+
+    def units(self, rows: Rows) -> np.ndarray:
+        """What each row's error is multiplied by."""
+        if self.spread is None or rows.extra is None:
+            return np.ones(len(rows))
+        # A model may beat kriging's variance, but not the part that comes of losing neighbours.
+        variance = rows.extra[self.spread] ** 2
+        shortfall = max(1 / max(np.mean(self.quantiles[:, 1:-1] ** 2), 1e-6) - 1, 0)
+        return np.sqrt(variance + shortfall * np.maximum(variance - self.usual_spread**2, 0))
 
 
 @dataclass(frozen=True)
@@ -260,9 +279,8 @@ class Calibrated(Predictor):
     def distribution(self, rows: Rows, periods: Periods) -> Distribution:
         if not periods.are_times:
             return self.fit.distribution(rows, periods)
-        column = self.calibration.spread
-        spread = np.ones(len(rows)) if rows.extra is None or column is None else rows.extra[column]
-        mean, spread = rows.series(np.array([self.mean(rows), spread]), periods)
+        values = np.array([self.mean(rows), self.calibration.units(rows)])
+        mean, spread = rows.series(values, periods)
         return _AroundMean(mean, spread, self.calibration)
 
 

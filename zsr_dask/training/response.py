@@ -42,11 +42,11 @@ class Response:
         names = train.inputs.feature_names
         offset = names.index(KRIGED_COLUMN) if kriged and KRIGED_COLUMN in names else None
         mean = float(train.moments.total().mean[0, -1]) if transform else 0.0
-        if transform and (mean <= 0 or train.limits.floor is None):
+        if transform and (mean <= 0 or (train.extremes[1, -1] < 0 and train.limits.floor is None)):
             raise ValueError(
-                f"output_transform={transform!r} needs an output that is above 0 and not negative, "
-                f"but {train.inputs.y!r} goes down to {train.extremes[1, -1]:.3g}. Leave the "
-                "transform out."
+                f"output_transform={transform!r} needs an output that is mostly above 0, and "
+                f"negative only by noise, but {train.inputs.y!r} goes down to "
+                f"{train.extremes[1, -1]:.3g}. Leave the transform out."
             )
         return cls(transform, _LOG_SHIFT * mean if transform == "log" else 0.0, offset)
 
@@ -131,7 +131,7 @@ class ResponseFit(Predictor):
 @archived("Limited")
 @dataclass(frozen=True)
 class Limited(Predictor):
-    """A predictor that clips its features to `limits`, and its predictions to a floor and ceiling."""
+    """A predictor that clips its features to `limits`, and its output to a floor and ceiling."""
 
     fit: Predictor
     limits: Limits
@@ -179,7 +179,7 @@ class Limited(Predictor):
 class Cleaning:
     """A change of the training rows that drops impossible ones, and zeroes columns to be ignored.
 
-    `possible` has the least and the greatest believable value of each column, or is None if all are.
+    `possible` has the least and the greatest believable value of each column; None if all are.
     """
 
     possible: np.ndarray | None = None

@@ -137,7 +137,7 @@ class Plan:
 
 @dataclass(frozen=True)
 class FoldResult:
-    """What came of one plan. `tuning` has a row for each grid point. A final model is not scored."""
+    """What came of one plan. `tuning` has a row for each grid point. A final model has no score."""
 
     fold: Fold
     model: Estimator

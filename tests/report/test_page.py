@@ -20,7 +20,7 @@ from zsr_dask.report.sections import headline
 pytest_plugins = ["tests.s3_server"]
 
 NAMES = ['<b>&"x"', "$x$", "{{ 1 / 0 }}", "东四", "</style><script>alert(1)</script>" + "x" * 80]
-MODEL = zsr.DSIL(loss="squared")
+MODEL = zsr.DSIL(loss="squared", side_scale=1.0)
 
 
 def plot_texts(page):
@@ -54,7 +54,7 @@ def test_chromium_shows_it_without_errors_or_requests(written):
             assert run("return document.documentElement.scrollWidth") <= width
             assert run("return [...document.images].every(image => image.naturalWidth > 0)")
             assert run("return document.querySelectorAll('b, i, script').length") == 0
-        cells = run("return [...document.querySelectorAll('tbody th')].map(th => th.innerText)")
+        cells = run("return [...document.querySelectorAll('tbody th')].map(th => th.textContent)")
     assert set(NAMES) <= set(cells)
 
 
@@ -68,7 +68,7 @@ def test_it_states_the_scores_and_settings_but_no_secret(written):
         "the model beats a constant",
         f"{result.relative_mse:.3g}%",
         f"<td>{result.scores('day').r['overall']:.3f}</td>",
-        "DSIL(loss='squared')",
+        "DSIL(loss='squared', side_scale=1.0)",
         "{'side_scale': [0, 0.1, 1]}",
         "ZeroShotKFold(n_splits=3",
         f"numpy {np.__version__}",

@@ -37,6 +37,7 @@ from zsr_dask.training.predictor import Distribution
 # The rival that goes by no kind of station.
 ALL_STATIONS = "all"
 _MOST_KINDS = 20
+_LENGTHS = {"hour": "1h", "day": "1D", "max8h": "1D", "month": "730h"}
 # The share of a fold's test times that a training station needs, to count in the rival's mean.
 _RIVAL_CAPTURE = 0.7
 
@@ -108,7 +109,7 @@ def _kinds(problem: Problem) -> dict[str, np.ndarray]:
 def _rivals(
     run: CrossValidationRun, years: Periods | None, client: Client | None
 ) -> dict[str, np.ndarray]:
-    """By kind, the rival's value for each (target, year). Folds count by their times in the year."""
+    """By kind, the rival's value for each (target, year). Folds count by their times in it."""
     problem = run._setup.problem(client)
     time, zone, alike = problem.time, run._record.timezone, np.zeros(1, int)
     masks, mask_of = distinct_times([fold.test_times for fold in run._folds], len(time))
@@ -253,7 +254,8 @@ def site_counts(
 ) -> pd.DataFrame:
     """For each new site, its `n` periods and the `prediction` of how many are above the limit.
 
-    That has a `lower` and an `upper` if the model knows how a site's errors go together.
+    That has a `lower` and an `upper` if the model knows how a site's errors go together. A record
+    of a year or more also gives the rate `in a year`.
     """
     model, threshold = final_model(run, client), np.array(limit.threshold)
     at = _at_sites(run, model, sites, client)
@@ -266,4 +268,10 @@ def site_counts(
     else:
         found = expected_count(at.exceedance(threshold, limit.period)).to_dataset(name="prediction")
     table = found.compute(scheduler=client).to_dataframe()
-    return table[[name for name in ("n", "prediction", "lower", "upper") if name in table]]
+    table = table[[name for name in ("n", "prediction", "lower", "upper") if name in table]]
+    time = at.data.get_index("time")
+    # The law allows so many in a year. A shorter record cannot tell, for lack of some seasons.
+    if (step := step_of(time)) and np.ptp(time) + step >= pd.Timedelta("364D"):
+        length = max(step, pd.Timedelta(_LENGTHS[limit.period]))
+        table["in a year"] = table["prediction"] / table["n"] * (pd.Timedelta("365D") / length)
+    return table

@@ -5,6 +5,7 @@ from distributed import Client
 
 from zsr_dask.analysis.run import CrossValidationRun
 from zsr_dask.cluster.executor import open_executor
+from zsr_dask.data.problem import with_features
 from zsr_dask.models.dsil import DSIL
 from zsr_dask.models.idw import IDW
 from zsr_dask.training.estimator import Estimator, posed
@@ -17,7 +18,12 @@ def on_same_folds(
     run: CrossValidationRun, model: Estimator, client: Client | None
 ) -> list[FoldResult]:
     """Fit and score another model on each of the run's outer folds."""
-    problem = posed(run._setup.problem(client), [model])
+    problem = run._setup.problem(client)
+    if isinstance(model, IDW):
+        # It reads nothing that is learned in a fold, and kriging would take most of the time.
+        problem = with_features(problem._plain, model._needs(problem))
+    else:
+        problem = posed(problem, [model])
     plans = [Plan(f"fold {number}", fold, [], False) for number, fold in enumerate(run._folds)]
     with open_executor(client) as executor:
         found = run_plans(problem, SearchStrategy(model, None), lambda _: plans, executor)

@@ -1,4 +1,4 @@
-"""Which stations a new site resembles, in description and in weather, or whether it is like none."""
+"""Which stations a new site resembles, in description and in weather, if any."""
 
 from dataclasses import dataclass, field
 from functools import cached_property, partial, reduce
@@ -55,6 +55,8 @@ class Nearness:
 @dataclass(frozen=True, repr=False)
 class Diagnosis:
     """What `diagnose` found. Printed, it says so in words, and `plot_diagnosis` draws it.
+
+    Its `table` has the answer for each site, and `distances` and `limits` what that rests on.
 
     Examples
     --------

@@ -78,7 +78,7 @@ def reliability_of(tallied: pd.DataFrame) -> pd.DataFrame:
 
 
 def _forecasters(run: CrossValidationRun, period: str, client: Client | None) -> list[Estimator]:
-    """The run's own models if they have a distribution of this period, and else ConditionalDSILs."""
+    """The run's own models if they have a distribution of this period, or ConditionalDSILs."""
     if has_own_distribution(run, period):
         return run.models
     if period not in CONDITIONAL_PERIODS:

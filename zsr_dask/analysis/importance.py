@@ -15,7 +15,8 @@ from zsr_dask.training.estimator import Estimator
 from zsr_dask.training.fitted import FittedModel
 from zsr_dask.training.predictor import Rows
 
-_ROWS = 30_000
+# Each input costs a prediction of this many rows. Stations differ by far more than their noise.
+_ROWS = 12_000
 # With more folds than this, each would have too few rows to be worth its cost.
 _MOST_FOLDS = 24
 

@@ -145,7 +145,7 @@ class QualityIndicator:
 
     @property
     def short_term(self) -> float:
-        """The network's indicator for hourly NO2, daily particles or 8-hour O3, in its worst year."""
+        """The network's indicator for hourly NO2, daily PM or 8-hour O3, in its worst year."""
         return float(self.years["short_term"].max())
 
     @property
@@ -206,8 +206,8 @@ def quality_indicator(
     --------
     >>> import zsr_dask as zsr
     >>> observed = zsr.synthetic_network(n_targets=5, days=7).NO2
-    >>> quality_indicator(observed, observed + 5).met, quality_indicator(observed, observed + 90).met
-    (True, False)
+    >>> [quality_indicator(observed, observed + bias).met for bias in (5, 90)]
+    [True, False]
     """
     pairs = pair(observed, predicted)
     which = _pollutant(name := pollutant or observed.name or predicted.name)

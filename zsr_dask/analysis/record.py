@@ -104,7 +104,7 @@ class Setup:
 
 
 class LoadedSetup(Setup):
-    """The setup of a loaded result. It looks at `data`, or the store, when rows are first needed."""
+    """The setup of a loaded result. It opens `data`, or the store, when rows are first needed."""
 
     def __init__(self, record: Record, data: xr.Dataset | None) -> None:
         self.record, self._data = record, None if data is None else as_grid(data)

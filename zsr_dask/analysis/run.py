@@ -33,8 +33,8 @@ from zsr_dask.training.predictor import Distribution, Predictor
 LEVEL = 0.9
 # Values in one chunk of a lazy array.
 _CHUNK_VALUES = 2**18
-# Up to this many predictions stay in memory once made, so that later passes need not make them.
-_MOST_KEPT = 2**23
+# Up to this many values stay in memory once made, so that later passes need not make them.
+_MOST_KEPT = 2**24
 # A calibration that folds share rests on at least this many stations.
 _LEAST_SHARED = 8
 
@@ -113,16 +113,27 @@ class CrossValidationRun(Run):
         tested = tested_times(self) if period == "year" else None
         return Periods(period, time, zone, min_coverage=min_coverage, tested=tested)
 
-    def _pairs(self, client: Client | None) -> xr.Dataset:
-        """The out-of-fold predictions as `predicted`, beside the readings as `observed`."""
-        if "pairs" not in self._kept:
+    def _pairs(self, client: Client | None, level: float | None = None) -> xr.Dataset:
+        """The out-of-fold predictions as `predicted`, beside the readings as `observed`.
+
+        With a `level` they have their `lower` and `upper` too, from the same pass.
+        """
+        if "pairs" not in self._kept or level not in (None, self._kept["level"]):
             observed = self._problem(client).data[self._record.output].transpose(*DIMS).variable
-            pairs = self.predictions.to_dataset(name="predicted").assign(observed=observed)
-            if observed.size <= _MOST_KEPT:
+            if level is None:
+                pairs = self.predictions.to_dataset(name="predicted")
+            else:
+                bounds = out_of_fold_intervals(self, level, None, client)
+                pairs = bounds.rename(prediction="predicted")
+            pairs = pairs.assign(observed=observed)
+            if observed.size * len(pairs) <= _MOST_KEPT:
                 batches = scan(pairs, _unchanged, client)
                 pairs = pairs.copy(data={k: np.vstack([b[k] for b in batches]) for k in batches[0]})
-            self._kept["pairs"] = pairs
-        return self._kept["pairs"]
+            elif level is not None:
+                # Each later pass works its values out again, and most need no intervals.
+                return pairs
+            self._kept.update(pairs=pairs, level=level)
+        return self._kept["pairs"][["predicted", "observed"] + ["lower", "upper"] * bool(level)]
 
 
 def _unchanged(start: int, columns: Columns) -> Columns:

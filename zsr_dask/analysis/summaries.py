@@ -84,7 +84,7 @@ def unfamiliar(run: CrossValidationRun, client: Client | None) -> pd.Index:
     """The targets that lay outside the area of applicability of a fold that tested them."""
 
     def compute() -> pd.DataFrame:
-        return run.predictions["applicable"].to_series().to_frame()
+        return run._pairs(client)["applicable"].to_series().to_frame()
 
     return run._summary("applicable", compute).query("not applicable").index
 
@@ -117,9 +117,7 @@ def profiles(run: CrossValidationRun, target: Any, client: Client | None) -> pd.
         record = run._record
         local = local_time(pd.Index(record.time), record.timezone)
         steps = np.array([local.hour, local.day_of_week, local.month - 1], np.int8)
-        pairs = _with_intervals(
-            run, None, None if target is None else _position(run, target), client
-        )
+        pairs = run._pairs(client) if target is None else _at_station(run, target, None, client)
         count, *sums = np.sum(scan(pairs, partial(_cycle_sums, steps), client), axis=0)
         index = [(cycle, step) for cycle, size in CYCLES.items() for step in range(size)]
         means = np.transpose(sums / np.where(count > 0, count, np.nan))
@@ -140,23 +138,22 @@ def _position(run: CrossValidationRun, target: Any) -> int:
     return int(labels.get_loc(target))
 
 
-def _with_intervals(
-    run: CrossValidationRun, level: float | None, at: int | None, client: Client | None
+def _at_station(
+    run: CrossValidationRun, target: Any, level: float | None, client: Client | None
 ) -> xr.Dataset:
-    """The pairs with their `lower` and `upper`, at every station or at the one in position `at`."""
-    pairs = run._pairs(client).isel(target=slice(None) if at is None else [at])
-    if level is None:
-        return pairs
-    bounds = out_of_fold_intervals(run, level, None, client, at)
-    # Its own predictions, which the bounds are made from, so that none is computed twice.
-    return bounds.rename(prediction="predicted").assign(observed=pairs["observed"].variable)
+    """One station's pairs, with their `lower` and `upper` if a level is given."""
+    at = _position(run, target)
+    if level is None or level == run._kept.get("level"):
+        return run._pairs(client, level).isel(target=[at])
+    bounds = out_of_fold_intervals(run, level, None, client, at).rename(prediction="predicted")
+    return bounds.assign(observed=run._pairs(client)["observed"].variable[[at]])
 
 
 def coverage(run: CrossValidationRun, level: float, client: Client | None) -> pd.DataFrame:
     """For each tested target: its readings `n`, the share `covered`, and the mean `width`."""
 
     def compute() -> pd.DataFrame:
-        pairs = _with_intervals(run, level, None, client)
+        pairs = run._pairs(client, level)
         n, inside, width = np.hstack(scan(pairs, _covered, client))
         table = pd.DataFrame({"n": n, "covered": inside, "width": width}, pairs.get_index("target"))
         table[["covered", "width"]] = table[["covered", "width"]].div(table["n"], axis=0)
@@ -181,7 +178,7 @@ def series(
     """168 steps at one target, by UTC time: from `start`, or else those with the most pairs."""
 
     def compute() -> pd.DataFrame:
-        pairs = _with_intervals(run, level, _position(run, target), client)
+        pairs = _at_station(run, target, level, client)
         if not pairs.get_index("time").is_monotonic_increasing:
             pairs = pairs.sortby("time")
         time = pairs.get_index("time")

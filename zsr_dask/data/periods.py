@@ -228,7 +228,7 @@ def _window_sums(terms: np.ndarray, start: np.ndarray, stop: np.ndarray) -> np.n
 def _of_tested(
     needed: np.ndarray, least: float, codes: np.ndarray, masks: np.ndarray, pattern: np.ndarray
 ) -> np.ndarray:
-    """Over (series, period): the count that is needed, cut to the share of times that are tested."""
+    """Over (series, period): the count that is needed, cut to the share that is tested."""
     held = np.bincount(codes, minlength=needed.shape[1])
     shares = group_sums(masks, codes, len(held)) / np.maximum(held, 1)
     return np.maximum(needed * shares, np.minimum(least, needed))[pattern]

@@ -89,28 +89,70 @@ class Comparison:
         return friedman(self.ranks.dropna().to_numpy())
 
     def critical_difference(self, alpha: float = 0.05) -> float:
-        """Two mean ranks this far apart differ at level `alpha`, by Nemenyi's test."""
+        """Find how far apart two mean ranks must be to differ, by Nemenyi's test.
+
+        Parameters
+        ----------
+        alpha : the test's level of significance
+
+        Returns
+        -------
+        The difference in ranks: NaN with fewer than two models or problems.
+        """
         problems, models = self.ranks.dropna().shape
         return critical_difference(models, problems, alpha)
 
     def plot(self, alpha: float = 0.05) -> Figure:
-        """Return a Figure of the mean ranks, in which a bar joins models that do not differ.
+        """Draw the critical-difference diagram: the mean ranks, with a bar over those that tie.
 
-        `alpha` is the level of Nemenyi's test, which decides that.
+        Parameters
+        ----------
+        alpha : the level of Nemenyi's test, which decides whether ranks differ
+
+        Returns
+        -------
+        A matplotlib Figure.
         """
         return critical_difference_diagram(self.mean_ranks, self.critical_difference(alpha), alpha)
 
     def to_csv(self, path: PathLike | None = None) -> str:
-        """Return CSV with a line for each problem and model, and write it to any `path` or URL."""
+        """Write the table as CSV, at full precision.
+
+        Parameters
+        ----------
+        path : a file or an s3:// URL to write it to as well
+
+        Returns
+        -------
+        The text, with a line for each problem and model.
+        """
         return _written(_csv(self.relative_mse, self.ranks), path)
 
     def to_markdown(self, path: PathLike | None = None) -> str:
-        """Return the table with its ranks and the tests' verdict, and write it to any `path`."""
+        """Write the table as Markdown.
+
+        Parameters
+        ----------
+        path : a file or an s3:// URL to write it to as well
+
+        Returns
+        -------
+        The text: the errors with their ranks, and the verdict of the rank tests.
+        """
         table = _markdown(self.relative_mse, self.ranks)
         return _written(f"{table}\n{self._verdict()}\n", path)
 
     def to_latex(self, path: PathLike | None = None) -> str:
-        """Return a LaTeX `tabular` that needs no package, and write it to any `path`."""
+        """Write the table for LaTeX.
+
+        Parameters
+        ----------
+        path : a file or an s3:// URL to write it to as well
+
+        Returns
+        -------
+        The text of a `tabular` that needs no package.
+        """
         table = _latex(self.relative_mse, self.ranks)
         return _written(f"{table}% {self._verdict()}\n", path)
 

@@ -345,7 +345,7 @@ class ByOutput(Result, Mapping[str, One], Generic[One]):
 
 
 class CrossValidationByOutput(ByOutput[CrossValidationResult]):
-    """What `cross_validate` found for several outputs: a `CrossValidationResult` by each one's name.
+    """What `cross_validate` found for several outputs: a `CrossValidationResult` by each name.
 
     Its methods take the arguments of those results, and put their answers together.
 
@@ -397,7 +397,7 @@ class CrossValidationByOutput(ByOutput[CrossValidationResult]):
     def quality_indicator(
         self, *, units: str | None = None, client: Client | None = None
     ) -> dict[str, QualityIndicator]:
-        """Return the indicator of each output that has one. `units` is for those that state none."""
+        """Return the indicator of each output that has one. `units` is for any that states none."""
         return {
             y: own.quality_indicator(units=own._record.units or units, client=client)
             for y, own in self.items()

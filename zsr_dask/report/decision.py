@@ -1,12 +1,14 @@
 """The report's opening, for the person who decides: annual means, the objective, and new sites."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from zsr_dask._checks import attempt, listing
+from zsr_dask._checks import attempt
 from zsr_dask.analysis.assessment import (
     ALL_STATIONS,
     annual_intervals,
@@ -44,21 +46,24 @@ _TIE = 0.03
 # A site is called above or below a limit only with this much confidence.
 _SURE = 0.9
 _MOST_SITE_ROWS, _MOST_PLOTS = 20, 3
+_NEW, _LIKENESS = "New sites", "New sites and the stations"
 _SHORT_TERM = {"hour": "hourly", "day": "daily", "max8h": "8-hour"}
 
 
 def opening_sections(result: CrossValidationRun, options: Options) -> list[Section]:
     """The verdict on annual means, which also sums up the sections that follow it, and those."""
-    others = list(filter(None, [objective(result, options), new_sites(result, options)]))
+    quality, sites = objective(result, options), new_sites(result, options)
+    others = [quality, *sites] if quality else sites
     try:
         first = annual_error(result, options)
     except NotSavedError:
         # A format 1 result whose models could not be saved has only its other sections.
         return others
-    leads = [section.lead for section in others if section.lead]
-    figures = [*first.figures[:2], *(one for section in others for one in section.figures[:1])]
+    told = others[: bool(quality) + 1]
+    points = [point for section in told for point in (section.lead, *section.points) if point]
+    figures = [*first.figures[:2], *(one for section in told for one in section.figures[:1])]
     figures += first.figures[2:]
-    return [replace(first, points=leads, figures=figures[:4]), *others]
+    return [replace(first, points=points, figures=figures[:4]), *others]
 
 
 def _amount(value: float, result: Run, options: Options) -> str:
@@ -99,7 +104,8 @@ def annual_error(result: CrossValidationRun, options: Options) -> Section:
         closer = (both["predicted"].abs() < both["rival"].abs()).sum()
         words.append(f"The model is closer than that rival for {closer:,} of {len(both):,}.")
     words.append(
-        f"The measured means run from {number(observed.min())} to {number(observed.max())}."
+        f"The measured means run from {number(observed.min())} to "
+        f"{_amount(observed.max(), result, options)}."
     )
     if "lower" in table and len(bounded := table.dropna(subset="lower")):
         inside = bounded["observed"].between(bounded["lower"], bounded["upper"])
@@ -107,11 +113,13 @@ def annual_error(result: CrossValidationRun, options: Options) -> Section:
         nominal = f"{100 * options.level:g}% intervals"
         figures.append((f"{inside.mean():.0%}", f"of the annual means lie in their {nominal}"))
         words.append(
-            f"The {nominal} hold {inside.mean():.0%} of them, and are {number(width)} wide."
+            f"The {nominal} hold {inside.mean():.0%} of them, and are "
+            f"{_amount(width, result, options)} wide."
         )
     if len(stations) >= 3 and observed.var() > 0:
-        r2 = 1 - rmse**2 / observed.var(ddof=0)
-        figures.append((f"{r2:z.2f}".replace("-", "−"), f"R² of the {what}; 1 is perfect"))
+        r2 = f"{1 - rmse**2 / observed.var(ddof=0):z.2f}".replace("-", "−")
+        figures.append((r2, f"R² of the {what}; 1 is perfect"))
+        words.append(f"R² is {r2}, where 1 is perfect and 0 is no better than one value for all.")
     masks, pattern = tested_times(result)
     share = masks.mean(axis=1)[pattern]
     notes = [] if is_annual(table) else ["No station has the data capture of a whole year."]
@@ -196,8 +204,8 @@ def objective(result: CrossValidationRun, options: Options) -> Section | None:
     ]
     if len(each) > 1:
         words.append(
-            "The data does not state its units, so each figure is given for µg/m³ and then for ppb. "
-            "To settle it, write the report with units=."
+            "The data does not state its units, so each figure is given for µg/m³ and then for "
+            "ppb. To settle it, write the report with units=."
         )
     if first.years["stations"].min() < LEAST_STATIONS:
         words.append(f"The guidance asks for {LEAST_STATIONS} stations, and a year here has fewer.")
@@ -269,14 +277,19 @@ def _annual_limits(result: Run, options: Options) -> list[_AnnualLimit]:
     if isinstance(factor, ValueError):
         return []
     names = "the EU's limit of {:g} µg/m³", "the EU's limit from 2030 of {:g} µg/m³"
-    pairs = zip(pollutant.annual_limits, names, strict=False)
-    return [_AnnualLimit(value / factor, name.format(value)) for value, name in pairs]
+    return [
+        _AnnualLimit(
+            value / factor,
+            name.format(value) + f" ({_amount(value / factor, result, options)})" * (factor != 1),
+        )
+        for value, name in zip(pollutant.annual_limits, names, strict=False)
+    ]
 
 
-def new_sites(result: Run, options: Options) -> Section | None:
+def new_sites(result: Run, options: Options) -> list[Section]:
     """The new sites' means against their limits, and then how like the stations they are."""
     if (given := options.new_sites) is None:
-        return None
+        return []
     sites = with_targets(given.data if isinstance(given, Problem) else given)
     problem, limits = result._setup.problem(options.client), _annual_limits(result, options)
     found = attempt(partial(diagnose, problem, sites, client=options.client))
@@ -288,92 +301,109 @@ def new_sites(result: Run, options: Options) -> Section | None:
         if isinstance(error, Exception) and (both or not isinstance(error, ValueError)):
             raise error
     names = names_in(sites)
-    if isinstance(means, ValueError):
-        parts = [Section("", paragraphs=[f"Their values could not be estimated. {means}"])]
-    else:
-        parts = [_site_means(result, options, means.rename(names, level=0), limits)]
-        for limit in options.limits.get(result._record.output, ()):
-            if limit.period != "year":
-                counts = site_counts(result, sites, options.level, limit, options.client)
-                parts.append(_site_counts(result, options, counts.rename(names), limit))
     if isinstance(found, ValueError):
-        parts.append(Section("", paragraphs=[f"They were not compared with the stations. {found}"]))
+        second = Section(_LIKENESS, paragraphs=[f"They could not be compared. {found}"])
     else:
-        named = found._sites.map(names) if names else found._sites
-        parts.append(_resemblance(replace(found, _sites=named)))
-    return Section(
-        "New sites",
-        " ".join(part.lead for part in parts if part.lead),
-        [one for part in parts for one in part.paragraphs],
-        [one for part in parts for one in part.figures],
-        [one for part in parts for one in part.plots],
-        [one for part in parts for one in part.tables],
+        second = _resemblance(_named(found, names, names_in(problem.data)))
+    if isinstance(means, ValueError):
+        return [Section(_NEW, f"The new sites' values could not be estimated. {means}"), second]
+    if isinstance(found, Diagnosis):
+        means["applicable"] &= ~found.table["outside"][means.index.droplevel("year")].to_numpy()
+    first = _site_means(result, options, means.rename(names, level=0), limits)
+    for limit in options.limits.get(result._record.output, ()):
+        if limit.period != "year":
+            counts = site_counts(result, sites, options.level, limit, options.client)
+            words, table = _site_counts(result, options, counts.rename(names), limit)
+            first = replace(first, points=[*first.points, words], tables=[*first.tables, table])
+    return [first, second]
+
+
+def _named(found: Diagnosis, sites: dict[Any, str], stations: dict[Any, str]) -> Diagnosis:
+    return replace(
+        found,
+        _sites=found._sites.map(sites) if sites else found._sites,
+        _stations=found._stations.map(stations) if stations else found._stations,
     )
+
+
+def _some(names: Sequence[Any]) -> str:
+    """The first few names, as a sentence would list them.
+
+    >>> _some(["A"]), _some(["A", "B"]), _some(list("ABCDEFG"))
+    ('A', 'A and B', 'A, B, C, D and 3 more')
+    """
+    told = [str(name) for name in names]
+    told = told if len(told) <= 5 else [*told[:4], f"{len(told) - 4:,} more"]
+    return " and ".join(filter(None, [", ".join(told[:-1]), told[-1]]))
+
+
+def _against_limit(chance: pd.Series, limit: _AnnualLimit) -> str:
+    """Which sites are above a limit and which may be, from their chances of that."""
+    above, below = chance >= _SURE, chance <= 1 - _SURE
+    told = [
+        f"{_some(own.index)} {'is' if len(own) == 1 else 'are'} {how}"
+        for how, own in [
+            ("above it", chance[above]),
+            ("too close to call", chance[~above & ~below]),
+        ]
+        if len(own)
+    ]
+    if count := int(below.sum()):
+        told.append(f"{_count(count, 'new site')} {'is' if count == 1 else 'are'} below it")
+    return f"Against {limit.name}: {'; '.join(told)}."
 
 
 def _site_means(
     result: Run, options: Options, means: pd.DataFrame, limits: list[_AnnualLimit]
 ) -> Section:
-    annual, years = is_annual(means), means.index.get_level_values("year")
+    annual, year = is_annual(means), means.index.get_level_values("year").max()
     what = "annual mean" if annual else "mean over the times given"
-    latest = means.xs(year := years.max(), level="year").sort_values("prediction", ascending=False)
-    when, words, leads, figures = f"In {year}, " if annual else "", [], [], []
+    # A site that lacks the last year is still judged, by its own last one.
+    latest = means.sort_index(level="year").groupby(level=0).tail(1)
+    one_year = annual and latest.index.unique("year").size == 1
+    when = f" in {year}" if one_year else ", in each one's last year" * annual
+    latest = latest.droplevel("year").sort_values("prediction", ascending=False)
+    top = f"{_amount(latest['prediction'].iloc[0], result, options)}"
+    lead = f"At the new site {latest.index[0]}, the {what}{when * one_year} is {top}."
+    if len(latest) > 1:
+        size = _count(len(latest), "new site")
+        lead = f"Of {size}{when}, {latest.index[0]} has the highest {what}: {top}."
+
     judged = [limit for limit in limits if limit.value in means]
-    for limit in judged:
-        chance = latest[limit.value]
-        above, below = int((chance >= _SURE).sum()), int((chance <= 1 - _SURE).sum())
-        counts = {
-            "above it": above,
-            "too close to call": len(chance) - above - below,
-            "below it": below,
-        }
-        told = [f"{n:,} {'is' if n == 1 else 'are'} {how}" for how, n in counts.items() if n]
-        listed = " and ".join(filter(None, [", ".join(told[:-1]), told[-1]]))
-        leads.append(f"against {limit.name}, {listed}")
-        figures.append(
-            (
-                f"{(chance > 0.5).sum():,} of {len(chance):,}",
-                f"new sites are more likely above than below {limit.name}",
-            )
+    points = [_against_limit(latest[limit.value], limit) for limit in judged]
+    if len(unlike := latest.index[~latest["applicable"]]):
+        points.append(f"No station is like {_some(unlike)}, so the error there may be larger.")
+    figures = [
+        (
+            f"{(latest[limit.value] > 0.5).sum():,} of {len(latest):,}",
+            f"new sites are more likely above than below {limit.name}",
         )
-    top, size = latest.iloc[0], _count(len(latest), "new site")
-    highest = f"highest {what} is" if len(latest) > 1 else f"{what} is"
-    lead = (
-        f"{when}the {highest} {_amount(top['prediction'], result, options)}, at {latest.index[0]}."
-    )
-    if leads:
-        words.append(lead[0].upper() + lead[1:])
-        words[0] += (
-            f" A site is called above or below a limit if the chance of that is at least {_SURE:.0%}."
-        )
-        lead = f"Of {size} in {year}, {'; '.join(leads)}."
+        for limit in judged
+    ]
+    if judged:
+        words = [f"Above or below a limit means a chance of at least {_SURE:.0%}."]
     elif not annual:
-        words.append("The new sites have no whole calendar year, so no annual limit is applied.")
-    elif not limits:
-        words.append("To hold them to a limit, write the report with threshold= and period='year'.")
+        words = ["The new sites have no whole calendar year, so no annual limit is applied."]
+    elif limits:
+        words = ["This model has no chances for a year. Report the result of cross_validate."]
+    else:
+        words = ["To hold them to a limit, write the report with threshold= and period='year'."]
+
     table = means.sort_values("prediction", ascending=False, kind="stable")
     shown = table[[name for name in ("prediction", "lower", "upper") if name in table]]
     shown = shown.rename(columns={"prediction": "mean"})
     for limit in judged:
-        shown[f"chance above {limit.value:.3g}"] = table[limit.value].map(_chance)
+        shown[f"chance above {number(limit.value)}"] = table[limit.value].map(_chance)
     shown["like the stations"] = np.where(table["applicable"], "yes", "no")
     shown = shown.reset_index("year").rename_axis("site").drop(columns=[] if annual else "year")
     caption = f"Bars are {100 * options.level:g}% intervals. " * ("lower" in table)
-    caption += "A hollow point is a site unlike any station. " * (not latest["applicable"].all())
+    caption += "A hollow point is a site unlike any station. " * bool(len(unlike))
     caption += f"These are the highest of {len(latest):,}." * (len(latest) > _MOST_SITE_ROWS)
-    rows, label = (
-        latest.iloc[:_MOST_SITE_ROWS],
-        style.quantity(result, "Annual mean" if annual else "Mean"),
-    )
-    draw = partial(draw_ranges, rows, [limit.value for limit in judged], label)
-    return Section(
-        "",
-        lead[0].upper() + lead[1:],
-        words,
-        figures,
-        [Plot(f"Annual means in {year}" if annual else "Means", caption, draw, _height(len(rows)))],
-        [Table(f"Each new site's {what}", shown, len(shown) > _MOST_SITE_ROWS)],
-    )
+    rows, title = latest.iloc[:_MOST_SITE_ROWS], "Annual mean" if annual else "Mean"
+    draw = partial(draw_ranges, rows, [one.value for one in judged], style.quantity(result, title))
+    plot = Plot(f"{title}s{when}", caption, draw, _height(len(rows)))
+    tables = [Table(f"Each new site's {what}", shown, len(shown) > _MOST_SITE_ROWS)]
+    return Section(_NEW, lead, words, figures, [plot], tables, points=points)
 
 
 def _chance(value: float) -> str:
@@ -389,22 +419,27 @@ def _height(rows: int) -> float:
     return 1.1 + 0.22 * rows
 
 
-def _site_counts(result: Run, options: Options, counts: pd.DataFrame, limit: Limit) -> Section:
+def _site_counts(
+    result: Run, options: Options, counts: pd.DataFrame, limit: Limit
+) -> tuple[str, Table]:
+    """A sentence on the site with the most exceedances, and the table of all."""
     counts = counts.dropna(subset="prediction").sort_values("prediction", ascending=False)
+    counts = counts.astype({name: int for name in ("n", "lower", "upper") if name in counts})
     event = f"{PERIODS[limit.period]} above {_amount(limit.threshold, result, options)}"
+    periods = counted_in(limit.period)
+    shown = counts.rename(columns={"n": periods, "prediction": "expected above"})
+    table = Table(
+        f"Expected count: {event}", shown.rename_axis("site"), len(shown) > _MOST_SITE_ROWS
+    )
     if counts.empty:
-        return Section("", paragraphs=[f"No new site has the data for a {event}."])
-    top, periods = counts.iloc[0], counted_in(limit.period)
+        return f"No new site has the data for a {event}.", table
+    top = counts.iloc[0]
     span = f" ({top['lower']:,.0f} to {top['upper']:,.0f})" if "lower" in counts else ""
-    words = (
-        f"A {event} is expected most often at {listing(counts.index[:1])}: in "
-        f"{top['prediction']:,.1f}{span} of {top['n']:,.0f} {periods}."
-    )
-    shown = counts.rename(columns={"n": periods, "prediction": "expected above"}).rename_axis(
-        "site"
-    )
-    table = Table(f"Expected count: {event}", shown, len(shown) > _MOST_SITE_ROWS)
-    return Section("", paragraphs=[words], tables=[table])
+    yearly = f", or {top['in a year']:,.1f} a year" if "in a year" in counts else ""
+    return (
+        f"A {event} is expected most often at {counts.index[0]}: in {top['prediction']:,.1f}{span} "
+        f"of {top['n']:,.0f} {periods}{yearly}."
+    ), table
 
 
 def _resemblance(found: Diagnosis) -> Section:
@@ -422,4 +457,4 @@ def _resemblance(found: Diagnosis) -> Section:
     table = found.table.iloc[order].fillna({f"nearest in {name}": "–" for name in found.limits})
     table["outside"] = np.where(table["outside"], "yes", "no")
     tables = [Table("Every new site", table, True)] * (len(order) > 1)
-    return Section("", found._headline(), found._paragraphs(), plots=plots, tables=tables)
+    return Section(_LIKENESS, found._headline(), found._paragraphs(), plots=plots, tables=tables)

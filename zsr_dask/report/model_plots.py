@@ -1,4 +1,4 @@
-"""Plots about models: their rivals, their tuning, what they rely on, their ranks and their speed."""
+"""Plots about models: their rivals, tuning, inputs, ranks and speed."""
 
 import textwrap
 from math import isfinite
@@ -29,7 +29,28 @@ _LONGEST_NAME = 40
 def plot_baselines(
     result: CrossValidationRun, *, ax: Axes | None = None, client: Client | None = None
 ) -> Axes:
-    """The relative MSE of the model and of simple baselines on its folds. Dots are the folds."""
+    """Draw the relative MSE of the model beside those of simple baselines on the same folds.
+
+    Bars are the means, and dots the folds.
+
+    Parameters
+    ----------
+    result : what `cross_validate` returned, for one output
+    ax : the matplotlib axes to draw on; by default those of a new figure
+    client : the cluster; by default the current client, or else this process
+
+    Returns
+    -------
+    The axes.
+
+    Examples
+    --------
+    >>> import zsr_dask as zsr
+    >>> problem = zsr.Problem(zsr.synthetic_network(4, days=21), "NO2", ["wind_speed"])
+    >>> result = zsr.cross_validate(zsr.MPLC(loss="squared"), problem)
+    >>> plot_baselines(result).get_xlabel()
+    'Relative MSE (%): lower is better'
+    """
     style.check_result(result)
     table, ax = baselines(result, client), style.axes(ax)
     means = table.mean().sort_values(kind="stable")
@@ -47,7 +68,28 @@ def plot_baselines(
 def plot_importance(
     result: CrossValidationRun, *, ax: Axes | None = None, client: Client | None = None
 ) -> Axes:
-    """The largest 15 of `result.importance()`. A line spans one standard deviation either way."""
+    """Draw the 15 inputs that the model relies on most, from `result.importance()`.
+
+    A line spans one standard deviation over the folds, either way.
+
+    Parameters
+    ----------
+    result : what `cross_validate` returned, for one output
+    ax : the matplotlib axes to draw on; by default those of a new figure
+    client : the cluster; by default the current client, or else this process
+
+    Returns
+    -------
+    The axes.
+
+    Examples
+    --------
+    >>> import zsr_dask as zsr
+    >>> problem = zsr.Problem(zsr.synthetic_network(4, days=21), "NO2", ["wind_speed"])
+    >>> result = zsr.cross_validate(zsr.MPLC(loss="squared"), problem)
+    >>> plot_importance(result).get_yticklabels()[0].get_text()
+    'wind_speed'
+    """
     style.check_result(result)
     table, ax = importance(result, client).iloc[:_MOST_INPUTS], style.axes(ax)
     kinds = [("feature", "Feature", style.PREDICTED), ("side", "Site description", style.ALERT)]
@@ -89,9 +131,27 @@ def plot_tuning(
     *,
     ax: Axes | None = None,
 ) -> Axes:
-    """The inner folds' error against one parameter, with the others at their best.
+    """Draw the inner folds' error against one parameter, with the others at their best.
 
-    Each outer fold has a line, and a ring at its least error. The default is the first parameter.
+    Each outer fold has a line, and a ring at its least error.
+
+    Parameters
+    ----------
+    result : what `cross_validate` or `search` returned, for one output
+    parameter : the name of a parameter in the grid; by default the first
+    ax : the matplotlib axes to draw on; by default those of a new figure
+
+    Returns
+    -------
+    The axes.
+
+    Examples
+    --------
+    >>> import zsr_dask as zsr
+    >>> problem = zsr.Problem(zsr.synthetic_network(4, days=21), "NO2", ["wind_speed"])
+    >>> found = zsr.search(zsr.MPLC(loss="squared"), problem, {"C": [1e-6, 1e-3, 1]})
+    >>> plot_tuning(found).get_xlabel()
+    'C'
     """
     if not isinstance(result, SearchRun):
         style.check_result(result)
@@ -130,7 +190,7 @@ def plot_tuning(
 
 
 def critical_difference_diagram(mean_ranks: pd.Series, difference: float, alpha: float) -> Figure:
-    """Demšar's diagram: each model at its mean rank, with bars over those less than `difference` apart."""
+    """Demšar's diagram: the models' mean ranks, with bars over those within `difference`."""
     if np.isnan(difference):
         raise ValueError("A critical-difference diagram needs at least two models and problems.")
     ranks = mean_ranks.sort_values(kind="stable")

@@ -6,7 +6,7 @@ from base64 import b64encode
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
@@ -164,5 +164,8 @@ def _picture(plot: Plot) -> str:
         warnings.filterwarnings("ignore", "Glyph .* missing from|Matplotlib currently does not")
         figure, svg = style.figure(_WIDTH, plot.height), io.BytesIO()
         plot.draw(ax=figure.subplots())
+        # Laid out here, it is drawn once. Left to `savefig`, it would be drawn twice.
+        cast(Any, figure.get_layout_engine()).execute(figure)
+        figure.set_layout_engine(None)
         figure.savefig(svg, format="svg", dpi=200, metadata={"Date": None, "Creator": None})
     return f"data:image/svg+xml;base64,{b64encode(svg.getvalue()).decode()}"

@@ -27,7 +27,26 @@ _TICKS = {
 def plot_scatter(
     result: CrossValidationRun, *, ax: Axes | None = None, client: Client | None = None
 ) -> Axes:
-    """Predicted against observed values as a density, with the lines of 1:1 and a factor of 2."""
+    """Draw the density of predicted against observed values, with lines at 1:1 and a factor of 2.
+
+    Parameters
+    ----------
+    result : what `cross_validate` returned, for one output
+    ax : the matplotlib axes to draw on; by default those of a new figure
+    client : the cluster; by default the current client, or else this process
+
+    Returns
+    -------
+    The axes.
+
+    Examples
+    --------
+    >>> import zsr_dask as zsr
+    >>> problem = zsr.Problem(zsr.synthetic_network(4, days=21), "NO2", ["wind_speed"])
+    >>> result = zsr.cross_validate(zsr.MPLC(loss="squared"), problem)
+    >>> plot_scatter(result).get_ylabel()
+    'Predicted NO2 (ug m-3)'
+    """
     style.check_result(result)
     counts, ax = summaries.density(result, client), style.axes(ax)
     centres = counts.index.to_numpy()
@@ -62,13 +81,28 @@ def plot_series(
     ax: Axes | None = None,
     client: Client | None = None,
 ) -> Axes:
-    """168 steps, a week of hours, of one station's readings, predictions and intervals.
+    """Draw 168 steps, a week of hours, of one station's readings, predictions and intervals.
 
     Parameters
     ----------
+    result : what `cross_validate` returned, for one output
     target : the station's label
     start : a local time, or a value of a plain index; by default the fullest stretch that is tested
-    level : the intervals' level, or None for no intervals
+    level : the share of readings that the intervals should hold, or None for no intervals
+    ax : the matplotlib axes to draw on; by default those of a new figure
+    client : the cluster; by default the current client, or else this process
+
+    Returns
+    -------
+    The axes.
+
+    Examples
+    --------
+    >>> import zsr_dask as zsr
+    >>> problem = zsr.Problem(zsr.synthetic_network(4, days=21), "NO2", ["wind_speed"])
+    >>> result = zsr.cross_validate(zsr.MPLC(loss="squared"), problem)
+    >>> len(plot_series(result, "synthetic-001", level=None).lines[0].get_xdata())
+    168
     """
     style.check_result(result)
     record = result._record
@@ -116,7 +150,28 @@ def plot_profile(
     ax: Axes | None = None,
     client: Client | None = None,
 ) -> Axes:
-    """Mean readings and predictions by local "hour", "weekday" or "month", at `target` or all."""
+    """Draw the mean reading and the mean prediction through the day, the week or the year.
+
+    Parameters
+    ----------
+    result : what `cross_validate` returned, for one output
+    by : "hour", "weekday" or "month", by the local clock
+    target : one station's label; by default all stations together
+    ax : the matplotlib axes to draw on; by default those of a new figure
+    client : the cluster; by default the current client, or else this process
+
+    Returns
+    -------
+    The axes.
+
+    Examples
+    --------
+    >>> import zsr_dask as zsr
+    >>> problem = zsr.Problem(zsr.synthetic_network(4, days=21), "NO2", ["wind_speed"])
+    >>> result = zsr.cross_validate(zsr.MPLC(loss="squared"), problem)
+    >>> plot_profile(result, "weekday").get_xticklabels()[0].get_text()
+    'Mon'
+    """
     style.check_result(result)
     check_choice("profile", by, summaries.CYCLES)
     table, ax = summaries.profiles(result, target, client).loc[by], style.axes(ax)
@@ -140,9 +195,28 @@ def plot_reliability(
     ax: Axes | None = None,
     client: Client | None = None,
 ) -> Axes:
-    """How often the threshold was exceeded, against the probability given, in ten bins.
+    """Draw how often a limit was exceeded against the probability given, in ten bins.
 
     Bars show each bin's share of the periods. A bin with fewer than 30 has a hollow point.
+
+    Parameters
+    ----------
+    result : what `cross_validate` returned, for one output
+    threshold, period : the limit and what is held to it, as for `result.exceedance_scores`
+    ax : the matplotlib axes to draw on; by default those of a new figure
+    client : the cluster; by default the current client, or else this process
+
+    Returns
+    -------
+    The axes.
+
+    Examples
+    --------
+    >>> import zsr_dask as zsr
+    >>> problem = zsr.Problem(zsr.synthetic_network(4, days=21), "NO2", ["wind_speed"])
+    >>> result = zsr.cross_validate(zsr.MPLC(loss="squared"), problem)
+    >>> plot_reliability(result, 40).get_ylabel()
+    'Found above 40 (%)'
     """
     style.check_result(result)
     table, ax = reliability_of(tallies(result, Limit(threshold, period), client)), style.axes(ax)

@@ -1,6 +1,7 @@
 """The report: its sections in order, and those that give the evidence reading by reading."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 
 import numpy as np
@@ -62,10 +63,12 @@ def _sections(result: Run, options: Options) -> list[Section]:
                 "Exceedances are scored at held-out stations. Report the result of cross_validate, "
                 "or give new_sites to hold to the limit."
             )
-        last = [new_sites(result, options), tuning(result, options), settings(result, options)]
-        return list(filter(None, last))
+        return [*new_sites(result, options), tuning(result, options), settings(result, options)]
     # Bad coordinates are refused before the long work.
     summaries.places(result, options.coordinates, options.client)
+    # The intervals' pass gives the predictions too. If it fails, their own section says why.
+    with suppress(ValueError):
+        summaries.coverage(result, options.level, options.client)
     averages(result, options)
     # A maker returns None for a section that has nothing to show.
     makers = readings, stations, patterns, intervals, exceedances, scores, importance, tuning
@@ -235,9 +238,8 @@ def exceedances(result: CrossValidationRun, options: Options) -> Section | None:
         scores = scores_of(tallies(result, limit, client))
         value = f"{limit.threshold:g} {options.units_of(result._record)}".strip()
         event, every = f"{PERIODS[limit.period]} above {value}", scores.iloc[-1]
-        leads.append(
-            f"For {'an' if limit.period == 'year' else 'a'} {event}, {_judged(every['observed'] / every['n'], every['skill'])}."
-        )
+        verdict = _judged(every["observed"] / every["n"], every["skill"])
+        leads.append(f"For {'an' if limit.period == 'year' else 'a'} {event}, {verdict}.")
         words.append(
             f"Of {number(int(every['n']))} held-out {counted_in(limit.period)}, "
             f"{number(int(every['observed']))} were above {value}, and "

@@ -21,7 +21,7 @@ _SIGNED, _WITH_UNITS = ("MB", "NMB"), ("MB", "MGE", "RMSE")
 _HIGH_IS_GOOD = ("n", "FAC2", "r", "COE", "IOA", "R2")
 
 
-MOST_ROWS, _NAMED_OF_MANY = 12, 6
+MOST_ROWS, _NAMED_OF_MANY, _CROWD = 12, 6, 300
 # Past this many times the limit, the limit itself would be squeezed against the axis.
 _FURTHEST = 8
 # Each aspect's marker, colour and shift from the middle of its row.
@@ -36,9 +36,27 @@ def plot_error_map(
     ax: Axes | None = None,
     client: Client | None = None,
 ) -> Axes:
-    """The stations at their places, coloured by a column of `result.scores()`.
+    """Draw the stations at their places, coloured by a score. Without places they are ranked.
 
-    `coordinates` is as for `result.report`. Without any, the stations are ranked instead.
+    Parameters
+    ----------
+    result : what `cross_validate` returned, for one output
+    score : a column of `result.scores()`
+    coordinates : two names of variables over `target`, as for `result.report`
+    ax : the matplotlib axes to draw on; by default those of a new figure
+    client : the cluster; by default the current client, or else this process
+
+    Returns
+    -------
+    The axes.
+
+    Examples
+    --------
+    >>> import zsr_dask as zsr
+    >>> problem = zsr.Problem(zsr.synthetic_network(4, days=21), "NO2", ["wind_speed"])
+    >>> result = zsr.cross_validate(zsr.MPLC(loss="squared"), problem)
+    >>> plot_error_map(result, "NMB").get_xlabel()
+    'Longitude (°E)'
     """
     style.check_result(result)
     check_choice("score", score, SCORES)
@@ -91,7 +109,9 @@ def _name_points(ax: Axes, x: pd.Series, y: pd.Series, size: float) -> None:
     figure.draw_without_rendering()
     few, radius = len(x) <= style.MOST_NAMES, np.sqrt(size) / 2
     reach = radius * figure.dpi / 72
-    centres: Any = ax.transData.transform(np.column_stack([x, y])) if few else []
+    # In a crowd, a name is written over the points instead.
+    crowd = len(x) > _CROWD
+    centres: Any = [] if crowd else ax.transData.transform(np.column_stack([x, y]))
     taken = [Bbox([centre - reach, centre + reach]) for centre in centres]
     sides = [(1, 0, "left", "center"), (-1, 0, "right", "center")]
     sides += [(0, 1, "center", "bottom"), (0, -1, "center", "top")]
@@ -108,7 +128,7 @@ def _name_points(ax: Axes, x: pd.Series, y: pd.Series, size: float) -> None:
                 va=va,
                 fontsize="small",
                 in_layout=False,
-                bbox=None if few else {"color": "white", "alpha": 0.8, "pad": 1},
+                bbox={"color": "white", "alpha": 0.8, "pad": 1} if crowd else None,
             )
             box = note.get_window_extent()
             if ax.bbox.count_contains(box.corners()) == 4 and not box.count_overlaps(taken):
@@ -120,7 +140,26 @@ def _name_points(ax: Axes, x: pd.Series, y: pd.Series, size: float) -> None:
 def plot_station_means(
     result: CrossValidationRun, *, ax: Axes | None = None, client: Client | None = None
 ) -> Axes:
-    """Each station's mean prediction against its mean reading, over the same times."""
+    """Draw each station's mean prediction against its mean reading, over the same times.
+
+    Parameters
+    ----------
+    result : what `cross_validate` returned, for one output
+    ax : the matplotlib axes to draw on; by default those of a new figure
+    client : the cluster; by default the current client, or else this process
+
+    Returns
+    -------
+    The axes.
+
+    Examples
+    --------
+    >>> import zsr_dask as zsr
+    >>> problem = zsr.Problem(zsr.synthetic_network(4, days=21), "NO2", ["wind_speed"])
+    >>> result = zsr.cross_validate(zsr.MPLC(loss="squared"), problem)
+    >>> len(plot_station_means(result).collections[0].get_offsets())
+    4
+    """
     style.check_result(result)
     table, ax = style.by_name(result, summaries.stations(result, client)), style.axes(ax)
     ax.set_xlabel(style.quantity(result, "Mean observed"))
@@ -132,7 +171,7 @@ def plot_station_means(
 def against_observed(
     ax: Axes, observed: pd.Series, predicted: pd.Series, reach: Sequence[float] = ()
 ) -> None:
-    """A point for each station. The furthest from agreement are named. The axes span `reach` too."""
+    """A point for each station. The worst are named. The axes span `reach` too."""
     order = np.argsort(-np.abs(predicted - observed).to_numpy(), kind="stable")
     x, y = observed.iloc[order], predicted.iloc[order]
     size = float(np.clip(3000 / len(x), 6, 40))
@@ -153,7 +192,27 @@ def plot_coverage(
     ax: Axes | None = None,
     client: Client | None = None,
 ) -> Axes:
-    """The share of each station's readings that lie inside their prediction intervals."""
+    """Draw the share of each station's readings that lie inside their prediction intervals.
+
+    Parameters
+    ----------
+    result : what `cross_validate` returned, for one output
+    level : the share that the intervals should hold
+    ax : the matplotlib axes to draw on; by default those of a new figure
+    client : the cluster; by default the current client, or else this process
+
+    Returns
+    -------
+    The axes.
+
+    Examples
+    --------
+    >>> import zsr_dask as zsr
+    >>> problem = zsr.Problem(zsr.synthetic_network(4, days=21), "NO2", ["wind_speed"])
+    >>> result = zsr.cross_validate(zsr.MPLC(loss="squared"), problem)
+    >>> len(plot_coverage(result).patches)
+    4
+    """
     style.check_result(result)
     check_level(level)
     covered, ax = summaries.coverage(result, level, client)["covered"], style.axes(ax)
@@ -175,6 +234,23 @@ def plot_target(
 
     Its height is its bias, and its distance from the middle line is the rest of its error. It is on
     the right if that comes more from a wrong amplitude, and on the left if from poor correlation.
+
+    Parameters
+    ----------
+    result : a `QualityIndicator`, or what `cross_validate` returned for one output
+    ax : the matplotlib axes to draw on; by default those of a new figure
+    client : the cluster; by default the current client, or else this process
+
+    Returns
+    -------
+    The axes.
+
+    Examples
+    --------
+    >>> import zsr_dask as zsr
+    >>> observed = zsr.synthetic_network(5, days=7).NO2
+    >>> plot_target(zsr.quality_indicator(observed, 1.2 * observed)).get_ylabel()
+    'Bias / allowed error'
     """
     if not isinstance(result, QualityIndicator):
         style.check_result(result)
@@ -202,12 +278,12 @@ def plot_target(
     ax.set(
         xlim=(-reach, reach), ylim=(-reach, reach), aspect="equal", ylabel="Bias / allowed error"
     )
-    ax.set_xlabel("Centred RMSE / allowed error\n← poor correlation      wrong amplitude →")
+    ax.set_xlabel("Centred RMSE / allowed error\n← poor correlation | wrong amplitude →")
     ax.xaxis.set_major_formatter(lambda value, _: f"{abs(value):g}")
     ax.text(
         0.03, 0.97, f"MQI {result.short_term:.2f}", transform=ax.transAxes, va="top", weight="bold"
     )
-    _name_points(ax, x.iloc[:_NAMED_OF_MANY], y.iloc[:_NAMED_OF_MANY], size)
+    _name_points(ax, x, y, size)
     return ax
 
 
@@ -229,9 +305,25 @@ def draw_ranges(table: pd.DataFrame, limits: Sequence[float], label: str, ax: Ax
 
 
 def plot_diagnosis(diagnosis: Diagnosis, site: Any = None, *, ax: Axes | None = None) -> Axes:
-    """How far a site is from its twelve nearest stations. An arrowhead is beyond the axis.
+    """Draw how far a new site is from its twelve nearest stations. An arrowhead is beyond the axis.
 
-    Of several sites, unless one is named, it shows the twelve furthest from their nearest station.
+    Parameters
+    ----------
+    diagnosis : what `diagnose` returned
+    site : a new site's label. Without one, several sites show as the twelve that are furthest out.
+    ax : the matplotlib axes to draw on; by default those of a new figure
+
+    Returns
+    -------
+    The axes.
+
+    Examples
+    --------
+    >>> import zsr_dask as zsr
+    >>> data = zsr.synthetic_network(5, days=2)
+    >>> found = zsr.diagnose(zsr.Problem(data, "NO2", side=["traffic"]), data.isel(target=[0]))
+    >>> plot_diagnosis(found).get_xlabel()
+    'Distance from synthetic-000 (the limit is 1)'
     """
     if not isinstance(diagnosis, Diagnosis):
         raise TypeError(f"Expected the result of diagnose, not a {type(diagnosis).__name__}.")

@@ -90,7 +90,7 @@ def plot_error_map(
         linewidths=0.6 if size > 40 else 0.15,
         **colours,
     )
-    points.set_rasterized(len(x) > 2000)
+    points.set_rasterized(len(x) > _CROWD)
     ax.margins(0.12)
     ax.set_aspect(aspect, adjustable="datalim")
     ax.set(xlabel=names[0], ylabel=names[1])
@@ -176,7 +176,7 @@ def against_observed(
     x, y = observed.iloc[order], predicted.iloc[order]
     size = float(np.clip(3000 / len(x), 6, 40))
     points = ax.scatter(x, y, size, style.PREDICTED, alpha=0.8, linewidths=0)
-    points.set_rasterized(len(x) > 2000)
+    points.set_rasterized(len(x) > _CROWD)
     low, high = min(x.min(), y.min(), *reach), max(x.max(), y.max(), *reach)
     margin = 0.1 * (high - low) or 1
     span = low - margin, high + margin
@@ -274,7 +274,7 @@ def plot_target(
     x, y = table["crmse"] * shrink, table["bias"] * shrink
     size = float(np.clip(2000 / len(x), 6, 30))
     colours = np.where(table["short_term"] > 1, style.ALERT, style.PREDICTED)
-    ax.scatter(x, y, size, colours, alpha=0.8, linewidths=0).set_rasterized(len(x) > 2000)
+    ax.scatter(x, y, size, colours, alpha=0.8, linewidths=0).set_rasterized(len(x) > _CROWD)
     ax.set(
         xlim=(-reach, reach), ylim=(-reach, reach), aspect="equal", ylabel="Bias / allowed error"
     )

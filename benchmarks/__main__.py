@@ -47,6 +47,9 @@ BENCHMARKS = {
         scale.rich,
         scale.national,
         reporting.reporting,
+        reporting.report_cost,
+        reporting.leave_one_out,
+        reporting.leave_one_out_auto,
     ]
 }
 

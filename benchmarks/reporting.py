@@ -1,17 +1,28 @@
-"""Scores and a report of many rows, which must stay on the workers."""
+"""What checking a model costs: leaving each station out, scoring, and writing the report."""
 
+import os
+import time
+import tracemalloc
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from typing import Any
+
+import xarray as xr
 
 import zsr_dask as zsr
 from benchmarks.common import Figures, cluster, peak_megabytes, stored, timed, worker_megabytes
 from benchmarks.scale import TEN_YEARS
+
+PAPER = zsr.DSIL(loss="squared", side_scale=1.0)
+NO_DATA = {"skipped": "the Taiwan data is absent: set ZSR_DATA"}
 
 
 def reporting(folder: Path) -> Figures:
     """Scores, then the report, of 100 million rows with a_x = 2, on two workers of 2 GB."""
     problem = stored(folder, 1140, TEN_YEARS, a_x=2, a_s=4)
     with cluster(2, "2GB") as client:
-        result = zsr.cross_validate(zsr.DSIL(loss="squared"), problem, client=client)
+        result = zsr.cross_validate(PAPER, problem, client=client)
         figures = {"client and scheduler MB before": peak_megabytes()}
         figures["scores seconds"] = timed(lambda: result.scores(client=client))[0]
         figures["report seconds"] = timed(
@@ -19,3 +30,81 @@ def reporting(folder: Path) -> Figures:
         )[0]
         figures["worker MB"] = worker_megabytes(client)
     return figures | {"client and scheduler MB": peak_megabytes()}
+
+
+def _processor_seconds(function: Callable[[], Any]) -> tuple[float, Any]:
+    start, result = time.process_time(), function()
+    return time.process_time() - start, result
+
+
+def _each_left_out(model: zsr.Estimator, problem: zsr.Problem) -> zsr.CrossValidationResult:
+    result = zsr.cross_validate(model, problem, cv=zsr.LeaveOneTargetOut(), progress=False)
+    result.scores()
+    return result
+
+
+def leave_one_out(folder: Path) -> Figures:
+    """Each of 30, then 300 stations of twelve weeks left out in turn, with scores, on one core."""
+    features = ["temperature", "rain", zsr.Wind("wind_speed", "wind_direction"), zsr.Calendar()]
+    figures, before = {}, {}
+    for count in 30, 300:
+        data = zsr.synthetic_network(n_targets=count, days=84)
+        problem = zsr.Problem(data, "NO2", features, ["traffic", "elevation", "setting"])
+        run = partial(_each_left_out, PAPER, problem)
+        figures[f"seconds at {count}"] = min(_processor_seconds(run)[0] for _ in range(2))
+        figures[f"process MB at {count}"] = peak_megabytes()
+        before[count] = run, data.nbytes
+    # Tracing is slow and takes memory itself, so it comes after everything else.
+    for count, (run, size) in before.items():
+        tracemalloc.start()
+        run()
+        figures[f"allocated over the data's size at {count}"] = (
+            tracemalloc.get_traced_memory()[1] / size
+        )
+        tracemalloc.stop()
+    for name in "seconds", "process MB":
+        figures[f"{name}, ratio"] = figures[f"{name} at 300"] / figures[f"{name} at 30"]
+    return figures
+
+
+def _taiwan(network: bool) -> zsr.Problem | None:
+    path = Path(os.environ.get("ZSR_DATA", "."), "networks", "taiwan.nc")
+    if not path.exists():
+        return None
+    data = xr.load_dataset(path)
+    data = data.isel(target=data.wind_speed.notnull().any("time").values)
+    features = ["temp", "rh", "rain", zsr.Wind("wind_speed", "wind_dir"), zsr.Calendar()]
+    features += [zsr.NetworkReadings()] * network
+    return zsr.Problem(data, "NO2", features, ["lon", "lat", "setting"])
+
+
+def leave_one_out_auto(folder: Path) -> Figures:
+    """AutoDSIL with each of Taiwan's 66 stations left out in turn, against one fit, on one core."""
+    if (problem := _taiwan(network=False)) is None:
+        return NO_DATA
+    once = _processor_seconds(lambda: zsr.AutoDSIL().fit(problem, progress=False))[0]
+    seconds, result = _processor_seconds(partial(_each_left_out, zsr.AutoDSIL(), problem))
+    return {
+        "seconds": seconds,
+        "in fits": seconds / once,
+        "relative MSE": result.relative_mse,
+        "process MB": peak_megabytes(),
+    }
+
+
+def report_cost(folder: Path) -> Figures:
+    """Calibration and the report over the cross-validation before them: Taiwan's NO2, one core."""
+    figures = {}
+    for name, model, network in [
+        ("AutoDSIL", zsr.AutoDSIL(), False),
+        ("AutoDSIL with the network's readings", zsr.AutoDSIL(), True),
+        ("DSIL, curved", zsr.DSIL(loss="squared", side_scale=0.1, kernel_x="matern"), False),
+    ]:
+        if (problem := _taiwan(network)) is None:
+            return NO_DATA
+        validate = partial(zsr.cross_validate, model, problem, progress=False)
+        first, result = _processor_seconds(validate)
+        second = _processor_seconds(partial(result.report, folder / "report.html"))[0]
+        figures[f"{name}: seconds to cross-validate, and to report"] = first, second
+        figures[f"{name}: ratio"] = second / first
+    return figures

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Collection, Sequence
+from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial, reduce
 from operator import add
@@ -159,9 +160,11 @@ class RowSource:
         self.checkpoint, self.progress, self._keep = checkpoint, progress, keep
         self._groups = TimeGroups(len(problem.time), _time_sets(folds))
         self._time, self._checked = TimeAxis.of(problem.time), checked
+        self._labels = problem.targets.astype(str).to_numpy(str)
         # What is learned in each fold is left out for now, since that needs the folds' stations.
         plain, count = problem._plain, len(problem._outputs)
         self._read(self._batches(plain), keep and plain is problem)
+        self._folds_before = 0
         self.n_rows = int(self._moments.rows.sum())
         numbers = count * np.arange(len(plain.targets))
         self._series = {
@@ -200,6 +203,7 @@ class RowSource:
             raise _no_rows(self.problem._plain, self.problem._outputs[0], self.executor)
         *fields, self._extremes = join(arrays for arrays in found if arrays)
         self._moments = Moments(*fields)
+        self._pooled: dict[bytes, Moments] = {}
 
     def _check(self, output: str) -> None:
         series = self._series[output]
@@ -235,10 +239,16 @@ class RowSource:
         """How many complete rows these targets have at these times."""
         return int(self._moments.rows[self._covered(self._series[output], targets, times)[1]].sum())
 
+    def for_round(self, folds_before: int, progress: bool) -> "RowSource":
+        """A copy to `split` some of the folds with. What it reads for them is freed with it."""
+        rows = copy(self)
+        rows._folds_before, rows.progress, rows._pooled = folds_before, progress, {}
+        return rows
+
     def split(
         self, folds: Sequence[tuple[str, Fold]], weights: Collection[SampleWeights] = ()
     ) -> list[tuple[TrainingSet, TrainingSet]]:
-        """The training set and the test set of each output's fold. Call it once, with all folds."""
+        """The training set and the test set of each output's fold. Call it once on each source."""
         each = [self._series[output] for output, _ in folds]
         if self.problem._learned:
             each = self._learn(folds)
@@ -253,7 +263,7 @@ class RowSource:
     def _learn(self, folds: Sequence[tuple[str, Fold]]) -> list[_Series]:
         """Fit what is learned to each training set, and read the columns that it makes."""
         m, batches, each = len(self.problem.targets), [], []
-        for number, (output, fold) in enumerate(folds, len(self._series)):
+        for number, (output, fold) in enumerate(folds, len(self._series) + self._folds_before):
             problem = self.problem._part(output)
             trained = self._set(self._series[output], fold.train_targets, fold.train_times, None)
             inputs = learn_inputs(problem, trained.targets, fold.train_times, self.executor)
@@ -276,13 +286,17 @@ class RowSource:
     ) -> TrainingSet:
         """The rows of these targets at these times. A test set takes after its `train`."""
         (cells, kept), problem = self._covered(series, targets, times), series.problem
-        moments = self._moments.of(cells)
+        # Folds share a few sets of times, so each target's cells are pooled once for each set.
+        if (key := cells.groups.tobytes()) not in self._pooled:
+            every = Cells(np.unique(self._moments.targets), cells.groups)
+            self._pooled[key] = self._moments.of(every)
+        moments = self._pooled[key].of(cells)
         targets = np.searchsorted(series.numbers, moments.targets)
         extremes = pooled_extremes(self._extremes[kept])
         encoder = (
             train.encoder if train else SideEncoder.learn(problem._side, targets, self._checked)
         )
-        labels = problem.targets[targets].astype(str).to_numpy(str)
+        labels = self._labels[targets]
         where = problem._inputs.positions(problem.data)[targets]
         if not (train or len(targets)):
             raise _no_rows(problem, str(problem._inputs.y), self.executor)

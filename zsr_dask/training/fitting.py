@@ -204,21 +204,39 @@ class Scores(NamedTuple):
     relative_mse: float
 
 
-def score_many(
-    rows: RowSource, trials: Sequence[tuple[TrainingSet, TrainingSet, Predictor]]
-) -> list[Scores]:
-    """The scores of each training set's predictor on its test set, in at most one pass."""
+class Trial(NamedTuple):
+    """A candidate's fit to a training set, and the test set to score it on."""
+
+    train: TrainingSet
+    test: TrainingSet
+    candidate: Candidate
+    fit: Predictor
+
+
+def score_many(rows: RowSource, trials: Sequence[Trial]) -> list[Scores]:
+    """The scores of each trial: from the checkpoint if it has them, or else in at most one pass."""
+    if not (trials and rows.checkpoint and all(storable(one.fit) for one in trials)):
+        return _score_together(rows, trials)
+    cells = [own.cells for one in trials for own in (one.train, one.test)]
+    parts = [part for own in cells for part in (own.targets, own.groups)]
+    key = f"scores-{digest([one.candidate._identity() for one in trials], *parts)}"
+    if (stored := rows.checkpoint.get(key)) is None:
+        rows.checkpoint.put(key, stored := _score_together(rows, trials))
+    return [Scores(*own) for own in stored]
+
+
+def _score_together(rows: RowSource, trials: Sequence[Trial]) -> list[Scores]:
     families: dict[tuple[TrainingSet, Hashable], list[int]] = defaultdict(list)
-    for number, (_, test, predictor) in enumerate(trials):
-        families[test, predictor.family].append(number)
+    for number, trial in enumerate(trials):
+        families[trial.test, trial.fit.family].append(number)
     programs = []
     for (test, _), numbers in families.items():
-        family = [trials[number][2] for number in numbers]
+        family = [trials[number].fit for number in numbers]
         programs.append((test.cells, family[0].squared_errors(test, family)))
     errors: dict[int, np.ndarray] = {}
     for numbers, own in zip(families.values(), run_together(rows.cache, programs), strict=True):
         errors.update(zip(numbers, own.T, strict=True))
-    return [_score(train, test, errors[n]) for n, (train, test, _) in enumerate(trials)]
+    return [_score(one.train, one.test, errors[n]) for n, one in enumerate(trials)]
 
 
 def _score(train: TrainingSet, test: TrainingSet, squared_errors: np.ndarray) -> Scores:

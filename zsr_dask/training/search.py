@@ -14,7 +14,7 @@ from sklearn.model_selection import ParameterGrid
 from zsr_dask._archive import PathLike
 from zsr_dask._checks import attempt, listing, unknown_name, warn
 from zsr_dask.cluster.checkpoint import Checkpoint, digest
-from zsr_dask.cluster.executor import Executor
+from zsr_dask.cluster.executor import Executor, progress_bar
 from zsr_dask.data.loading import fingerprint
 from zsr_dask.data.periods import step_of
 from zsr_dask.data.problem import Fold, Problem
@@ -22,6 +22,7 @@ from zsr_dask.data.rows import RowSource, TrainingSet
 from zsr_dask.training.estimator import Estimator, fitted_model, read_rows, sample_weights
 from zsr_dask.training.fitting import (
     Scores,
+    Trial,
     fit_each,
     fit_many,
     plan_task,
@@ -34,6 +35,11 @@ GridSpec = Mapping[str, Any] | Sequence[Mapping[str, Any]] | None
 
 # Scores closer than this share of the best are a tie. The solvers are no more exact.
 _TIE = 1e-7
+
+
+# How many plans run together. Each holds every station's moments, and with features that are
+# learned in the fold its own copy of the rows, so all at once would need stations² of memory.
+_ROUND, _ROUND_IF_LEARNED = 16, 3
 
 
 # The training set and the test set of a fold.
@@ -161,32 +167,50 @@ def run_plans(
     checkpoint: PathLike | None = None,
     progress: bool = False,
 ) -> dict[str, list[FoldResult]]:
-    """For each output, the result of each plan. All of them share each pass over the rows."""
+    """For each output, the result of each plan. The plans of one round share each pass."""
     rows, plans = _read(problem, strategy, planner, executor, checkpoint, progress)
+    size = max(_ROUND_IF_LEARNED if problem._learned else _ROUND, 2 * executor.capacity.threads)
+    size *= len(problem._outputs)
+    results: dict[str, list[FoldResult]] = {output: [] for output in problem._outputs}
+    converged, folds_before, several = [], 0, len(plans) > size
+    with progress_bar("Folds", len(plans), progress and several) as advance:
+        for own in (plans[start : start + size] for start in range(0, len(plans), size)):
+            source = rows.for_round(folds_before, progress and not several)
+            converged += _run_round(source, strategy, own, results)
+            folds_before += len(_folds([plan for _, plan in own]))
+            advance(len(own))
+    warn_unconverged(converged)
+    return results
+
+
+def _run_round(
+    rows: RowSource,
+    strategy: SearchStrategy,
+    plans: Sequence[tuple[str, Plan]],
+    results: dict[str, list[FoldResult]],
+) -> list[bool]:
+    """Tune, fit and score some plans, and add them to `results`. Returns which fits converged."""
     outer, inner = _split(rows, strategy, plans)
     tables, converged = _tune(rows, strategy, inner)
     chosen = [strategy.choose(table) for table in tables]
-    fits = fit_each(
-        rows, [(own[0], strategy.models[n]) for own, n in zip(outer, chosen, strict=True)]
-    )
-    warn_unconverged(converged + [fit.converged for fit in fits])
+    models = [strategy.models[position] for position in chosen]
+    fits = fit_each(rows, [(train, one) for (train, _), one in zip(outer, models, strict=True)])
     tested = [n for n, (_, test) in enumerate(outer) if test.rows]
-    scores = dict(
-        zip(tested, score_many(rows, [(*outer[n], fits[n]) for n in tested]), strict=True)
-    )
+    trials = [Trial(*outer[n], models[n], fits[n]) for n in tested]
+    scores = dict(zip(tested, score_many(rows, trials), strict=True))
 
-    results: dict[str, list[FoldResult]] = {output: [] for output in problem._outputs}
     for n, ((output, plan), (train, test)) in enumerate(zip(plans, outer, strict=True)):
-        model = clone(strategy.models[chosen[n]])._adopt(fitted_model(fits[n], train, plan.outer))
+        model = clone(models[n])._adopt(fitted_model(fits[n], train, plan.outer))
         if model._tunes_itself:
             params, edges, table = model.best_params_, [], model.tuning_
         else:
             params, edges = strategy.points[chosen[n]], strategy.edges(chosen[n])
             table = pd.DataFrame(strategy.points).join(tables[n].drop(columns="baseline_mse"))
-        unseen = [own[test.targets] for own in train.encoder.unseen(problem._side).values()]
+        side = {name: values[test.targets] for name, values in rows.problem._side.items()}
+        unseen = list(train.encoder.unseen(side).values())
         found = params, edges, table, test, int(np.any(unseen, axis=0).sum()), scores.get(n)
         results[output].append(FoldResult(plan.outer, model, *found))
-    return results
+    return converged + [fit.converged for fit in fits]
 
 
 def _read(
@@ -323,7 +347,7 @@ def _tune(
             if isinstance(outcome, Exception):
                 errors[plan].setdefault(position, outcome)
             else:
-                trials.append((train, test, outcome))
+                trials.append(Trial(train, test, strategy.models[position], outcome))
                 owners.append((plan, position))
     count, tables = len(strategy.points), []
     means = np.zeros((len(inner), count, len(Scores._fields)))
@@ -339,7 +363,7 @@ def _tune(
         lines = [f"{point}: {_cause(error)}" for point, error in list(failed.items())[:5]]
         told = f"{len(failed)} of {count} grid points failed and were left out."
         warn("\n".join([told, *lines]), FitFailedWarning)
-    return tables, [fit.converged for *_, fit in trials]
+    return tables, [trial.fit.converged for trial in trials]
 
 
 def _cause(error: Exception | None) -> str:

@@ -24,8 +24,10 @@ from .evaluation.results import load_result as load_result
 from .evaluation.validation import cross_validate as cross_validate
 from .evaluation.validation import search as search
 from .io.export import write_predictions as write_predictions
+from .io.grid import grid_sites as grid_sites
 from .io.grid import sample_grid as sample_grid
 from .io.ingest import ingest as ingest
+from .io.masts import sample_stations as sample_stations
 from .io.store import describe_store as describe_store
 from .io.store import open_store as open_store
 from .io.store import prune_store as prune_store

@@ -1,4 +1,4 @@
-"""Writing predictions to CSV or to a plain zarr folder."""
+"""Writing predictions: the choice of a format, and the writers of CSV and of zarr folders."""
 
 import csv
 import io
@@ -34,11 +34,14 @@ from zsr_dask._files import (
 )
 from zsr_dask.cluster.executor import Executor, current_client, open_executor
 from zsr_dask.cluster.passes import submit_batches
+from zsr_dask.data.problem import with_targets
+from zsr_dask.io.maps import WRITERS, column_names, in_parts
 from zsr_dask.io.store.reading import SPAN, ZARR_METADATA, is_plain, plain_store
 from zsr_dask.io.store.repository import is_remote, locate, unseen
 
 # The version of a zarr folder of predictions.
 FORMAT = 1
+ENDINGS = (".csv", ".zarr", *WRITERS)
 _CSV_ROWS = 2**20
 _NEEDS_QUOTES = re.compile(r'[,"\r\n]')
 
@@ -72,17 +75,20 @@ def write_predictions(
     overwrite: bool = False,
     client: Client | None = None,
 ) -> None:
-    """Write predictions, lazy or not, to a CSV file or a zarr folder.
+    """Write predictions, lazy or not, as a table, an array or a map.
 
     What is already at the path stays until the new values are complete and safely stored.
 
     Parameters
     ----------
     predictions
-        Values over (target, time). Their coordinates, such as `applicable`, `lon` and `lat`, are
-        written too: in a CSV file, as the last columns.
+        Values over (target, time) or over `target` alone, with their coordinates, such as
+        `applicable`, `lon` and `lat`. A further dimension, such as `threshold`, gives a variable
+        for each of its labels.
     path
-        A local path or an s3:// URL that ends in `.csv` or `.zarr`.
+        A local path or an s3:// URL. Its ending picks the format: `.csv`, `.parquet`, `.geojson`,
+        `.zarr`, `.nc` or `.tif`. A GeoTIFF needs the `maps` extra, and sites whose `lon` and `lat`
+        lie on a grid. Its first band is the value, and the interval and `applicable` follow.
     overwrite
         Whether to replace what is there. A store is never replaced.
     client
@@ -98,9 +104,11 @@ def write_predictions(
     ['target,time,NO2', "'007,2024-01-01T00:00:00Z,41.5"]
     """
     location = locate(path)
-    kind = location.rpartition(".")[2].lower()
-    if kind not in ("csv", "zarr"):
-        raise ValueError(f"Cannot tell the format of {location}: end the name in .csv or .zarr.")
+    kind = Path(location).suffix.lower()
+    if kind not in ENDINGS:
+        raise ValueError(
+            f"Cannot tell the format of {location}: end the name in {' or '.join(ENDINGS)}."
+        )
     data = _as_dataset(predictions)
     files, final = filesystem(location)
     if names_in(location) and is_remote(location) and _is_unfinished(location):
@@ -110,13 +118,17 @@ def write_predictions(
             raise FileExistsError(
                 f"{location} already exists. Overwrite it, or choose another path."
             )
-        if files.isdir(final) and not (kind == "zarr" and is_plain(location)):
+        if files.isdir(final) and not (kind == ".zarr" and is_plain(location)):
             raise FileExistsError(
                 f"{location} is a store or another folder, so it is not replaced."
             )
-    if kind == "csv":
-        _write_csv(data, location, current_client(client))
+    if kind != ".zarr":
+        WRITERS.get(kind, _write_csv)(data, location, current_client(client))
         return
+    if "date" in data.coords:
+        data = data.reset_coords("date")[["date", *data]]
+    if "time" not in data.dims:
+        data = data.compute(scheduler=current_client(client) or "sync")
     draft = partial_name(location)
     try:
         with open_executor(client) as runner:
@@ -132,17 +144,42 @@ def write_predictions(
 
 
 def _as_dataset(predictions: xr.DataArray | xr.Dataset) -> xr.Dataset:
+    """The values over (target, time) or over target alone, with times in UTC."""
     if isinstance(predictions, xr.DataArray):
-        zone = {key: value for key, value in predictions.attrs.items() if key == "timezone"}
+        attrs = {k: v for k, v in predictions.attrs.items() if k in ("timezone", "period")}
         predictions = predictions.to_dataset(name=predictions.name or "prediction")
-        predictions = predictions.assign_attrs(zone)
-    if set(predictions.dims) != {"target", "time"} or not _over_both(predictions):
-        raise ValueError(f"Predictions must be over (target, time), not {tuple(predictions.dims)}.")
-    if "date" in predictions.coords:
-        # A local day begins on another date in UTC.
-        predictions = predictions.reset_coords("date")[["date", *predictions]]
-    labels = np.array([str(label) for label in predictions["target"].values], object)
-    return predictions.transpose("target", "time").assign_coords(target=labels).drop_encoding()
+        predictions = predictions.assign_attrs(attrs)
+    data = with_targets(predictions)
+    if "time" in data.coords and not data["time"].dims:  # One time was selected.
+        dates = {"date": ("time", [data["date"].values])} if "date" in data.coords else {}
+        data = data.expand_dims("time").assign_coords(dates)
+    further = [dim for dim in data.dims if dim not in ("target", "time")]
+    labelled = all(dim in data.indexes for dim in further)
+    if not labelled or not any("target" in one.dims for one in data.values()):
+        raise ValueError(
+            f"Predictions must be over (target, time) or over target, not {tuple(data.dims)}."
+        )
+    if not data.sizes["target"]:
+        raise ValueError("There are no sites to write.")
+    for dim in further:
+        data = _unfolded(data, dim)
+    if getattr(index := data.indexes.get("time"), "tz", None):
+        data = data.assign_coords(time=pd.DatetimeIndex(index).tz_convert(None))
+    labels = np.array([str(label) for label in data["target"].values], object)
+    return data.transpose("target", ...).assign_coords(target=labels).drop_encoding()
+
+
+def _unfolded(data: xr.Dataset, dim: Any) -> xr.Dataset:
+    """A variable for each label along a dimension, such as exceedance_40 along `threshold`."""
+    variables = {}
+    for name, array in data.items():
+        if dim not in array.dims:
+            variables[name] = array.variable
+            continue
+        for number, label in enumerate(data[dim].values.tolist()):
+            text = f"{label:.15g}" if isinstance(label, float) else label
+            variables[f"{name}_{text}"] = array.variable.isel({dim: number})
+    return xr.Dataset(variables, data.drop_dims(dim).coords, data.attrs)
 
 
 def _over_both(data: xr.Dataset) -> dict[str, xr.Variable]:
@@ -150,8 +187,7 @@ def _over_both(data: xr.Dataset) -> dict[str, xr.Variable]:
 
 
 def _write_csv(data: xr.Dataset, location: str, client: Client | None) -> None:
-    others = [name for name, c in data.coords.items() if c.dims and name not in data.dims]
-    names = ["target", "time", *data.data_vars, *others]
+    names = column_names(data)
     header = io.StringIO()
     csv.writer(header, lineterminator="\n").writerow(map(as_text, names))
     with replacing(location) as file:
@@ -169,15 +205,13 @@ def _tables(
     data: xr.Dataset, names: list[Any], client: Client | None
 ) -> Iterator[tuple[pa.Table, bool]]:
     """The file's rows, a bounded number at a time, and whether any of their text needs quotes."""
-    steps = data.sizes["time"]
-    size = max(1, _CSV_ROWS // max(steps, 1))
+    steps = data.sizes.get("time", 1)
     # What is the same for every target is put into words once.
-    data = data.assign_coords(time=data["time"])  # A plain index has no coordinate.
+    if "time" in data.dims:
+        data = data.assign_coords(time=data["time"])  # A plain index has no coordinate.
     fixed = [name for name in names if "target" not in data[name].dims]
     cells = {name: _cells(data[name].compute(scheduler=client or "sync")) for name in fixed}
-    for start in range(0, data.sizes["target"], size):
-        part = data.drop_vars(fixed).isel(target=slice(start, start + size))
-        part = part.compute(scheduler=client or "sync")
+    for part in in_parts(data.drop_vars(fixed), _CSV_ROWS, client):
         cells |= {name: _cells(part[name]) for name in names if name not in fixed}
         targets = part.sizes["target"]
         positions = {
@@ -205,8 +239,8 @@ def _cells(array: xr.DataArray) -> tuple[pa.Array, bool]:
         return numbers if array.ndim == 2 else numbers.cast(pa.string()), False
     codes, distinct = pd.factorize(values)
     if array.name == "time" and isinstance(index := array.to_index(), pd.DatetimeIndex):
-        utc = (index.tz_convert(None) if index.tz else index).to_numpy()
-        return pa.array(np.datetime_as_string(utc, unit="s", timezone="UTC").tolist()), False
+        stamps = np.datetime_as_string(index.to_numpy(), unit="s", timezone="UTC")
+        return pa.array(stamps.tolist()), False
     if values.dtype.kind in "mM":
         words = list(pd.Index(distinct).astype(str))
     else:

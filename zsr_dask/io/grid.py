@@ -1,6 +1,8 @@
-"""Values of a gridded Dataset, such as a reanalysis or an elevation raster, at sites."""
+"""Sites on a grid, and the values of a grid, such as a reanalysis or a raster, at sites."""
 
+import os
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, Literal
 
 import dask.array as da
@@ -8,9 +10,10 @@ import numpy as np
 import xarray as xr
 from scipy.sparse import csr_array
 
-from zsr_dask._checks import check_choice, listing, unknown_name, warn
+from zsr_dask._checks import check_choice, check_number, listed, listing, unknown_name, warn
 from zsr_dask.data.compass import IS_DIRECTION, is_direction, to_bearing, to_vectors
 from zsr_dask.data.plausible import find_codes
+from zsr_dask.data.problem import with_targets
 from zsr_dask.data.sites import check_coordinates
 from zsr_dask.data.units import normal_form
 from zsr_dask.io.ingest.netcdf import (
@@ -20,10 +23,11 @@ from zsr_dask.io.ingest.netcdf import (
     valid_range,
     with_valid_time,
 )
-from zsr_dask.io.ingest.options import Options, as_list
+from zsr_dask.io.ingest.options import Options
 from zsr_dask.io.ingest.sheet import Spellings, fold
 from zsr_dask.io.ingest.sites import read_site_table, side_information
 from zsr_dask.io.ingest.summary import IngestWarning, Tally
+from zsr_dask.io.rasters import ENDINGS, open_raster, project, projection_of, unpacked
 from zsr_dask.io.store.schema import (
     CLOCK,
     DAY,
@@ -39,6 +43,8 @@ _ALIASES = {
     "lon": ["lon", "longitude", "long", "lng", "site_longitude", "x"],
     "lat": ["lat", "latitude", "site_latitude", "y"],
 }
+_PROJECTED = {"lon": ["x", "easting", "rlon", "xc"], "lat": ["y", "northing", "rlat", "yc"]}
+MAX_CELLS = 4_000_000
 
 # The grid points on either side of each site, and the weight of the second.
 Neighbours = tuple[np.ndarray, np.ndarray, np.ndarray]
@@ -72,8 +78,63 @@ _KINDS = ["hour", "step", "day", "forecast", "none"]
 _STAMPS_READ, _SITES_READ = 24 * 14, 20
 
 
+def grid_sites(bounds: Sequence[float], resolution: float | Sequence[float] = 0.05) -> xr.Dataset:
+    """The cells of a map, as sites.
+
+    Parameters
+    ----------
+    bounds
+        (west, south, east, north), in degrees. The cells start at the south-west corner, and the
+        last ones reach past the east and the north if they must. To cross 180°, give an east
+        beyond it, such as 182.
+    resolution
+        A cell's side in degrees, or its width and height.
+
+    Returns
+    -------
+    xarray.Dataset
+        Over `target`, with each cell's centre as `lon` and `lat`. The cells run in rows from the
+        north-west, and are named by row and column.
+
+    Examples
+    --------
+    >>> cells = grid_sites((4, 51, 5, 52), resolution=0.5)
+    >>> cells.target.values.tolist(), cells.lon.values.tolist()
+    (['r0c0', 'r0c1', 'r1c0', 'r1c1'], [4.25, 4.75, 4.25, 4.75])
+    """
+    edges, sides = np.asarray(bounds), listed(resolution)
+    if edges.shape != (4,) or edges.dtype.kind not in "fiu":
+        raise ValueError(
+            f"bounds must be four numbers, (west, south, east, north), not {bounds!r}."
+        )
+    west, south, east, north = edges.astype(float)
+    if not (-180 <= west < east <= min(west + 360, 360) and -90 <= south < north <= 90):
+        raise ValueError(
+            f"{tuple(edges.tolist())} is not (west, south, east, north) in degrees. West must be "
+            "less than east, and south less than north."
+        )
+    for side in sides if len(sides) in (1, 2) else [resolution]:
+        check_number("resolution", side)
+    width, height = sides[0], sides[-1]
+    columns, rows = np.ceil(np.round([(east - west) / width, (north - south) / height], 6)).clip(1)
+    if rows * columns > MAX_CELLS or width > 2 * (east - west) or height > 2 * (north - south):
+        raise ValueError(
+            f"A resolution of {resolution}° gives {columns:,.0f} × {rows:,.0f} cells. It is in "
+            f"degrees, of which 0.01 is about a kilometre, and the limit is {MAX_CELLS:,} cells."
+        )
+    lon, lat = np.meshgrid(
+        west + width * np.arange(0.5, columns), south + height * np.arange(0.5, rows)[::-1]
+    )
+    # With leading zeros the names sort in the cells' order.
+    down, across = ([f"{n:0{len(str(size - 1))}}" for n in range(size)] for size in lon.shape)
+    return xr.Dataset(
+        {"lon": ("target", lon.ravel().round(10)), "lat": ("target", lat.ravel().round(10))},
+        {"target": np.array([f"r{row}c{column}" for row in down for column in across], object)},
+    )
+
+
 def sample_grid(
-    grid: xr.Dataset,
+    grid: xr.Dataset | xr.DataArray | str | os.PathLike[str],
     sites: Any,
     *,
     site_column: str = "station",
@@ -81,12 +142,14 @@ def sample_grid(
     method: Literal["linear", "nearest"] = "linear",
     accumulated: str | Mapping[str, str] | None = None,
 ) -> xr.Dataset:
-    """The variables of a longitude-latitude grid at some sites, as a lazy Dataset.
+    """The variables of a grid or a raster at some sites.
 
     Parameters
     ----------
     grid
-        A Dataset over longitude and latitude, and perhaps time.
+        A Dataset over longitude and latitude, and perhaps time, or the path of a NetCDF file or a
+        GeoTIFF. With the `maps` extra it may be in any projection that it declares. A GeoTIFF's
+        one band is named after the file, and several by their descriptions.
     sites, site_column
         A site table (a file or a DataFrame) and its column of names, or a Dataset such as a store.
         If the store's hours begin at another minute than UTC's, the result is on those hours.
@@ -105,7 +168,7 @@ def sample_grid(
     xarray.Dataset
         (target, time) features from the variables with time, and (target,) side information from
         the others. A forecast is stamped with the time that it is for, and a total or mean with
-        the start of its period.
+        the start of its period. It is lazy, unless it is from the path of a GeoTIFF.
 
     Examples
     --------
@@ -117,18 +180,11 @@ def sample_grid(
     array([25.])
     """
     check_choice("method", method, ["linear", "nearest"])
-    if coordinates is not None:
-        check_coordinates(coordinates)
-    lon, lat = coordinates or (None, None)
-    table = sites if isinstance(sites, xr.Dataset) else _site_table(sites, site_column, lon, lat)
-    grid = grid.to_dataset(name=grid.name or "value") if isinstance(grid, xr.DataArray) else grid
-    targets = np.array([str(label) for label in table["target"].values], object)
-    around = {}
-    for axis, column in [("lon", lon), ("lat", lat)]:
-        dim = _named(axis, None, grid.indexes, "The grid needs a coordinate of degrees.")
-        advice = "Name the sites' two columns of degrees with coordinates=."
-        degrees = table[_named(axis, column, table.variables, advice)]
-        around[dim] = _neighbours(axis, grid[dim].values, degrees, targets)
+    table, degrees = site_degrees(sites, site_column, coordinates)
+    targets = degrees["target"].values
+    raster = isinstance(grid, str | os.PathLike) and Path(grid).suffix.lower() in ENDINGS
+    grid = _as_dataset(grid, method)
+    around = _around(grid, degrees)
     grid = with_valid_time(grid)
     time = next((key for key in times_in(grid) if grid[key].dims), None)
     time = "time" if time is None and "time" in grid.dims else time
@@ -150,7 +206,47 @@ def sample_grid(
         sampled = sampled.assign(
             xr.Dataset(dict(zip(series, xr.align(*series.values(), join="outer"), strict=True)))
         )
-    return _on_the_stores_hours(sampled[list(fields)].assign_coords(target=targets), table, method)
+    sampled = sampled[list(fields)].assign_coords(target=targets)
+    # A file that only this machine has must not be left for a cluster's workers to read.
+    return (
+        sampled.load(scheduler="sync") if raster else _on_the_stores_hours(sampled, table, method)
+    )
+
+
+def _as_dataset(grid: Any, method: str) -> xr.Dataset:
+    if isinstance(grid, str | os.PathLike):
+        if not (path := Path(grid).expanduser()).is_file():
+            raise FileNotFoundError(f"There is no file {grid} on this machine.")
+        if path.suffix.lower() in ENDINGS:
+            return open_raster(path, method)
+        return xr.open_dataset(path.resolve(), chunks={})
+    if isinstance(grid, xr.DataArray):
+        grid = grid.to_dataset(name=grid.name or "value")
+    return unpacked(grid)
+
+
+def _around(grid: xr.Dataset, sites: xr.Dataset) -> dict[Any, Neighbours]:
+    """For each of the grid's two horizontal dimensions, the points on either side of the sites."""
+    lon, lat, names = sites["lon"].values, sites["lat"].values, sites["target"].values
+    projection = projection_of(grid)
+    if projection and set(map(fold, grid.indexes)) & set(_PROJECTED["lon"]):
+        advice = "The grid needs coordinates x and y."
+        x, y = (_named(_PROJECTED[axis], grid.indexes, advice) for axis in _PROJECTED)
+        east, north, degrees = project(projection, str(grid[x].attrs.get("units", "")), lon, lat)
+        return {
+            x: _neighbours("lon" if degrees else "x", grid[x].values, east, names, cells=True),
+            y: _neighbours("lat" if degrees else "y", grid[y].values, north, names, cells=True),
+        }
+    around = {}
+    for axis, given in [("lon", lon), ("lat", lat)]:
+        dim = _named(_ALIASES[axis], grid.indexes, "The grid needs a coordinate of degrees.")
+        if np.abs(grid[dim].values).max() > 360:
+            raise ValueError(
+                "The grid's coordinates are not degrees, and it declares no projection. Declare "
+                "one, as with rioxarray's grid.rio.write_crs('EPSG:3035'), or reproject it."
+            )
+        around[dim] = _neighbours(axis, grid[dim].values, given, names)
+    return around
 
 
 def _along_time(
@@ -203,12 +299,15 @@ def _on_the_stores_hours(sampled: xr.Dataset, sites: xr.Dataset, method: str) ->
     return sampled.assign_attrs({CLOCK: "UTC"})
 
 
-def _site_table(sites: Any, column: str, lon: str | None, lat: str | None) -> xr.Dataset:
-    wanted = [*(as_list(lon) or _ALIASES["lon"]), *(as_list(lat) or _ALIASES["lat"])]
+def site_table(sites: Any, column: str = "station", side: Sequence[str] = ()) -> xr.Dataset:
+    """A site table as a Dataset over `target`: its positions and `side`, or else every column."""
+    wanted = [*side, *_ALIASES["lon"], *_ALIASES["lat"]] if side else []
     tally, options = Tally(), Options(side=wanted)
-    listed, facts = read_site_table(sites, [column], options, tally)
+    rows, facts = read_site_table(sites, [column], options, tally)
+    if not rows:
+        raise ValueError("The site table lists no site.")
     names = Spellings()
-    targets = list(dict.fromkeys(map(names.of, listed)))
+    targets = list(dict.fromkeys(map(names.of, rows)))
     facts = [fact._replace(target=names.of(fact.target)) for fact in facts]
     table = side_information(facts, targets, None, options, tally)
     for message in tally.warnings.values():
@@ -216,26 +315,43 @@ def _site_table(sites: Any, column: str, lon: str | None, lat: str | None) -> xr
     return table
 
 
-def _named(axis: str, given: str | None, names: Iterable[Any], advice: str) -> Any:
+def site_degrees(
+    sites: Any, column: str, coordinates: Sequence[str] | None, whose: str = "sites"
+) -> tuple[xr.Dataset, xr.Dataset]:
+    """The sites as a Dataset, and another with only their `lon` and `lat`, checked."""
+    if coordinates is not None:
+        check_coordinates(coordinates)
+    if not isinstance(sites, xr.Dataset):
+        sites = site_table(sites, column, coordinates or ["lon"])
+    sites = with_targets(sites)
+    labels = np.array([str(label) for label in sites["target"].values], object)
+    degrees = xr.Dataset(coords={"target": labels})
+    for axis, given in zip(_ALIASES, coordinates or (None, None), strict=True):
+        advice = f"Name the {whose}' two columns of degrees with coordinates=."
+        own = sites[_named([given] if given else _ALIASES[axis], sites.variables, advice)]
+        if own.dims != ("target",) or own.dtype.kind not in "fiu":
+            raise ValueError(f"{own.name!r} must hold one number of degrees for each site.")
+        if np.isnan(values := own.values.astype(float)).any():
+            raise ValueError(f"There is no {own.name!r} for {listing(labels[np.isnan(values)])}.")
+        degrees[axis] = "target", values
+    return sites, degrees
+
+
+def _named(aliases: Sequence[str], names: Iterable[Any], advice: str) -> Any:
     folded = {fold(name): name for name in names}
-    for name in [fold(given)] if given else _ALIASES[axis]:
+    for name in map(fold, aliases):
         if name in folded:
             return folded[name]
-    raise ValueError(f"{unknown_name('coordinate', given or axis, folded.values())} {advice}")
+    raise ValueError(f"{unknown_name('coordinate', aliases[0], folded.values())} {advice}")
 
 
 def _neighbours(
-    axis: str, points: np.ndarray, sites: xr.DataArray, names: np.ndarray
+    axis: str, points: np.ndarray, given: np.ndarray, names: np.ndarray, cells: bool = False
 ) -> Neighbours:
-    if sites.dims != ("target",) or sites.dtype.kind not in "fiu":
-        raise ValueError(f"{sites.name!r} must hold one number of degrees for each site.")
-    given = sites.values.astype(float)
-    if np.isnan(given).any():
-        raise ValueError(f"There is no {sites.name!r} for {listing(names[np.isnan(given)])}.")
-    if np.abs(points).max() > 360:
-        raise ValueError("The grid's coordinates are not degrees. Reproject it to them first.")
+    """`cells` says that the points are the centres of a raster's cells, which reach further."""
     # Single precision moves a point, and a site on the grid's edge must not fall off it.
     slack = 4e-5 if points.dtype == np.float32 else 1e-9
+    reach = np.abs(np.diff(points)).min() / 2 if cells and len(points) > 1 else 0
     points, at = points.astype(float), given
     ordered, order = np.unique(points % 360 if axis == "lon" else points, return_index=True)
     if axis == "lon":
@@ -244,10 +360,12 @@ def _neighbours(
         start = (int(gaps.argmax()) + 1) % len(order)
         order, west = np.roll(order, -start), ordered[start]
         ordered = (np.roll(ordered, -start) - west) % 360
-        at = np.where(np.abs(given) <= 360, (given - west + slack) % 360 - slack, np.inf)
         if len(gaps) > 2 and gaps.max() < 1.5 * np.median(gaps):  # It goes round the world.
-            order, ordered = np.append(order, order[0]), np.append(ordered, 360)
-    if (outside := (at < ordered[0] - slack) | (at > ordered[-1] + slack)).any():
+            order, ordered, reach = np.append(order, order[0]), np.append(ordered, 360), 0
+        at = (given - west + slack + reach) % 360 - slack - reach
+        at[np.abs(given) > 360] = np.inf
+    slack += reach
+    if (outside := ~((at >= ordered[0] - slack) & (at <= ordered[-1] + slack))).any():
         raise ValueError(
             f"Outside the grid: {listing(names[outside])}. The first has {axis} "
             f"{given[outside][0]:g}, and the grid runs from {points[order[0]]:g} to "
@@ -327,13 +445,21 @@ def _between_corners(points: np.ndarray, corners: np.ndarray, weights: np.ndarra
         values = points[corners[0]]
         return _without_codes(values) if values.dtype.kind == "f" else values
     used, columns = np.unique(corners, return_inverse=True)
-    shares = csr_array((weights.ravel(), (np.indices(weights.shape)[1].ravel(), columns.ravel())))
-    present = ~np.isnan(values := _without_codes(points[used].reshape(len(used), -1)))
+    values = _without_codes(points[used].reshape(len(used), -1))
+    mean = weighted_means(values, columns.reshape(corners.shape), weights)
+    mean = mean.reshape(-1, *points.shape[1:])
+    return mean.astype(points.dtype if points.dtype.kind in "fc" else float)
+
+
+def weighted_means(values: np.ndarray, rows: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """For each column of `rows` and `weights`, the mean of those rows of `values`, without NaN."""
+    places = np.indices(weights.shape)[1].ravel(), rows.ravel()
+    shares = csr_array((weights.ravel(), places), (weights.shape[1], len(values)))
+    present = ~np.isnan(values)
     total = shares @ present
     mean = shares @ np.where(present, values, 0) / np.where(total, total, 1)
     mean[total == 0] = np.nan
-    mean = mean.reshape(-1, *points.shape[1:])
-    return mean.astype(points.dtype if points.dtype.kind in "fc" else float)
+    return mean
 
 
 def _to_period_starts(

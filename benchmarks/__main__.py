@@ -14,6 +14,7 @@ from benchmarks import (
     exceedance,
     gram,
     joins,
+    maps,
     reporting,
     scale,
     solvers,
@@ -50,6 +51,7 @@ BENCHMARKS = {
         reporting.report_cost,
         reporting.leave_one_out,
         reporting.leave_one_out_auto,
+        maps.annual_map,
     ]
 }
 

@@ -56,8 +56,7 @@ def test_predict_writes_the_apis_chances_and_counts(command):
         ("model.zsr data.zarr x.csv --threshold 50ppb", "plain number"),
         ("model.zsr data.zarr x.csv --threshold O3=50", "'O3'"),
         ("model.zsr data.zarr x.csv --threshold 50 --period year", "Use AutoDSIL"),
-        ("model.zsr data.zarr x.csv --period day", "--threshold"),
-        ("model.zsr data.zarr x.csv --threshold 50 --level 0.9", "Drop --level"),
+        ("model.zsr data.zarr x.csv --counts n2.csv", "--threshold"),
     ],
 )
 def test_a_mistaken_limit_is_explained(command, folder, words, message):

@@ -1,6 +1,7 @@
 """The commands that evaluate, fit and apply a model."""
 
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
@@ -8,7 +9,6 @@ from zsr_dask.cli.options import (
     CheckpointFolder,
     ExperimentFile,
     Overwrite,
-    Period,
     Scheduler,
     Threshold,
     Workers,
@@ -86,57 +86,106 @@ def fit(
     typer.echo(f"Trained on {fitted.n_rows_:,} rows and saved {model}.")
 
 
+def _option(panel: str, help: str, metavar: str | None = None) -> Any:
+    return typer.Option(help=help, metavar=metavar, rich_help_panel=panel)
+
+
 def predict(
     model: Annotated[str, typer.Argument(help="A model that `zsr fit` saved.")],
-    store: Annotated[str, typer.Argument(help="A store of the sites' weather and descriptions.")],
-    output: Annotated[str, typer.Argument(help="A .csv file or a .zarr folder to write.")],
-    level: Annotated[
-        float | None, typer.Option(help="Add intervals of this level, such as 0.9.")
+    paths: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="[SITES] OUTPUT",
+            help="A site table or a store, unless --grid is given. Then what to write: .csv, "
+            ".parquet, .geojson, .zarr, .nc or .tif.",
+        ),
+    ],
+    grid: Annotated[
+        str | None, _option("Sites", "Map this area, in degrees.", "WEST,SOUTH,EAST,NORTH")
     ] = None,
-    threshold: Threshold = None,
-    period: Period = "hour",
-    counts: Annotated[
-        str | None, typer.Option(help="Write each site's expected exceedances to this .csv.")
+    resolution: Annotated[float, _option("Sites", "The side of a cell, in degrees.")] = 0.05,
+    site_column: Annotated[str, _option("Sites", "The site table's column of names.")] = "station",
+    side: Annotated[
+        list[str] | None,
+        _option("Sites", "NAME=FILE.tif, or NAME=VALUE for every site. Repeatable."),
+    ] = None,
+    classes: Annotated[
+        list[str] | None, _option("Sites", "As --side, for a raster of categories.")
+    ] = None,
+    weather: Annotated[
+        str | None, _option("Weather", "A store of stations' weather, or a grid's .nc file.")
     ] = None,
     readings: Annotated[
-        str | None, typer.Option(help="The network's store, for a model with NetworkReadings.")
+        str | None, _option("Weather", "The network's store, if --weather is not it.")
+    ] = None,
+    start: Annotated[
+        str | None, _option("Weather", "The first year, month or day, as 2024 or 2024-03-01.")
+    ] = None,
+    end: Annotated[str | None, _option("Weather", "The last, which is included.")] = None,
+    period: Annotated[
+        str | None,
+        _option("Values", "hour, day, max8h (the daily maximum 8-hour mean), month or year."),
+    ] = None,
+    level: Annotated[
+        float | None, _option("Values", "Add intervals of this level, such as 0.9.")
+    ] = None,
+    threshold: Threshold = None,
+    counts: Annotated[
+        str | None, _option("Values", "Write each site's expected exceedances to this .csv.")
     ] = None,
     overwrite: Overwrite = False,
     scheduler: Scheduler = None,
     workers: Workers = None,
 ) -> None:
-    """Predict at every site and hour of a store, or give the chance of exceeding a limit."""
-    import xarray as xr
-
+    """Predict at some sites or over a map: values, intervals and chances of exceeding a limit."""
+    from zsr_dask.cli import predicting
     from zsr_dask.cli.connect import connect_for
     from zsr_dask.cli.exceeding import chances, read_thresholds, tell_counts
-    from zsr_dask.io.export import write_predictions
-    from zsr_dask.io.store import open_store
+    from zsr_dask.data.periods import check_period
+    from zsr_dask.io.export import ENDINGS, write_predictions
+    from zsr_dask.io.maps import check_sites
     from zsr_dask.models.saving import load_model
 
-    check_output(output, overwrite, (".csv", ".zarr"))
-    thresholds = read_thresholds(threshold)
-    if thresholds is None and (counts or period != "hour"):
-        raise ValueError("--period and --counts are for a limit. Give it with --threshold.")
-    if thresholds is not None and level is not None:
-        raise ValueError("--threshold writes probabilities, which have no intervals. Drop --level.")
+    if len(paths) != (1 if grid else 2):
+        raise ValueError("Give either the sites or --grid, and then the file to write.")
+    check_output(output := paths[-1], overwrite, ENDINGS)
+    check_period(period, None)
+    span, thresholds = predicting.Span.read(start, end), read_thresholds(threshold)
+    if thresholds is not None:
+        period = period or "hour"
     if counts:
+        if thresholds is None:
+            raise ValueError("--counts is for a limit. Give it with --threshold.")
         if counts == output:
             raise ValueError("--counts needs a file of its own.")
         check_output(counts, overwrite, (".csv",))
-    fitted, sites = load_model(model), open_store(store)
-    network = open_store(readings) if readings else None
-    nbytes = sum(data.nbytes for data in (sites, network) if data is not None)
+    fitted = load_model(model)
+    if grid:
+        sites = predicting.read_grid(grid, resolution)
+    else:
+        sites = predicting.read_sites(paths[0], site_column, fitted)
+    check_sites(sites.drop_dims("time", errors="ignore"), Path(output).suffix.lower())
+    sites = predicting.with_side(sites, side or [], classes or [], fitted, bool(grid))
+    masts = predicting.open_weather(weather) if weather else None
+    network = predicting.open_weather(readings) if readings else None
+    if masts is None and "time" not in sites.dims:
+        masts = network
+    network = predicting.network_in(masts, fitted) if network is None else network
+    sites = span.with_history(predicting.with_weather(sites, masts, fitted), fitted)
+    time = sites.get_index("time")
+    nbytes = max(sites.nbytes, 8 * sites.sizes["target"] * len(time))
+    nbytes += 0 if network is None else network.nbytes
     with connect_for(nbytes, scheduler, workers) as client:
+        parts = []
+        if thresholds is None or level is not None:
+            parts.append(predicting.values(fitted, sites, level, period, network))
         if thresholds is not None:
-            predictions = chances(fitted, sites, thresholds, period, network, client)
-        elif level is None:
-            predictions = fitted.predict(sites, readings=network)
-        else:
-            predictions = fitted.predict_interval(sites, level, readings=network)
-        write_predictions(predictions, output, overwrite=overwrite, client=client)
-        names = [predictions.name] if isinstance(predictions, xr.DataArray) else list(predictions)
-        size = f"{predictions.sizes['target']:,} sites × {predictions.sizes['time']:,} times"
-        typer.echo(f"Wrote {', '.join(map(str, names))} at {size} to {output}.")
+            parts.append(chances(fitted, sites, thresholds, str(period), network, client))
+        parts = [span.of(part, time, period) for part in parts]
+        found = parts[0].assign({name: one.variable for name, one in parts[-1].items()})
+        write_predictions(found, output, overwrite=overwrite, client=client)
+        times = f"{found.sizes['time']:,} time{'s' * (found.sizes['time'] != 1)}"
+        names = ", ".join(map(str, found))
+        typer.echo(f"Wrote {names} at {found.sizes['target']:,} sites × {times} to {output}.")
         if thresholds is not None:
-            tell_counts(predictions, counts, client)
+            tell_counts(parts[-1], counts, client)

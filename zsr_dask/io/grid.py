@@ -39,7 +39,7 @@ from zsr_dask.io.store.schema import (
     usual_step,
 )
 
-_ALIASES = {
+ALIASES = {
     "lon": ["lon", "longitude", "long", "lng", "site_longitude", "x"],
     "lat": ["lat", "latitude", "site_latitude", "y"],
 }
@@ -239,7 +239,7 @@ def _around(grid: xr.Dataset, sites: xr.Dataset) -> dict[Any, Neighbours]:
         }
     around = {}
     for axis, given in [("lon", lon), ("lat", lat)]:
-        dim = _named(_ALIASES[axis], grid.indexes, "The grid needs a coordinate of degrees.")
+        dim = _named(ALIASES[axis], grid.indexes, "The grid needs a coordinate of degrees.")
         if np.abs(grid[dim].values).max() > 360:
             raise ValueError(
                 "The grid's coordinates are not degrees, and it declares no projection. Declare "
@@ -301,7 +301,7 @@ def _on_the_stores_hours(sampled: xr.Dataset, sites: xr.Dataset, method: str) ->
 
 def site_table(sites: Any, column: str = "station", side: Sequence[str] = ()) -> xr.Dataset:
     """A site table as a Dataset over `target`: its positions and `side`, or else every column."""
-    wanted = [*side, *_ALIASES["lon"], *_ALIASES["lat"]] if side else []
+    wanted = [*side, *ALIASES["lon"], *ALIASES["lat"]] if side else []
     tally, options = Tally(), Options(side=wanted)
     rows, facts = read_site_table(sites, [column], options, tally)
     if not rows:
@@ -326,9 +326,9 @@ def site_degrees(
     sites = with_targets(sites)
     labels = np.array([str(label) for label in sites["target"].values], object)
     degrees = xr.Dataset(coords={"target": labels})
-    for axis, given in zip(_ALIASES, coordinates or (None, None), strict=True):
+    for axis, given in zip(ALIASES, coordinates or (None, None), strict=True):
         advice = f"Name the {whose}' two columns of degrees with coordinates=."
-        own = sites[_named([given] if given else _ALIASES[axis], sites.variables, advice)]
+        own = sites[_named([given] if given else ALIASES[axis], sites.variables, advice)]
         if own.dims != ("target",) or own.dtype.kind not in "fiu":
             raise ValueError(f"{own.name!r} must hold one number of degrees for each site.")
         if np.isnan(values := own.values.astype(float)).any():

@@ -9,11 +9,11 @@ import xarray as xr
 from scipy.ndimage import maximum_filter1d, uniform_filter1d
 from scipy.spatial import KDTree
 
-from zsr_dask._checks import check_count, listing
+from zsr_dask._checks import check_count
 from zsr_dask.data.compass import is_direction, to_bearing, to_degrees, to_vectors
 from zsr_dask.data.plausible import NOT_CODES, find_codes
 from zsr_dask.data.problem import as_grid
-from zsr_dask.data.sites import DIMS, chord_km, positions
+from zsr_dask.data.sites import DIMS, distances, positions
 from zsr_dask.io.grid import site_degrees, weighted_means
 from zsr_dask.io.store.schema import CLOCK
 
@@ -87,12 +87,13 @@ def sample_stations(
 
 
 def _check_reach(masts: np.ndarray, places: np.ndarray, labels: np.ndarray) -> None:
-    away = chord_km(KDTree(masts).query(places)[0])
-    width = chord_km(np.linalg.norm(np.ptp(masts, axis=0)))
-    if (far := away > max(_FAR_KM, width)).any():
+    furthest = KDTree(masts).query(places)[0].argmax()
+    away = distances(places[[furthest]], masts).min()
+    width = distances(masts.min(axis=0)[None], masts.max(axis=0)[None]).item()
+    if away > max(_FAR_KM, width):
         raise ValueError(
-            f"No weather station is near {listing(labels[far])}: the first is {away[far][0]:,.0f} "
-            "km from any. Check that lon and lat are not swapped, and their signs."
+            f"{labels[furthest]!r} is {away:,.0f} km from the nearest weather station. Check that "
+            "lon and lat are not swapped, and their signs."
         )
 
 

@@ -18,6 +18,8 @@ _TILE = 2048
 MAX_BANDS = 65_535  # The format counts them in 16 bits.
 # Of a cell's side: how far rounding may have moved its centre.
 _ROUNDING = 0.05
+# A grid may have this many cells for each site, as one of islands or of roads does.
+_MOST_EMPTY = 1000
 _VALUES_WRITTEN = 2**23
 
 
@@ -53,7 +55,8 @@ def open_raster(path: str | os.PathLike[str], method: str) -> xr.Dataset:
         descriptions = [stem]
     elif None in descriptions or len(set(descriptions)) < len(descriptions):
         descriptions = [f"{stem}_{number + 1}" for number in range(len(descriptions))]
-    raster = rioxarray.open_rasterio(path, masked=True, chunks=(1, _TILE, _TILE), lock=False)
+    raster = rioxarray.open_rasterio(path, masked=True, cache=False, lock=False)
+    raster = raster.chunk(band=1, y=_TILE, x=_TILE)
     bands = {}
     for number, (name, (scale, offset)) in enumerate(zip(descriptions, packing, strict=True)):
         band = raster.isel(band=number, drop=True).astype(float) * scale + offset
@@ -125,7 +128,8 @@ class Cells:
         # Scattered sites also lie on a grid, that of their last decimal, but do not touch in it.
         numbers = rows * (stride := columns.max() + 2) + columns
         touching = np.isin(numbers[:, None] + [-1, 1, -stride, stride], numbers).any(axis=1)
-        if not np.isfinite(width + height) or touching.mean() < 0.5:
+        empty = (rows.max() + 1.0) * stride > _MOST_EMPTY * len(numbers)
+        if not np.isfinite(width + height) or touching.mean() < 0.5 or empty:
             raise ValueError(
                 "A GeoTIFF needs sites at the centres of a regular grid of longitude and latitude, "
                 "as grid_sites makes them, and these are not. Write other sites to .geojson."

@@ -1,0 +1,278 @@
+"""What `zsr predict` makes of its options: the sites, their weather, and the span of dates."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import typer
+import xarray as xr
+
+from zsr_dask._checks import listing, unknown_name
+from zsr_dask._files import filesystem
+from zsr_dask.data.features import Lags
+from zsr_dask.data.periods import PERIODS, Periods, local_time, standard_offset, step_of
+from zsr_dask.data.problem import Inputs
+from zsr_dask.io import rasters
+from zsr_dask.io.grid import ALIASES, grid_sites, sample_grid, site_table
+from zsr_dask.io.ingest.sheet import fold
+from zsr_dask.io.masts import sample_stations
+from zsr_dask.io.store import open_store
+from zsr_dask.io.store.schema import CLOCK
+from zsr_dask.training.estimator import Estimator
+
+_GRIDS = (*rasters.ENDINGS, ".nc")
+# After this many half-lives, a running mean has forgotten all but a thousandth.
+_HALF_LIVES = 10
+
+
+def _inputs(model: Estimator) -> list[Inputs]:
+    return [one._state.inputs for one in model._each_output]
+
+
+def _read_by(model: Estimator) -> list[str]:
+    """The variables that a model reads of a site."""
+    names: list[str] = []
+    for inputs in _inputs(model):
+        names += [*inputs.side, *inputs.sources]
+        names += inputs.network.coordinates if inputs.network else []
+    return list(dict.fromkeys(names))
+
+
+def read_sites(path: str, column: str, model: Estimator) -> xr.Dataset:
+    """A store, or the columns of a site table that the model reads."""
+    files, name = filesystem(path)
+    if files.isfile(name) or path.lower().endswith(".csv"):
+        return site_table(path, column, _read_by(model) or ["lon"])
+    return open_store(path)
+
+
+def read_grid(bounds: str, resolution: float) -> xr.Dataset:
+    """The cells that --grid and --resolution describe."""
+    try:
+        west, south, east, north = map(float, bounds.split(","))
+    except ValueError:
+        raise ValueError(
+            f"--grid takes WEST,SOUTH,EAST,NORTH in degrees, as 4.7,52.2,5.1,52.5, not {bounds!r}."
+        ) from None
+    return grid_sites((west, south, east, north), resolution)
+
+
+def with_side(
+    sites: xr.Dataset, side: list[str], classes: list[str], model: Estimator, is_map: bool
+) -> xr.Dataset:
+    """The sites with what --side and --classes add, all spelt as the model knows it."""
+    known, sampled = {fold(name): name for name in _read_by(model)}, []
+    for text, method in [*((t, "linear") for t in side), *((t, "nearest") for t in classes)]:
+        name, _, value = (part.strip() for part in text.partition("="))
+        if not value:
+            raise ValueError(f"Give side information as NAME=FILE or NAME=VALUE, not {text!r}.")
+        if fold(name) not in known:
+            raise unknown_name("side information", name, known.values())
+        name = known[fold(name)]
+        if value.lower().endswith(_GRIDS):
+            sites[name] = _band(name, value, sites, method)
+            sampled.append(name)
+        else:
+            sites[name] = "target", np.full(sites.sizes["target"], _constant(name, value, model))
+    if is_map and (empty := sites.sizes["target"] - len(sites.dropna("target").target)):
+        if empty == sites.sizes["target"]:
+            raise ValueError(f"No cell of the grid has a value of {listing(sampled)}.")
+        typer.echo(f"Left out {empty:,} cells that lack one of {listing(sampled)}.")
+        sites = sites.dropna("target")
+    return _as_trained(sites, model)
+
+
+def _band(name: str, path: str, sites: xr.Dataset, method: Any) -> xr.Variable:
+    found = sample_grid(path, sites, method=method)
+    bands = [key for key in found if len(found) == 1 or fold(key) == fold(name)]
+    if not bands:
+        raise ValueError(f"{path}: {unknown_name('band', name, found)}")
+    return found.variables[bands[0]].compute(scheduler="sync")
+
+
+def _categories(model: Estimator) -> set[str]:
+    encoders = (one._state.encoder for one in model._each_output)
+    return {name for one in encoders for name, known in one.categories.items() if known}
+
+
+def _constant(name: str, text: str, model: Estimator) -> str | float:
+    try:
+        return text if name in _categories(model) else float(text)
+    except ValueError:
+        raise ValueError(f"{name!r} needs a number, a .tif or a .nc file, not {text!r}.") from None
+
+
+def _as_trained(sites: xr.Dataset, model: Estimator) -> xr.Dataset:
+    """The sites under the model's names, with its categories as text even if they are numbered."""
+    given = {fold(name): name for name in sites.data_vars}
+    for name in set(_read_by(model)) - set(sites.variables):
+        same = next((names for names in ALIASES.values() if fold(name) in names[:-1]), [])
+        if spelt := next((given[key] for key in [fold(name), *same] if key in given), None):
+            sites[name] = sites[spelt]
+    for name in _categories(model) & set(sites.variables):
+        if sites[name].dtype.kind in "fiu":
+            words = [None if np.isnan(code) else f"{code:.15g}" for code in sites[name].values]
+            sites[name] = "target", np.array(words, object)
+    return sites
+
+
+def open_weather(path: str) -> xr.Dataset:
+    """A store, or a NetCDF file of stations or of a grid."""
+    if path.lower().endswith(".nc"):
+        return xr.open_dataset(Path(path).expanduser().resolve(), chunks={})
+    return open_store(path)
+
+
+def with_weather(sites: xr.Dataset, weather: xr.Dataset | None, model: Estimator) -> xr.Dataset:
+    """The sites with the weather that they lack. A store's own weather and times come first."""
+    if weather is None:
+        if "time" not in sites.dims:
+            raise ValueError("These sites have no weather. Name a store of it with --weather.")
+        return sites
+    outputs = [inputs.y for inputs in _inputs(model)]
+    weather = weather.drop_vars([name for name in outputs if name in weather.data_vars])
+    sampled = (sample_stations if "target" in weather.dims else sample_grid)(weather, sites)
+    if "time" not in sampled.dims:
+        raise ValueError("--weather has no variable that changes with time.")
+    if "time" in sites.dims:
+        if not sites.get_index("time").isin(sampled.get_index("time")).any():
+            raise ValueError("--weather covers none of the times of the sites' store.")
+        sampled = sampled.reindex(time=sites["time"])
+    sites = sites.assign({name: one for name, one in sampled.items() if name not in sites})
+    attrs = sampled.attrs | sites.attrs
+    if attrs.get(CLOCK) == "UTC" and (zone := _inputs(model)[0].local_zone):
+        attrs = {"timezone": zone} | attrs
+    return sites.assign_coords(time=sampled["time"]).assign_attrs(attrs)
+
+
+def network_in(weather: xr.Dataset | None, model: Estimator) -> xr.Dataset | None:
+    """The weather's store, if the model needs the network's readings and that store has them."""
+    needed = [inputs.y for inputs in _inputs(model) if inputs.network]
+    return weather if needed and weather is not None and set(needed) <= set(weather) else None
+
+
+@dataclass(frozen=True)
+class Span:
+    """The local standard times from `start` up to `stop`. None leaves an end open."""
+
+    start: pd.Timestamp | None
+    stop: pd.Timestamp | None
+
+    @classmethod
+    def read(cls, start: str | None, end: str | None) -> "Span":
+        """The span that --start and --end name. It includes the whole of each.
+
+        >>> Span.read("2021", "2021-03").stop
+        Timestamp('2021-04-01 00:00:00')
+        """
+        first = None if start is None else _period("--start", start).start_time
+        stop = None if end is None else (_period("--end", end) + 1).start_time
+        if first is not None and stop is not None and stop <= first:
+            raise ValueError(f"--end {end} comes before --start {start}.")
+        return cls(first, stop)
+
+    def _holds(self, local: pd.DatetimeIndex, lead: float = 0) -> np.ndarray:
+        inside = np.ones(len(local), bool)
+        if self.start is not None:
+            inside &= local >= self.start - pd.Timedelta(hours=lead)
+        return inside if self.stop is None else inside & (local < self.stop)
+
+    def with_history(self, sites: xr.Dataset, model: Estimator) -> xr.Dataset:
+        """The sites in the span, and in as much time before it as the model looks back on."""
+        if self == Span(None, None):
+            return sites
+        local = _local(sites, sites.attrs.get("timezone") or _inputs(model)[0].local_zone)
+        if not self._holds(local).any():
+            raise ValueError(
+                f"The weather runs from {local.min():%Y-%m-%d} to {local.max():%Y-%m-%d}, and has "
+                "no time between --start and --end."
+            )
+        if any(inputs.learned_side for inputs in _inputs(model)):
+            return sites  # It may describe a site by all its weather.
+        back = [0.0]
+        for feature in (feature for inputs in _inputs(model) for feature in inputs.features):
+            if isinstance(feature, Lags):
+                back += map(float, [*feature.lags, *feature.windows])
+            back += [_HALF_LIVES * hours for hours in getattr(feature, "half_lives", ())]
+        return sites.isel(time=_as_slice(self._holds(local, max(back))))
+
+    def of(self, found: xr.Dataset, time: pd.Index, period: str | None) -> xr.Dataset:
+        """The results that begin in the span, less months and years that `time` hardly covers."""
+        zone, kept = found.attrs.get("timezone"), np.ones(found.sizes["time"], bool)
+        if self != Span(None, None):
+            kept &= self._holds(_local(found, zone))
+        if period in ("month", "year"):
+            kept &= ~np.isnan(Periods(period, time, zone).values(np.ones((1, len(time))))[0])
+        if not kept.any():
+            raise ValueError(
+                f"The weather and the dates hold no whole {period}, so there is no "
+                f"{PERIODS[period or 'hour']}. Choose other dates, or a shorter --period."
+            )
+        return found.isel(time=_as_slice(kept))
+
+
+def _as_slice(kept: np.ndarray) -> slice | np.ndarray:
+    """A slice where one will do, since Dask takes it in far fewer tasks."""
+    at = np.flatnonzero(kept)
+    return slice(at[0], at[-1] + 1) if at[-1] - at[0] + 1 == len(at) else at
+
+
+def _period(option: str, text: str) -> pd.Period:
+    try:
+        if re.fullmatch(r"\d{4}(-\d\d?(-\d\d?([ T]\d\d?:\d\d)?)?)?", text.strip()):
+            return pd.Period(text.strip())
+    except ValueError:
+        pass
+    raise ValueError(
+        f"{option} takes a year, a month, a day or a time, as 2024, 2024-03, 2024-03-31 or "
+        f"2024-03-31T18:00, not {text!r}."
+    )
+
+
+def _local(data: xr.Dataset, zone: str | None) -> pd.DatetimeIndex:
+    """When each value begins, in local standard time."""
+    time = data.get_index("time")
+    if "date" in data.coords:
+        return pd.DatetimeIndex(data["date"].values)
+    clock = local_time(time, zone)
+    # Daily values are stamped with the clocks' midnight, summer or winter.
+    daily = step_of(time) > pd.Timedelta("22h")
+    return clock if daily else pd.DatetimeIndex(time + standard_offset(time, zone))
+
+
+def values(
+    model: Estimator,
+    sites: xr.Dataset,
+    level: float | None,
+    period: str | None,
+    readings: xr.Dataset | None,
+) -> xr.Dataset:
+    """The prediction for each time or period, with its interval if a level is given."""
+    if level is not None:
+        return model.predict_interval(sites, level, period, readings=readings)
+    outputs = [str(inputs.y) for inputs in _inputs(model)]
+    if period == "max8h":  # The peak of the predictions is less than the peak to expect.
+        found = model.predict_interval(sites, period=period, readings=readings)
+        return found.rename({"prediction": outputs[0]} if len(outputs) == 1 else {})[outputs]
+    found = model.predict(sites, readings=readings)
+    zone = {key: value for key, value in found.attrs.items() if key == "timezone"}
+    found = found.to_dataset().assign_attrs(zone) if isinstance(found, xr.DataArray) else found
+    periods = Periods(period, found.get_index("time"), zone.get("timezone"))
+    if periods.are_times:
+        return found
+    means = xr.apply_ufunc(
+        periods.means,
+        found.drop_vars("in_range", errors="ignore"),
+        input_core_dims=[["time"]],
+        output_core_dims=[["time"]],
+        exclude_dims={"time"},
+        keep_attrs=True,
+        dask="parallelized",
+        output_dtypes=[float],
+        dask_gufunc_kwargs={"output_sizes": {"time": len(periods)}},
+    )
+    dates = {} if period == "hour" else {"date": ("time", periods.dates)}
+    return means.assign_coords(time=periods.begin, **dates).assign_attrs(period=period)

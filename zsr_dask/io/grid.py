@@ -372,6 +372,8 @@ def _neighbours(
             f"{points[order[-1]]:g}. Use a larger grid, or check that lon and lat are not swapped."
         )
     position = np.interp(at, ordered, np.arange(len(ordered)))
+    # Rounding must not lend a site on an empty point, such as sea, the value of the next one.
+    position = np.where(np.abs(position - position.round()) < 1e-7, position.round(), position)
     before = position.astype(int)
     return order[before], order[np.minimum(before + 1, len(order) - 1)], position - before
 

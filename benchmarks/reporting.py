@@ -1,6 +1,5 @@
 """What checking a model costs: leaving each station out, scoring, and writing the report."""
 
-import os
 import time
 import tracemalloc
 from collections.abc import Callable
@@ -8,14 +7,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import xarray as xr
-
 import zsr_dask as zsr
 from benchmarks.common import Figures, cluster, peak_megabytes, stored, timed, worker_megabytes
+from benchmarks.networks import on_real_data, taiwan
 from benchmarks.scale import TEN_YEARS
 
 PAPER = zsr.DSIL(loss="squared", side_scale=1.0)
-NO_DATA = {"skipped": "the Taiwan data is absent: set ZSR_DATA"}
 
 
 def reporting(folder: Path) -> Figures:
@@ -67,21 +64,10 @@ def leave_one_out(folder: Path) -> Figures:
     return figures
 
 
-def _taiwan(network: bool) -> zsr.Problem | None:
-    path = Path(os.environ.get("ZSR_DATA", "."), "networks", "taiwan.nc")
-    if not path.exists():
-        return None
-    data = xr.load_dataset(path)
-    data = data.isel(target=data.wind_speed.notnull().any("time").values)
-    features = ["temp", "rh", "rain", zsr.Wind("wind_speed", "wind_dir"), zsr.Calendar()]
-    features += [zsr.NetworkReadings()] * network
-    return zsr.Problem(data, "NO2", features, ["lon", "lat", "setting"])
-
-
+@on_real_data
 def leave_one_out_auto(folder: Path) -> Figures:
     """AutoDSIL with each of Taiwan's 66 stations left out in turn, against one fit, on one core."""
-    if (problem := _taiwan(network=False)) is None:
-        return NO_DATA
+    problem = taiwan().problem("NO2")
     once = _processor_seconds(lambda: zsr.AutoDSIL().fit(problem, progress=False))[0]
     seconds, result = _processor_seconds(partial(_each_left_out, zsr.AutoDSIL(), problem))
     return {
@@ -92,6 +78,7 @@ def leave_one_out_auto(folder: Path) -> Figures:
     }
 
 
+@on_real_data
 def report_cost(folder: Path) -> Figures:
     """Calibration and the report over the cross-validation before them: Taiwan's NO2, one core."""
     figures = {}
@@ -100,8 +87,7 @@ def report_cost(folder: Path) -> Figures:
         ("AutoDSIL with the network's readings", zsr.AutoDSIL(), True),
         ("DSIL, curved", zsr.DSIL(loss="squared", side_scale=0.1, kernel_x="matern"), False),
     ]:
-        if (problem := _taiwan(network)) is None:
-            return NO_DATA
+        problem = taiwan().problem("NO2", *[zsr.NetworkReadings()] * network)
         validate = partial(zsr.cross_validate, model, problem, progress=False)
         first, result = _processor_seconds(validate)
         second = _processor_seconds(partial(result.report, folder / "report.html"))[0]

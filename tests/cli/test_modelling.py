@@ -161,3 +161,26 @@ def test_an_experiment_names_the_embeddings_joins(command, small_network, tmp_pa
 
     (tmp_path / "e.toml").write_text(text + 'grid.weights = ["targets", { max_weight = 3 }]')
     assert repr(read_experiment(tmp_path / "e.toml").grid["weights"][1]) == "KMM(max_weight=3)"
+
+
+@pytest.mark.parametrize(
+    ("tables", "model"),
+    [
+        ("", zsr.AutoDSIL),
+        ("[cv]\nseed = 1", zsr.AutoDSIL),
+        ("[grid]\nC = [1, 2]", zsr.DSIL),
+        ("[model]", zsr.DSIL),
+        ("[Model]\nC = 2", zsr.DSIL),
+    ],
+)
+def test_an_experiment_that_chooses_nothing_gets_auto_dsil(experiment, tables, model):
+    experiment.write_text(experiment.read_text().partition("[model]")[0] + tables)
+    assert type(read_experiment(experiment).model) is model
+
+
+def test_an_experiment_names_running_means(experiment):
+    wind = '{ type = "Wind", speed = "wind_speed", direction = "wind_direction" }'
+    means = f'{{ type = "RunningMeans", variables = ["rain", {wind}], half_lives = [3, "2D"] }}'
+    experiment.write_text(experiment.read_text().replace('"rain"', means))
+    names = read_experiment(experiment).problem.feature_names
+    assert {"rain_running_3", "rain_running_48", "wind_speed_u_running_3"} <= {*names}

@@ -144,3 +144,16 @@ def test_checkpoints_and_models_on_s3(small_network, s3, after_fits):
     assert not fits
     again.best_model.save(path := s3.url("no2.zsr"))
     pd.testing.assert_frame_equal(zsr.load_model(path).coef_, first.best_model.coef_)
+
+
+@pytest.mark.parametrize("other", [{"half_lives": [6]}, {"step": 2}])
+def test_other_running_means_are_other_work(other, tmp_path):
+    data, model = zsr.synthetic_network(n_targets=3, days=21), zsr.DSIL(loss="squared")
+
+    def run(**settings):
+        means = zsr.RunningMeans("rain", **{"half_lives": [3]} | settings)
+        return zsr.cross_validate(model, zsr.Problem(data, "NO2", [means]), checkpoint=tmp_path)
+
+    assert run().relative_mse == run().relative_mse
+    with pytest.raises(ValueError, match="data"):
+        run(**other)

@@ -218,3 +218,14 @@ def test_notebook_reprs_keep_names_as_text():
     for html in (result._repr_html_() for result in results):
         assert "<b>" not in html
         assert "&lt;b&gt;&amp;" in html
+
+
+def test_auto_dsils_tuning_is_saved_with_a_result(tmp_path):
+    problem = zsr.Problem(zsr.synthetic_network(n_targets=3, days=21), "NO2", ["wind_speed"])
+    result = zsr.cross_validate(zsr.AutoDSIL(budget=2), problem)
+    result.save(tmp_path / "result.zsr")
+    loaded = zsr.load_result(tmp_path / "result.zsr")
+    assert len(loaded.tuning) == 3 * 2
+    pd.testing.assert_frame_equal(loaded.tuning, result.tuning)
+    for ours, theirs in zip(loaded.models, result.models, strict=True):
+        pd.testing.assert_frame_equal(ours.tuning_, theirs.tuning_)

@@ -1,6 +1,5 @@
 """`zsr demo`: the whole job on a synthetic network."""
 
-import warnings
 from contextlib import nullcontext
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -21,8 +20,8 @@ features = [
     { type = "Calendar" },
 ]
 
-[grid]
-C = [1e-5, 1e-4, 1e-3, 1e-2, 1e-1, 1]
+[model]
+type = "AutoDSIL"
 """
 
 
@@ -32,12 +31,10 @@ def demo(
     ] = None,
     workers: Workers = None,
 ) -> None:
-    """Generate a synthetic network, store it, and cross-validate a model on it."""
+    """Generate a synthetic network, store it, and cross-validate AutoDSIL on it."""
     from zsr_dask.cli.connect import connect_for
-    from zsr_dask.cli.experiment import read_experiment
-    from zsr_dask.cli.tables import print_validation
+    from zsr_dask.cli.experiment import read_experiment, run_experiment
     from zsr_dask.data.synthetic import synthetic_network
-    from zsr_dask.evaluation.validation import cross_validate
     from zsr_dask.io.store import write_store
 
     with TemporaryDirectory() if folder is None else nullcontext(folder) as place:
@@ -53,8 +50,7 @@ def demo(
         write_store(data, experiment.with_name("synthetic.zarr"))
         experiment.write_text(_EXPERIMENT, encoding="utf-8")
         given = read_experiment(experiment)
-        with connect_for(given.nbytes, None, workers) as client, warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".* on the grid's edge")  # The table says so.
-            print_validation(cross_validate(given.model, given.problem, given.grid, client=client))
+        with connect_for(given.nbytes, None, workers) as client:
+            run_experiment(given, client)
     if folder is not None:
         typer.echo(f"To run it again: zsr evaluate {experiment}")

@@ -14,7 +14,7 @@ from sklearn.utils import all_estimators
 from zsr_dask._checks import unknown_name
 from zsr_dask.cli.tables import print_validation
 from zsr_dask.cluster.checkpoint import digest
-from zsr_dask.data.features import Calendar, Lags, Wind
+from zsr_dask.data.features import Calendar, Lags, RunningMeans, Wind
 from zsr_dask.data.network import NetworkReadings
 from zsr_dask.data.problem import Problem
 from zsr_dask.embeddings import BAHSIC, DICA, KMM, MeanEmbedder
@@ -53,7 +53,7 @@ _KEYS = [
     "checkpoint",
 ]
 # The first of each kind is the one that a table without a `type` stands for.
-_FEATURES = [Wind, Calendar, Lags, NetworkReadings, DICA]
+_FEATURES = [Wind, Calendar, Lags, RunningMeans, NetworkReadings, DICA]
 _SIDE = [MeanEmbedder, BAHSIC]
 _MODELS = [DSIL, Baseline, AutoDSIL, ConditionalDSIL, SimilarityRegressor, MPLC, IDW]
 _SPLITTERS = [ZeroShotKFold, LeaveOneTargetOut, SpatialKFold, PredefinedFolds]
@@ -166,7 +166,9 @@ def _experiment(document: dict[str, Any], folder: Path) -> Experiment:
     problem = _problem(given, folder)
     if "models" in given and "model" not in given:
         raise ValueError("[models] is for `zsr compare`. This command takes one [model].")
-    model = _build("model", given.get("model", {}), _MODELS)
+    # A grid or a [model] without a type holds DSIL's parameters, which AutoDSIL chooses itself.
+    chosen = "model" in given or "grid" in given
+    model = _build("model", given.get("model", {}), _MODELS) if chosen else AutoDSIL()
     SearchStrategy(model, grid := _grid(given, [model]))
     return Experiment(problem, model, grid, *_procedure(given, folder))
 
@@ -198,7 +200,7 @@ def _with_weights(arguments: dict[str, Any]) -> dict[str, Any]:
 
 
 def _features(given: Any) -> list[Any]:
-    """Names stay as they are, and tables become features. `Lags` holds a list of the same."""
+    """Names stay as they are, and tables become features, whose `variables` are the same again."""
     features = []
     for item in given if isinstance(given, list) else [given]:
         if isinstance(item, dict):

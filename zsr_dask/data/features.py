@@ -358,6 +358,11 @@ class RunningMeans(Feature):
             raise ValueError("RunningMeans needs a half-life, such as half_lives=[12].")
         object.__setattr__(self, "half_lives", tuple(hours))
 
+    @property
+    def identity(self) -> str:
+        each = [repr(one) if isinstance(one, str) else one.identity for one in self.variables]
+        return f"RunningMeans([{', '.join(each)}], {self.half_lives!r}, step={self.step!r})"
+
     def for_data(self, data: xr.Dataset) -> "RunningMeans":
         for name in self.variables:
             if isinstance(name, str) and name in data and is_direction(name, data[name].attrs):

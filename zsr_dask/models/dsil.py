@@ -31,7 +31,7 @@ from zsr_dask.models.svr import (
     gram_bytes,
     innermost,
 )
-from zsr_dask.solvers.blocks import Pass, Program, all_rows, sums_bytes
+from zsr_dask.solvers.blocks import Pass, Program, RowBlock, all_rows, on_changed, sums_bytes
 from zsr_dask.solvers.insensitive import InsensitiveSolver
 from zsr_dask.solvers.least_squares import Design, Ridge, Settings, Solution
 from zsr_dask.training.estimator import Estimator
@@ -232,8 +232,7 @@ class DSIL(SupportVectorEstimator):
         )
 
     def _with_effects(self, task: FitTask, start: Predictor | None) -> Program[list[Outcome]]:
-        train, shared = task.train, tuple(one._shared() for one in task.candidates)
-        outcomes = yield from shared[0]._train_clean(replace(task, candidates=shared), start)
+        train, outcomes = task.train, (yield from Estimator._train_clean(self, task, start))
         basis = Basis.of(train, rooted=self.output_transform is not None)
         for number, (one, fit) in enumerate(zip(task.candidates, outcomes, strict=True)):
             if isinstance(fit, Predictor):
@@ -277,6 +276,8 @@ class DSIL(SupportVectorEstimator):
         return FitTask(train, (self,), memory_limit, solver, why, shared, reads, warm_start)
 
     def _solve(self, task: FitTask, start: Predictor | None) -> Program[list[Outcome]]:
+        if self._has_station_effect(task.train):
+            return (yield from self._solve_shared(task, start))
         train, settings = task.train, [one._settings for one in task.candidates]
         if not self._is_linear:
             kernel = self._feature_kernel or FeatureKernel("linear", None, 0, 0, self.standardize)
@@ -291,6 +292,19 @@ class DSIL(SupportVectorEstimator):
         if self._squared:
             return bilinear.by_moments(settings)
         return [(yield from bilinear.by_passes(settings[0], start and innermost(start)))]
+
+    def _solve_shared(self, task: FitTask, start: Predictor | None) -> Program[list[Outcome]]:
+        """Fit the response that stations share, to how each one's hours differ from its mean.
+
+        Otherwise a high station that is both cold and clean would teach that cold air is clean.
+        """
+        shared, moments = tuple(one._shared() for one in task.candidates), task.train.moments
+        shifts = moments.mean - moments.total().mean
+        # A curved response needs the features as they are.
+        shifts[:, :-1] *= self.kernel_x == "linear"
+        train = replace(task.train, moments=moments._replace(mean=moments.mean - shifts))
+        program = shared[0]._solve(replace(task, train=train, candidates=shared), start)
+        return on_changed(partial(_shifted, shifts), program)
 
 
 @archived("BilinearFit")
@@ -394,3 +408,9 @@ class Bilinear:
             steps=max(solution.steps, 1),
             converged=bool(solution.converged),
         )
+
+
+def _shifted(shifts: np.ndarray, block: RowBlock) -> RowBlock:
+    values = block.values.copy()
+    values[1:] -= np.repeat(shifts[block.targets].T, np.diff(block.bounds), axis=1)
+    return replace(block, values=values)

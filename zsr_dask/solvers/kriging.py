@@ -120,7 +120,7 @@ class Covariance:
         """Between different instruments. Those at one place share most of the nugget."""
         rough = np.sqrt((apart.distance / self.reaches[0]) ** 2 + apart.differences @ self.unlike)
         smooth = apart.distance / self.reaches[1]
-        terms = self.sills[0] * np.exp(-rough) + self.sills[1] * (1 + smooth) * np.exp(-smooth)
+        terms = self.sills[0] * np.exp(-rough) + self.sills[1] * np.exp(smooth**2 / -2)
         return terms + (1 - _INSTRUMENT) * self.nugget * one_place
 
     @classmethod

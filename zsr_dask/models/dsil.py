@@ -13,6 +13,8 @@ from sklearn.base import clone
 from zsr_dask._archive import archived
 from zsr_dask._checks import attempt, check_choice, check_number
 from zsr_dask.cluster.executor import reserve
+from zsr_dask.data.features import Calendar
+from zsr_dask.data.plausible import unseen_annual_cycle
 from zsr_dask.data.problem import Problem, with_targets
 from zsr_dask.data.rows import TrainingSet
 from zsr_dask.data.sites import Sites
@@ -299,12 +301,20 @@ class DSIL(SupportVectorEstimator):
         Otherwise a high station that is both cold and clean would teach that cold air is clean.
         """
         shared, moments = tuple(one._shared() for one in task.candidates), task.train.moments
-        shifts = moments.mean - moments.total().mean
-        # A curved response needs the features as they are.
-        shifts[:, :-1] *= self.kernel_x == "linear"
-        train = replace(task.train, moments=moments._replace(mean=moments.mean - shifts))
+        shifts, change = moments.mean - moments.total().mean, np.eye(moments.mean.shape[1])
+        if self.kernel_x != "linear":
+            # A curved response needs the features as they are.
+            shifts[:, :-1] = 0
+        elif unseen_annual_cycle(moments.total(), task.train.inputs):
+            change[-1, :-1] = _weather_first(task.train)
+        centre = moments.total().mean[0]
+        moments = moments._replace(
+            mean=moments.mean - shifts,
+            scatter=change @ moments.scatter @ change.T,
+        )
+        train = replace(task.train, moments=moments)
         program = shared[0]._solve(replace(task, train=train, candidates=shared), start)
-        return on_changed(partial(_shifted, shifts), program)
+        return on_changed(partial(_shifted, shifts, centre[:-1], change[-1, :-1]), program)
 
 
 @archived("BilinearFit")
@@ -410,7 +420,30 @@ class Bilinear:
         )
 
 
-def _shifted(shifts: np.ndarray, block: RowBlock) -> RowBlock:
+def _weather_first(train: TrainingSet) -> np.ndarray:
+    """What to add to the least-squares slopes, so that `Calendar` explains only what is left.
+
+    A few weeks hold only a few spells of weather. If the hours of the day took their share of the
+    daily cycle, temperature's slope would rest on those spells, and mislead in another season.
+    """
+    scale = np.append(train.x_scaling().scale, 1)
+    scatter = train.moments.scatter.sum(axis=0) / np.outer(scale, scale)
+    gram, cross = scatter[:-1, :-1], scatter[:-1, -1]
+    calendar, slopes = (
+        train.inputs.marks(lambda one: isinstance(one, Calendar)),
+        np.zeros(len(gram)),
+    )
+    for own in ~calendar, calendar:
+        slopes[own] = np.linalg.lstsq(gram[np.ix_(own, own)], (cross - gram @ slopes)[own], 1e-10)[
+            0
+        ]
+    return (slopes - np.linalg.lstsq(gram, cross, 1e-10)[0]) / scale[:-1]
+
+
+def _shifted(
+    shifts: np.ndarray, centre: np.ndarray, slopes: np.ndarray, block: RowBlock
+) -> RowBlock:
     values = block.values.copy()
     values[1:] -= np.repeat(shifts[block.targets].T, np.diff(block.bounds), axis=1)
+    values[-1] += slopes @ values[1:-1] + slopes @ (block.origin - centre)
     return replace(block, values=values)

@@ -20,6 +20,18 @@ def synthetic_network(n_targets: int = 24, days: int = 365, seed: int = 0) -> xr
     station's traffic, elevation and setting. It also has what a model cannot know: a bias for each
     station, regional episodes, noise, and gaps from single hours to outages of weeks.
 
+    Parameters
+    ----------
+    n_targets, days : the number of stations, and the length of their records
+    seed : fixes every random number
+
+    Returns
+    -------
+    A Dataset in memory, with the readings and the weather over (target, time), and each station's
+    description over `target`.
+
+    Examples
+    --------
     >>> dict(synthetic_network(n_targets=3, days=2).sizes)
     {'target': 3, 'time': 48}
     """
@@ -102,6 +114,13 @@ def artificial_problem(
         In R each αᵢ is linear in s, as DSIL supposes. In S it is a mean of random numbers, weighted
         by the distances from s to `n_prototypes` random points: Manhattan for every other αᵢ, and
         Euclidean for the rest.
+    n_targets, n_instances : the number of targets, and of rows at each
+    n_side, n_features : the number of columns in s, and in x
+    seed : fixes every random number
+
+    Returns
+    -------
+    A `Problem` in memory, with no noise and no gaps.
 
     Examples
     --------

@@ -236,23 +236,31 @@ class MeanEmbedder(TransformerMixin, _Embedder):
     list or dict of NumPy or dask arrays. `fit` chooses the map, `space_`, from a sample of rows.
     `transform` applies it to any bags with the same columns, in one pass.
 
+    Parameters
+    ----------
+    kernel, bandwidth, n_components, approximation, seed : as for `mmd_squared`
+
+    Examples
+    --------
     >>> MeanEmbedder("delta").fit_transform([[0, 0, 0, 1], [1, 1]]).max(axis=1)
     array([0.75, 1.  ])
     """
 
     def fit(self, X: Any, y: Any = None, client: Client | None = None) -> Self:
+        """Choose the map from the bags X, read on the cluster of `client`; y is ignored."""
         check_map(self.n_components, self.approximation, self.seed)
         bags = as_bags(X, client)
         self.space_, self.feature_names_ = fit_space(bags, Options.of(self)), bags.names
         return self
 
     def transform(self, X: Any, client: Client | None = None) -> np.ndarray:
-        """The embeddings, as (bag, component)."""
+        """Return the embeddings of the bags X, as (bag, component). `client` is as for `fit`."""
         check_is_fitted(self)
         check_same_columns(bags := as_bags(X, client), self.space_.columns, self.feature_names_)
         return mean_vectors(bags, self.space_)
 
     def fit_transform(self, X: Any, y: Any = None, client: Client | None = None) -> np.ndarray:
+        """Fit to the bags X and return their embeddings. y and `client` are as for `fit`."""
         return self.fit(X, client=client).transform(X, client)
 
 
@@ -261,9 +269,21 @@ class JointEmbedder(_Embedder):
 
     Give a Problem, for each target's features and output, or two lists of NumPy or dask arrays.
     `kernel` and `bandwidth` may be pairs: one for x and one for y.
+
+    Parameters
+    ----------
+    n_components, approximation, seed : as for `mmd_squared`
+
+    Examples
+    --------
+    >>> x, y = [[0, 0, 1, 1]], [[0, 0, 1, 1]]
+    >>> joint = JointEmbedder("delta").fit(x, y).transform(x, y, centered=True)
+    >>> round(float((joint**2).sum()), 6)
+    0.25
     """
 
     def fit(self, X: Any, Y: Any = None, client: Client | None = None) -> Self:
+        """Choose the maps from the bags X and Y, or a Problem, read on the cluster of `client`."""
         check_map(self.n_components, self.approximation, self.seed)
         options = options_for_each(2, **self.get_params())
         bags, split = paired_bags(X, Y, client)
@@ -280,6 +300,10 @@ class JointEmbedder(_Embedder):
 
         `centered` subtracts the product of the marginals. A matrix's sum of squares is then the
         bag's biased HSIC.
+
+        Parameters
+        ----------
+        X, Y, client : as for `fit`
         """
         check_is_fitted(self)
         bags, split = paired_bags(X, Y, client)

@@ -116,7 +116,14 @@ class ConditionalEmbedding(RegressorMixin, BaseEstimator):
         self.seed = seed
 
     def fit(self, X: Any, y: Any = None, groups: Any = None, client: Client | None = None) -> Self:
-        """Train on paired rows. Rows with the same label in `groups` stay together in a fold."""
+        """Train on paired rows, and return the model itself.
+
+        Parameters
+        ----------
+        X, y : NumPy or dask arrays: the rows, and a number for each
+        groups : rows with the same label stay together in a fold
+        client : the cluster; by default the current client, or else this process
+        """
         self._check_params()
         if isinstance(X, Problem | xr.Dataset):
             raise TypeError(
@@ -149,17 +156,17 @@ class ConditionalEmbedding(RegressorMixin, BaseEstimator):
         return self
 
     def exceedance(self, X: Any, threshold: ArrayLike) -> Any:
-        """P(y > threshold | x) for each row, with a last axis if there are several thresholds."""
+        """Return P(y > threshold) for each row of X, with a last axis for several thresholds."""
         thresholds = check_numbers(threshold, "threshold", -np.inf, np.inf)
         return self._answer(partial(_exceed, self._state, thresholds.ravel()), X, thresholds.shape)
 
     def quantile(self, X: Any, q: ArrayLike) -> Any:
-        """The q-quantile of y for each row, with a last axis if there are several q."""
+        """Return the q-quantile of y for each row of X, with a last axis if there are several q."""
         wanted = check_numbers(q, "q", 0, 1)
         return self._answer(partial(_quantile, self._state, wanted.ravel()), X, wanted.shape)
 
     def sample(self, X: Any, n_samples: int = 1, seed: int = 0) -> Any:
-        """Independent draws of y, in an array of shape (rows, n_samples)."""
+        """Return draws of y for each row of X, as (row, n_samples). `seed` fixes them."""
         shape = (check_count("n_samples", n_samples, 1),)
         draw = partial(_draw, self._state, n_samples, check_count("seed", seed, 0))
         return self._answer(draw, X, shape)
@@ -169,6 +176,11 @@ class ConditionalEmbedding(RegressorMixin, BaseEstimator):
 
         It uses the raw weights, so it is the kernel ridge regression of f(y), and may leave f's
         range. For a probability, use `exceedance`.
+
+        Parameters
+        ----------
+        X : the rows
+        function : f; by default y itself
         """
         fit = self._state
         atoms = fit.basis.atoms
@@ -177,7 +189,7 @@ class ConditionalEmbedding(RegressorMixin, BaseEstimator):
         return self._answer(partial(_expect, fit, coef), X, values.shape[1:])
 
     def predict(self, X: Any) -> Any:
-        """The mean of y for each row."""
+        """Return the mean of y for each row of X."""
         return self.expect(X)
 
     @property

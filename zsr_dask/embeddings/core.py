@@ -36,11 +36,20 @@ UNHEARD_OF = 1e-3
 
 
 class Embedding:
-    """μ = Σᵢ aᵢ k(xᵢ, ·). The weights are 1/n unless given, and may be negative.
+    """A distribution as a weighted sample under a kernel: μ = Σᵢ aᵢ k(xᵢ, ·).
 
     Embeddings can be compared if they share a kernel: give both one `bandwidth`, or give the
     second `kernel=first.kernel`.
 
+    Parameters
+    ----------
+    points : the sample, over (row, column)
+    weights : one for each row, which may be negative; by default 1/n
+    kernel : a name, as for `mmd_squared`, or another embedding's kernel
+    bandwidth : the kernel's width. None is the median distance between the points
+
+    Examples
+    --------
     >>> p = Embedding([0, 0, 1, 1], kernel="delta")
     >>> p([0, 2]), p.inner(Embedding([1], kernel="delta")), float(p.expect(lambda x: x[:, 0] + 1))
     (array([0.5, 0. ]), 0.5, 1.5)
@@ -63,9 +72,10 @@ class Embedding:
         return kernel_sums(self.kernel, self._rows(rows, "The rows"), self.points, self.weights)
 
     def expect(self, function: Callable[[np.ndarray], ArrayLike] | None = None) -> np.ndarray:
-        """E[f(X)] = ⟨f, μ⟩, for an f that gives a value or a row for each point. No f: E[X].
+        """Return the mean of `function`, which gives a value or a row for each point: ⟨f, μ⟩.
 
-        A kernel rule's weights sum only roughly to 1, so for its result this divides by their sum.
+        Without one it is the mean point. A kernel rule's weights sum only roughly to 1, so for its
+        result this divides by their sum.
         """
         values = np.asarray(self.points if function is None else function(self.points), float)
         if values.shape[:1] != self.weights.shape:
@@ -76,12 +86,12 @@ class Embedding:
         return np.tensordot(self.weights, values, 1) / self._total
 
     def inner(self, other: "Embedding") -> float:
-        """⟨μ, ν⟩."""
+        """Return the inner product ⟨μ, ν⟩ with the `other` embedding."""
         _check_comparable(self, other)
         return float(other.weights @ self(other._like(self).points))
 
     def distance(self, other: "Embedding") -> float:
-        """‖μ − ν‖, the biased MMD. Not its square."""
+        """Return ‖μ − ν‖, the biased MMD from the `other` embedding. Not its square."""
         return _distance(self.inner(other), self.inner(self), other.inner(other))
 
     def _rows(self, rows: ArrayLike, name: str) -> np.ndarray:
@@ -111,10 +121,18 @@ class Embedding:
 
 
 class JointEmbedding:
-    """C = Σᵢ aᵢ k(xᵢ, ·) ⊗ l(yᵢ, ·), from two embeddings whose points are paired.
+    """The joint distribution of paired samples.
+
+    C = Σᵢ aᵢ k(xᵢ, ·) ⊗ l(yᵢ, ·), from two embeddings whose points are paired.
 
     Unless given, the weights are those that x or y was made with, or else 1/n. `x` and `y` are then
     its marginals.
+
+    Examples
+    --------
+    >>> x, y = Embedding([0, 0, 1, 1], kernel="delta"), Embedding([0, 1, 1, 1], kernel="delta")
+    >>> JointEmbedding(x, y)([0, 1], [0, 1])
+    array([0.25, 0.5 ])
     """
 
     def __init__(self, x: Embedding, y: Embedding, weights: ArrayLike | None = None) -> None:
@@ -143,14 +161,14 @@ class JointEmbedding:
         return values
 
     def inner(self, other: "JointEmbedding") -> float:
-        """⟨C, D⟩."""
+        """Return the inner product ⟨C, D⟩ with the `other` joint embedding."""
         _check_comparable(self.x, other.x)
         _check_comparable(self.y, other.y)
         x, y = other.x._like(self.x), other.y._like(self.y)
         return float(other.weights @ self(x.points, y.points))
 
     def distance(self, other: "JointEmbedding") -> float:
-        """‖C − D‖."""
+        """Return the distance ‖C − D‖ from the `other` joint embedding."""
         return _distance(self.inner(other), self.inner(self), other.inner(other))
 
     def __repr__(self) -> str:
@@ -185,11 +203,22 @@ def sum_rule(
     n_components: int | None = None,
     seed: int = 0,
 ) -> Embedding:
-    """The embedding of Σ_y P(x | y) π(y): weights (G + λI)⁻¹ G̃ a on the joint's x.
+    """Find the distribution of x if y followed a prior: Σ_y P(x | y) π(y).
 
-    λ is `regularization`. The kernel on y is the joint's. `n_components` is the rank of the
-    low-rank form, and None is exact. A prior of one point gives the embedding of x given that y.
+    Parameters
+    ----------
+    joint : the pairs from which x given y is learned
+    prior : an embedding on y, which is read under the joint's kernel. One of a single point gives x
+        given that y
+    regularization : λ, which smooths the estimate of x given y
+    n_components, seed : as for `mmd_squared`
 
+    Returns
+    -------
+    An `Embedding` on the joint's x, with weights (G + λI)⁻¹ G̃ a.
+
+    Examples
+    --------
     >>> x, y = Embedding([0, 1, 1, 1], kernel="delta"), Embedding([0, 0, 1, 1], kernel="delta")
     >>> sum_rule(JointEmbedding(x, y), Embedding([0, 1], [0.8, 0.2]), 1e-8)([0, 1]).round(6)
     array([0.4, 0.6])
@@ -206,9 +235,22 @@ def chain_rule(
     n_components: int | None = None,
     seed: int = 0,
 ) -> JointEmbedding:
-    """The embedding of P(x | y) π(y): weights (G + λI)⁻¹ G̃ diag(a) on the pairs (xᵢ, ỹⱼ).
+    """Find the joint distribution of x and y if y followed a prior: P(x | y) π(y).
 
-    The arguments are those of `sum_rule`.
+    Parameters
+    ----------
+    joint, prior, regularization, n_components, seed : as for `sum_rule`
+
+    Returns
+    -------
+    A `JointEmbedding` on the pairs (xᵢ, ỹⱼ), with weights (G + λI)⁻¹ G̃ diag(a).
+
+    Examples
+    --------
+    >>> x, y = Embedding([0, 1, 1, 1], kernel="delta"), Embedding([0, 0, 1, 1], kernel="delta")
+    >>> found = chain_rule(JointEmbedding(x, y), Embedding([0, 1], [0.8, 0.2]), 1e-8)
+    >>> found([1, 1], [0, 1]).round(6)
+    array([0.4, 0.2])
     """
     rows, points = len(joint.weights), len(prior.weights)
     if rows * points > MOST_PAIRS:
@@ -233,10 +275,24 @@ def bayes_rule(
     *,
     bayes_regularization: float | None = None,
 ) -> Embedding:
-    """The posterior of y, given one observed x: weights D K ((D K)² + λ′I)⁻¹ D kₓ on the joint's y.
+    """Find the posterior distribution of y, given one observed x.
 
-    D holds the weights of `sum_rule`, whose arguments these are. λ′ is `bayes_regularization`,
-    by default λ / 100n for n pairs.
+    Parameters
+    ----------
+    joint, prior, regularization, n_components, seed : as for `sum_rule`
+    observed : one row of x
+    bayes_regularization : λ′; by default λ / 100n for n pairs
+
+    Returns
+    -------
+    An `Embedding` on the joint's y, with weights D K ((D K)² + λ′I)⁻¹ D kₓ, where D holds the
+    weights of `sum_rule`.
+
+    Examples
+    --------
+    >>> x, y = Embedding([0, 1, 1, 1], kernel="delta"), Embedding([0, 0, 1, 1], kernel="delta")
+    >>> bayes_rule(JointEmbedding(x, y), Embedding([0, 1], [0.8, 0.2]), 1, 1e-6)([0, 1]).round(2)
+    array([0.67, 0.33])
     """
     prior, on_y, operator = _given_y(joint, prior, regularization, n_components, seed)
     x = joint.x._rows(one_row(observed, joint.x._names, "The observed x"), "The observed x")

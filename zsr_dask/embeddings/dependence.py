@@ -36,11 +36,24 @@ def hsic(
     approximation: str = "nystroem",
     seed: int = 0,
 ) -> float:
-    """The squared distance of the joint embedding from the product of the marginal ones.
+    """Measure how much variables depend on one another, in any way, linear or not (HSIC).
 
-    For two variables it is tr(KHLH)/n², or the unbiased form of Song and others (2012). `kernel`
-    and `bandwidth` may be lists, with one for each variable. Exact without `n_components`.
+    It is the squared distance of the joint embedding from the product of the marginal ones: for
+    two variables, tr(KHLH)/n².
 
+    Parameters
+    ----------
+    *variables : two or more samples whose rows are paired
+    unbiased : use the unbiased form of Song and others (2012), for two variables
+    kernel, bandwidth : as for `mmd_squared`, or lists with one for each variable
+    n_components, approximation, seed : as for `mmd_squared`
+
+    Returns
+    -------
+    A number that is near 0 for independent variables.
+
+    Examples
+    --------
     >>> hsic([0, 0, 1, 1], [0, 1, 0, 1], kernel="delta"), hsic([0, 1], [0, 1], kernel="delta")
     (0.0, 0.25)
     """
@@ -159,6 +172,12 @@ class BAHSIC(SelectorMixin, BaseEstimator):
 
     `ranking_` is 1 for the column that lasted longest, 2 for the next, and so on.
 
+    Parameters
+    ----------
+    n_components, approximation, seed : as for `mmd_squared`
+
+    Examples
+    --------
     >>> X = np.random.default_rng(0).normal(size=(100, 5))
     >>> BAHSIC(2).fit(X, X[:, 1] * X[:, 3]).get_support(indices=True)
     array([1, 3])
@@ -186,6 +205,7 @@ class BAHSIC(SelectorMixin, BaseEstimator):
         self.seed = seed
 
     def fit(self, X: Any, y: Any) -> Self:
+        """Rank the columns of X by how much y depends on them. Sets `ranking_` and `support_`."""
         options, rows = Options.of(self), training_rows(self, X)
         outputs, own = as_outputs(
             y, rows, self.output_kernel, n_components=self.n_components, seed=self.seed + 1

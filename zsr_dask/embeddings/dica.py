@@ -38,6 +38,18 @@ class DICA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
     E[z(x) | y], or of z(x) itself without `supervised` or without y. v is the variance of x in
     that space and λ is `regularization`: the smaller, the more invariant. Each component has mean
     0 and variance 1 on the training rows.
+
+    Parameters
+    ----------
+    n_dimensions : how many features to make
+    output_kernel : the kernel on y. Text labels get "delta", which only tells equal from unequal
+    kernel, bandwidth, n_components, approximation, seed : as for `mmd_squared`
+
+    Examples
+    --------
+    >>> X = np.random.default_rng(0).normal(size=(60, 3))
+    >>> DICA(2, n_components=20).fit_transform(X, X[:, 0], groups=np.arange(60) % 3).shape
+    (60, 2)
     """
 
     def __init__(
@@ -64,7 +76,7 @@ class DICA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         self.seed = seed
 
     def fit(self, X: Any, y: Any = None, groups: Any = None) -> Self:
-        """`groups` gives each row's domain, such as its station. Sets `projection_`."""
+        """Learn `projection_` from the rows X, their outputs y and their domains `groups`."""
         options, rows = Options.of(self), training_rows(self, X)
         wanted = check_count("n_dimensions", self.n_dimensions, 1)
         check_number("regularization", self.regularization)
@@ -99,10 +111,12 @@ class DICA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         return self
 
     def transform(self, X: Any) -> np.ndarray:
+        """Return the new features of the rows X, as (row, dimension)."""
         rows = new_rows(self, X)
         return self.projection_(rows)
 
     def fit_transform(self, X: Any, y: Any = None, groups: Any = None) -> np.ndarray:
+        """Fit to X, y and `groups`, and return the new features of X."""
         return self.fit(X, y, groups).transform(X)
 
 

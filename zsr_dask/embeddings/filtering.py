@@ -87,7 +87,10 @@ class KernelFilter(BaseEstimator):
         self.seed = seed
 
     def fit(self, states: ArrayLike, observations: ArrayLike) -> Self:
-        """Learn from one run. To join several, put a row of NaN between them."""
+        """Learn from one run of `states`, and the `observations` at the same steps.
+
+        To join several runs, put a row of NaN between them.
+        """
         check_number("regularization", self.regularization)
         if self.observation_bandwidth is not None:
             check_number("observation_bandwidth", self.observation_bandwidth)

@@ -29,6 +29,11 @@ class Gaussians:
 
     `means` is (distribution, column). `covariances` is (distribution, column, column), or the
     variances in the shape of `means`.
+
+    Examples
+    --------
+    >>> Gaussians(means=[[0, 0], [1, 2]], covariances=[[1, 1], [0.5, 2]])
+    <Gaussians: 2 of 2 columns>
     """
 
     def __init__(self, means: ArrayLike, covariances: ArrayLike) -> None:
@@ -97,11 +102,23 @@ def gaussian_products(kernel: Kernel, first: Gaussians, second: Gaussians) -> np
 
 
 class DensityEstimate(DensityMixin, BaseEstimator):
-    """The mixture of Gaussian candidates that minimises ‖μ_mixture − μ_X‖² + λ‖w‖².
+    """Estimates a probability density from a sample.
+
+    The mixture of Gaussian candidates that minimises ‖μ_mixture − μ_X‖² + λ‖w‖².
 
     The weights w are probabilities. ‖w‖² falls as their Rényi entropy rises, so λ, which is
     `regularization`, evens them out. The kernel is the rbf. By default the `candidates` are the
     parts of Gaussian mixtures of 1, 2, 4, 8 and 16 parts, as far as the rows allow.
+
+    Parameters
+    ----------
+    bandwidth, seed : as for `mmd_squared`
+
+    Examples
+    --------
+    >>> density = DensityEstimate().fit(np.random.default_rng(0).normal(size=(1000, 1)))
+    >>> np.exp(density.score_samples([[1], [5]])).round(1)
+    array([0.2, 0. ])
     """
 
     def __init__(
@@ -118,7 +135,7 @@ class DensityEstimate(DensityMixin, BaseEstimator):
         self.seed = seed
 
     def fit(self, X: Any, y: Any = None) -> Self:
-        """Sets `candidates_` and their `weights_`."""
+        """Fit to the rows of X; y is ignored. Sets `candidates_` and their `weights_`."""
         options, rows = Options.of(self), training_rows(self, X)
         check_number("regularization", self.regularization, zero=True)
         given = _candidates(rows, self.seed) if self.candidates is None else self.candidates
@@ -139,7 +156,7 @@ class DensityEstimate(DensityMixin, BaseEstimator):
         return self
 
     def score_samples(self, X: Any) -> np.ndarray:
-        """The logarithm of the density at each row."""
+        """Return the logarithm of the density at each row of X."""
         rows = new_rows(self, X)
         total, parts = np.full(len(rows), -np.inf), self.candidates_
         for weight, mean, covariance in zip(
@@ -154,11 +171,11 @@ class DensityEstimate(DensityMixin, BaseEstimator):
         return total
 
     def score(self, X: Any, y: Any = None) -> float:
-        """The mean logarithm of the density."""
+        """Return the mean logarithm of the density over the rows of X; y is ignored."""
         return float(self.score_samples(X).mean())
 
     def sample(self, n_samples: int = 1, seed: int = 0) -> np.ndarray:
-        """Rows drawn from the density."""
+        """Return `n_samples` rows drawn from the density. `seed` fixes the draws."""
         check_is_fitted(self)
         rng, count = np.random.default_rng(seed), check_count("n_samples", n_samples, 1)
         return draw(self.candidates_, rng.choice(len(self.weights_), count, p=self.weights_), rng)

@@ -66,11 +66,27 @@ class _OnBags(BaseEstimator):
 
 
 class DistributionRegressor(RegressorMixin, _OnBags):
-    """Ridge regression from embeddings to labels: kᵀ(G + ℓλI)⁻¹y (Szabó and others, 2016).
+    """Predicts a number from a whole sample, such as a station's level from its weather.
+
+    Ridge regression from embeddings to labels: kᵀ(G + ℓλI)⁻¹y (Szabó and others, 2016).
 
     X is a Problem, a list or dict of samples, or `Gaussians`; y has a number or a row for each
     bag. λ is `regularization`. With `fit_intercept`, y is centred first. By default the outer
     kernel's σ suits the median distance between the bags.
+
+    Parameters
+    ----------
+    outer_kernel : the kernel between bags: "gaussian", "exponential", "cauchy", "generalized_t",
+        "inverse_multiquadric" or "linear"
+    outer_bandwidth : its σ
+    kernel, bandwidth, n_components, approximation, seed : as for `mmd_squared`
+
+    Examples
+    --------
+    >>> spreads = np.linspace(1, 3, 20)
+    >>> bags = [spread * np.linspace(-1, 1, 30) for spread in spreads]
+    >>> DistributionRegressor().fit(bags, spreads).predict([np.linspace(-2, 2, 30)]).round(1)
+    array([2.])
     """
 
     def __init__(
@@ -97,6 +113,7 @@ class DistributionRegressor(RegressorMixin, _OnBags):
         self.seed = seed
 
     def fit(self, X: Any, y: Any, client: Client | None = None) -> Self:
+        """Train on the bags X and their labels y, on the cluster of `client`."""
         check_number("regularization", self.regularization)
         check_choice("fit_intercept", self.fit_intercept, [True, False])
         gram, labels = self._fit_gram(X, y, client)
@@ -107,6 +124,7 @@ class DistributionRegressor(RegressorMixin, _OnBags):
         return self
 
     def predict(self, X: Any, client: Client | None = None) -> np.ndarray:
+        """Return a label for each bag of X, which is embedded on the cluster of `client`."""
         gram = self._gram(X, client)
         return self.model_.predict(gram) + self.intercept_
 
@@ -115,6 +133,19 @@ class SupportMeasureMachine(ClassifierMixin, _OnBags):
     """An SVM that classifies distributions (Muandet and others, 2012).
 
     X is a Problem, a list or dict of samples, or `Gaussians`; y has a class for each bag.
+
+    Parameters
+    ----------
+    C : the weight of errors against smoothness, as in any SVM
+    outer_kernel, outer_bandwidth : as for `DistributionRegressor`
+    kernel, bandwidth, n_components, approximation, seed : as for `mmd_squared`
+
+    Examples
+    --------
+    >>> bags = [spread * np.linspace(-1, 1, 30) for spread in (1, 1.2, 3, 3.2)]
+    >>> machine = SupportMeasureMachine().fit(bags, ["calm", "calm", "gusty", "gusty"])
+    >>> machine.predict([np.linspace(-3, 3, 50)]).tolist()
+    ['gusty']
     """
 
     def __init__(
@@ -139,16 +170,19 @@ class SupportMeasureMachine(ClassifierMixin, _OnBags):
         self.seed = seed
 
     def fit(self, X: Any, y: Any, client: Client | None = None) -> Self:
+        """Train on the bags X and their classes y, on the cluster of `client`."""
         check_number("C", self.C)
         self.model_ = SVC(C=self.C, kernel="precomputed").fit(*self._fit_gram(X, y, client))
         self.classes_ = self.model_.classes_
         return self
 
     def decision_function(self, X: Any, client: Client | None = None) -> np.ndarray:
+        """Return the SVM's score for each bag of X. `client` is as for `fit`."""
         gram = self._gram(X, client)
         return self.model_.decision_function(gram)
 
     def predict(self, X: Any, client: Client | None = None) -> np.ndarray:
+        """Return the class of each bag of X. `client` is as for `fit`."""
         gram = self._gram(X, client)
         return self.model_.predict(gram)
 

@@ -148,10 +148,27 @@ def mmd_squared(
     seed: int = 0,
     client: Client | None = None,
 ) -> float:
-    """‖μ_X − μ_Y‖², for two NumPy or dask arrays or two Problems. Exact without `n_components`.
+    """Measure how far apart two samples' distributions are: the squared MMD, ‖μ_X − μ_Y‖².
 
-    The unbiased form leaves out each row's kernel with itself, and can be negative.
+    Parameters
+    ----------
+    X, Y : two NumPy or dask arrays over (row, column), or two Problems, whose features are compared
+    unbiased : leave out each row's kernel with itself. The result can then be negative
+    kernel : "rbf", "laplacian", "matern", "poly", "linear" or "delta"
+    bandwidth : the kernel's width. None is the median distance between standardised rows
+    n_components : the rank of the approximation to the kernel. More is more accurate and slower,
+        and None is exact
+    approximation : how that rank is spent: on random rows ("nystroem"), on the most informative
+        rows ("cholesky"), or on random frequencies ("fourier")
+    seed : fixes every random choice
+    client : the cluster; by default the current client, or else this process
 
+    Returns
+    -------
+    A number that is near 0 for samples of one distribution.
+
+    Examples
+    --------
     >>> mmd_squared([0, 0], [1, 5], kernel="linear")
     9.0
     """
@@ -189,6 +206,18 @@ def mmd_matrix(
 ) -> pd.DataFrame:
     """The biased MMD, not squared, between all targets of a Problem, or all samples of a list.
 
+    Parameters
+    ----------
+    bags : a Problem, whose targets' features are compared, or a list or dict of samples
+    kernel, bandwidth, n_components, approximation, seed : as for `mmd_squared`
+    client : the cluster; by default the current client, or else this process
+
+    Returns
+    -------
+    A square DataFrame, with a row and a column for each target or sample.
+
+    Examples
+    --------
     >>> mmd_matrix({"a": [0, 2], "b": [3, 5]}, kernel="linear").round(6)
          a    b
     a  0.0  3.0
@@ -210,7 +239,25 @@ def distributional_variance(
     seed: int = 0,
     client: Client | None = None,
 ) -> float:
-    """tr(G)/N − ΣG/N² over N bags: the mean squared distance of an embedding from their mean."""
+    """Measure how much some samples' distributions differ from one another.
+
+    tr(G)/N − ΣG/N² over N bags: the mean squared distance of an embedding from their mean.
+
+    Parameters
+    ----------
+    bags : a Problem, whose targets' features are compared, or a list or dict of samples
+    kernel, bandwidth, n_components, approximation, seed : as for `mmd_squared`
+    client : the cluster; by default the current client, or else this process
+
+    Returns
+    -------
+    A number that is near 0 if all the samples have one distribution.
+
+    Examples
+    --------
+    >>> distributional_variance([[0, 0], [2, 2]], kernel="linear", n_components=None)
+    1.0
+    """
     options = Options(kernel, bandwidth, n_components, approximation, seed)
     gram = Embedded(bags, options, client).gram()
     return float(max(gram.diagonal().mean() - gram.mean(), 0))

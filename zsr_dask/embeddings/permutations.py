@@ -93,6 +93,17 @@ def mmd_test(
     partners, so the weather that two sites share hides no difference between them. None pairs
     Problems that have the same dates, and never arrays.
 
+    Parameters
+    ----------
+    n_permutations : how many shuffles the statistic is compared with
+    seed, kernel, bandwidth, n_components, approximation, client : as for `mmd_squared`
+
+    Returns
+    -------
+    A `PermutationResult`: the `statistic`, and its `pvalue`.
+
+    Examples
+    --------
     >>> x, y = np.random.default_rng(0).normal(size=(2, 300))
     >>> mmd_test(x, y).pvalue > 0.05, mmd_test(x, 2 * y).pvalue < 0.01
     (True, True)
@@ -223,6 +234,17 @@ def hsic_test(
     Y names, by default all. Blocks then default to a twentieth of the record, and the statistic is
     the mean over the targets, weighted by their rows.
 
+    Parameters
+    ----------
+    n_permutations : how many shuffles the statistic is compared with
+    seed, kernel, bandwidth, n_components, approximation, client : as for `mmd_squared`
+
+    Returns
+    -------
+    A `PermutationResult`: the `statistic`, and its `pvalue`.
+
+    Examples
+    --------
     >>> x, y = np.random.default_rng(0).normal(size=(2, 300))
     >>> hsic_test(x, y).pvalue > 0.05, hsic_test(x, x**2 + y).pvalue < 0.01
     (True, True)
@@ -247,7 +269,23 @@ def dhsic_test(
     bandwidth: Any = None,
     n_components: int | None = 100,
 ) -> PermutationResult:
-    """Test whether a list of variables is jointly independent. See `hsic_test`."""
+    """Test whether a list of variables is jointly independent. See `hsic_test`.
+
+    Parameters
+    ----------
+    variables : a list of samples whose rows are paired
+    block_size, seed, n_permutations, kernel, bandwidth, n_components : as for `hsic_test`
+
+    Returns
+    -------
+    A `PermutationResult`: the `statistic`, and its `pvalue`.
+
+    Examples
+    --------
+    >>> x, y = np.random.default_rng(0).choice([-1, 1], size=(2, 200))
+    >>> dhsic_test([x, y, x * y], n_permutations=200).pvalue < 0.01
+    True
+    """
     if not isinstance(variables, list | tuple):
         raise ValueError("Give the variables as a list. For the columns of X, give list(X.T).")
     options = options_for_each(

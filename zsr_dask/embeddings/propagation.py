@@ -109,7 +109,7 @@ class BeliefPropagation(BaseEstimator):
         self.max_iter = max_iter
 
     def fit(self, X: Any, y: None = None) -> Self:
-        """Learn each edge from the rows in which both of its nodes are known."""
+        """Learn each edge from the rows of X in which both its nodes are known; y is ignored."""
         self._check_params()
         values, known = with_gaps(X := as_frame(X), "X")
         nodes = list(X.columns if isinstance(X, pd.DataFrame) else range(values.shape[1]))
@@ -147,7 +147,7 @@ class BeliefPropagation(BaseEstimator):
         return self
 
     def infer(self, X: Any) -> Beliefs:
-        """The belief about each NaN, given the other values in its row."""
+        """Return the `Beliefs` about each NaN in the table X, given the other values in its row."""
         check_is_fitted(self, "nodes_")
         self._check_params()
         framed = isinstance(X := as_frame(X), pd.DataFrame)

@@ -125,6 +125,12 @@ class KMM(_Matcher):
     λv · mean β², where λ is `regularization` and v the variance of X in the kernel's space. They
     are a function of x, so `predict` weights rows that `fit` never saw.
 
+    Parameters
+    ----------
+    kernel, bandwidth, n_components, approximation, seed : as for `mmd_squared`
+
+    Examples
+    --------
     >>> X, X_test = np.random.default_rng(0).normal([[[0]], [[0.5]]], size=(2, 1000, 1))
     >>> float(np.average(X[:, 0], weights=KMM().fit(X, X_test).weights_).round(1))
     0.5
@@ -150,13 +156,16 @@ class KMM(_Matcher):
         self.seed = seed
 
     def fit(self, X: Any, X_test: Any) -> Self:
-        """Sets `weights_` for the rows of X, and `effective_rows_`, their worth in equal rows."""
+        """Match X to X_test.
+
+        Sets `weights_` for the rows of X, and `effective_rows_`, their worth in equal rows.
+        """
         options, rows = self._check(), training_rows(self, X)
         space, fitted, goal = embed_shift(options, rows, same_columns(self, X_test), "KMM")
         return self._weigh(space, self._match(space(rows[fitted]), goal), rows)
 
     def predict(self, X: Any) -> np.ndarray:
-        """The weight of each row."""
+        """Return the weight of each row of X."""
         rows = new_rows(self, X)
         return self.weighting_(rows)
 
@@ -167,6 +176,17 @@ class TargetShift(_Matcher):
     They minimise ‖mean β(yᵢ) E[z(x) | yᵢ] − μ_test‖ (Zhang and others, 2013), bounded and
     regularised as in `KMM`. No test outputs are needed. For classes, give text labels or
     `output_kernel="delta"`.
+
+    Parameters
+    ----------
+    max_weight, regularization : as for `KMM`
+    kernel, bandwidth, n_components, approximation, seed : as for `mmd_squared`
+
+    Examples
+    --------
+    >>> X, y, X_test = [[0], [0], [1], [1]], ["low", "low", "high", "high"], [[0], [1], [1], [1]]
+    >>> TargetShift().fit(X, y, X_test).predict(["low", "high"]).round(1)
+    array([0.5, 1.5])
     """
 
     def __init__(
@@ -191,7 +211,7 @@ class TargetShift(_Matcher):
         self.seed = seed
 
     def fit(self, X: Any, y: Any, X_test: Any) -> Self:
-        """Sets `weights_` for the rows of X, and `effective_rows_`."""
+        """Match X, whose outputs are y, to X_test. Sets `weights_` and `effective_rows_`."""
         options, rows = self._check(), training_rows(self, X)
         space, fitted, goal = embed_shift(options, rows, same_columns(self, X_test), "target shift")
         self.outputs_ = Outputs(y, rows, self.output_kernel, options, "target shift")
@@ -203,18 +223,32 @@ class TargetShift(_Matcher):
         return self._weigh(self.outputs_.space, coefficients, outputs)
 
     def predict(self, y: Any) -> np.ndarray:
-        """The weight of each output."""
+        """Return the weight of each output in y."""
         check_is_fitted(self)
         return self.weighting_(self.outputs_.numbers(y))
 
 
 class LocationScaleShift(BaseEstimator):
-    """Finds W(y) > 0 and B(y), elementwise, under which X·W + B has the embedding of X_test.
+    """Corrects training rows for a sensor whose gain and offset differ at the test site.
+
+    Finds W(y) > 0 and B(y), elementwise, under which X·W + B has the embedding of X_test.
 
     `regularization` is the price of letting them vary with y, so a shift that is the same for all
     y is found without bias. With `target_shift`, weights β(y) of mean 1 are fitted with them. The
     kernel is the rbf on standardised columns, and `bandwidth` defaults to half the root of their
     number. For classes, give text labels or `output_kernel="delta"`.
+
+    Parameters
+    ----------
+    max_iter : the most steps of the optimiser
+    n_components, seed : as for `mmd_squared`
+
+    Examples
+    --------
+    >>> X = np.random.default_rng(0).normal(size=(200, 1))
+    >>> shift = LocationScaleShift().fit(X, X[:, 0], 2 * X + 5)
+    >>> shift.scale([0]).round(1).item(), shift.location([0]).round(1).item()
+    (2.0, 5.0)
     """
 
     def __init__(
@@ -237,7 +271,10 @@ class LocationScaleShift(BaseEstimator):
         self.seed = seed
 
     def fit(self, X: Any, y: Any, X_test: Any) -> Self:
-        """Sets `weights_` for the rows of X, which are all 1 without `target_shift`."""
+        """Match X, whose outputs are y, to X_test.
+
+        Sets `weights_` for the rows of X, which are all 1 without `target_shift`.
+        """
         options, rows = Options.of(self), training_rows(self, X)
         check_number("regularization", self.regularization)
         check_choice("target_shift", self.target_shift, [True, False])

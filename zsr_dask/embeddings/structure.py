@@ -23,12 +23,21 @@ _SLACK = 1e-3
 
 
 class CLUHSIC(ClusterMixin, BaseEstimator):
-    """Finds the labels that depend most on the rows: a local maximum of tr(HKH Π A Πᵀ) / n².
+    """Clusters rows, by finding the labels that depend most on them.
 
-    Π marks each row's cluster, with columns of unit length. A is `structure`, a kernel between
-    the clusters that can arrange them as a chain, a ring or a tree. The default, the identity,
-    gives kernel k-means. The columns are not scaled, so the rows may be embeddings.
+    It climbs to a local maximum of tr(HKH Π A Πᵀ) / n², where Π marks each row's cluster, with
+    columns of unit length. The columns of X are not scaled, so the rows may be embeddings.
 
+    Parameters
+    ----------
+    n_clusters : how many clusters to find
+    structure : A, a kernel between the clusters, which can arrange them as a chain, a ring or a
+        tree. The default, the identity, gives kernel k-means
+    max_iter : the most rounds of moving rows between clusters
+    kernel, bandwidth, n_components, approximation, seed : as for `mmd_squared`
+
+    Examples
+    --------
     >>> labels = CLUHSIC(2).fit_predict([[0.0], [0.1], [5.0], [5.1]])
     >>> (labels == labels[0]).tolist()
     [True, True, False, False]
@@ -56,7 +65,7 @@ class CLUHSIC(ClusterMixin, BaseEstimator):
         self.seed = seed
 
     def fit(self, X: Any, y: Any = None) -> Self:
-        """Sets `labels_`, and `hsic_`, the objective that they reach."""
+        """Cluster the rows of X; y is ignored. Sets `labels_`, and their objective `hsic_`."""
         options, rows = Options.of(self), training_rows(self, X)
         count = check_count("n_clusters", self.n_clusters, 1)
         check_count("max_iter", self.max_iter, 1)
@@ -163,6 +172,16 @@ class MUHSIC(BaseEstimator):
 
     The layout is sought among the `n_components` smoothest functions on the neighbour graph, which
     is exact for up to that many rows and one more. None asks for the exact form.
+
+    Parameters
+    ----------
+    n_dimensions : the number of columns in the layout
+    kernel, bandwidth : of L, as for `mmd_squared`
+
+    Examples
+    --------
+    >>> MUHSIC(1, n_neighbors=1).fit_transform([[0, 0], [1, 0], [1, 1], [2, 1]]).shape
+    (4, 1)
     """
 
     def __init__(
@@ -181,7 +200,7 @@ class MUHSIC(BaseEstimator):
         self.n_components = n_components
 
     def fit(self, X: Any, y: Any = None) -> Self:
-        """Sets `embedding_`, the layout, and `eigenvalues_`, the spread along all of K's axes."""
+        """Lay out the rows of X, given any y. Sets `embedding_`, and K's `eigenvalues_`."""
         options, rows = Options.of(self), training_rows(self, X)
         n, wanted = len(rows), check_count("n_dimensions", self.n_dimensions, 1)
         neighbors = min(check_count("n_neighbors", self.n_neighbors, 1), n - 1)
@@ -221,6 +240,7 @@ class MUHSIC(BaseEstimator):
         return self
 
     def fit_transform(self, X: Any, y: Any = None) -> np.ndarray:
+        """Fit to X and any y, and return the layout, as (row, dimension)."""
         return self.fit(X, y).embedding_
 
 

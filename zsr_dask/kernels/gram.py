@@ -92,6 +92,10 @@ def gram(
         so standardise the inputs or use "product".
     chunks : "auto", or the chunks of the result in any form that dask takes
 
+    Returns
+    -------
+    A dask array with a row for each row of `X`, and a column for each of `X2`.
+
     Examples
     --------
     >>> gram([[0.0], [2.0]], [[1.0], [2.0]]).compute()

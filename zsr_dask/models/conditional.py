@@ -37,6 +37,14 @@ class ConditionalDSIL(Estimator):
         None for `kernel_s` chooses between "linear" and "rbf".
     bandwidth_x, relevance, side_scale : float or None
         As in `DSIL`.
+
+    Examples
+    --------
+    >>> import zsr_dask as zsr
+    >>> data = zsr.synthetic_network(n_targets=4, days=21)
+    >>> model = ConditionalDSIL(n_components=20).fit(zsr.Problem(data, "NO2", ["wind_speed"]))
+    >>> model.exceedance(data, 40, period="day").dims
+    ('target', 'time')
     """
 
     _has_own_kernel, kriged_offset = True, False

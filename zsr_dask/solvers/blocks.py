@@ -142,6 +142,14 @@ class Pass:
     `map` turns a batch of blocks, which holds whole targets in order, into arrays. `combine` makes
     one set of arrays from several batches': `join` stacks them, and `add` sums them. `finish`
     turns those into the result, without their leaving the workers.
+
+    Examples
+    --------
+    A model's `solve` counts its rows with `rows = yield count`:
+
+    >>> count = Pass(lambda blocks: (np.array([len(block.y) for block in blocks]),), finish=sum)
+    >>> int(count.result([(np.array([3, 4]),), (np.array([5]),)]))
+    12
     """
 
     map: Callable[[Sequence[RowBlock]], Arrays]

@@ -431,7 +431,7 @@ class Estimator(RegressorMixin, BaseEstimator):
         return self._state.applicability(sites.data if isinstance(sites, Problem) else sites)
 
     def save(self, path: PathLike) -> None:
-        """Write the model to a file or URL, as JSON and arrays. `load_model` reads it."""
+        """Write the model to `path`, a file or URL, as JSON and arrays. `load_model` reads it."""
         write_archive(path, "model", model_content(self))
 
     def solve(self, train: TrainingSet) -> Predictor | Program[Predictor]:

@@ -58,9 +58,11 @@ class ZeroShotKFold(Splitter):
     Parameters
     ----------
     n_splits : int
+        The number of folds.
     time_block : str, timedelta, int or None
         A duration such as "3D", or a number of steps. None is a week, or for a plain index a row.
     seed : int
+        Fixes the deal.
     gap : str, timedelta or int
         Times no further than this from a test time are left out of that fold's training.
     forward : bool
@@ -71,6 +73,14 @@ class ZeroShotKFold(Splitter):
         prediction, but for the first span if `forward`.
     n_repeats : int
         How many times to deal afresh.
+
+    Examples
+    --------
+    >>> import zsr_dask as zsr
+    >>> problem = zsr.Problem(zsr.synthetic_network(n_targets=4, days=21), "NO2", ["rain"])
+    >>> cv = ZeroShotKFold(2, time_block="3D", gap="6h")
+    >>> zsr.cross_validate(zsr.MPLC(loss="squared"), problem, cv=cv).folds.test_targets.tolist()
+    [2, 2]
     """
 
     n_splits: int = 3
@@ -141,6 +151,18 @@ class LeaveOneTargetOut(ZeroShotKFold):
     """As `ZeroShotKFold`, but each target is a group of its own: the most that training can keep.
 
     `n_splits` counts the groups of time, which the targets take in turn. Tuning uses k folds.
+
+    Parameters
+    ----------
+    time_block, seed, gap, forward, all_pairs, n_repeats : as for `ZeroShotKFold`
+
+    Examples
+    --------
+    >>> import zsr_dask as zsr
+    >>> problem = zsr.Problem(zsr.synthetic_network(n_targets=4, days=21), "NO2", ["rain"])
+    >>> cv = LeaveOneTargetOut()
+    >>> zsr.cross_validate(zsr.MPLC(loss="squared"), problem, cv=cv).folds.test_targets.tolist()
+    [1, 1, 1, 1]
     """
 
     def _target_sides(
@@ -173,6 +195,18 @@ class PredefinedFolds(Splitter):
 
     Fold j tests on the targets numbered j at the times numbered j. A negative number is never
     tested, and always trained on.
+
+    Parameters
+    ----------
+    target_fold, time_fold : those numbers, in the order of the problem's targets and times
+
+    Examples
+    --------
+    >>> import zsr_dask as zsr
+    >>> problem = zsr.Problem(zsr.synthetic_network(n_targets=4, days=21), "NO2", ["rain"])
+    >>> cv = PredefinedFolds([0, 0, 1, -1], np.arange(504) // 24 % 2)
+    >>> zsr.cross_validate(zsr.MPLC(loss="squared"), problem, cv=cv).folds.test_targets.tolist()
+    [2, 1]
     """
 
     def __init__(self, target_fold: ArrayLike, time_fold: ArrayLike) -> None:
@@ -243,6 +277,15 @@ class SpatialKFold(ZeroShotKFold):
     geographic : bool
         If true the coordinates are longitude and latitude in degrees, and `buffer` is in km along
         the Earth. If not they are plane coordinates, and `buffer` is in their unit.
+    n_splits, time_block, seed, gap, forward, all_pairs, n_repeats : as for `ZeroShotKFold`
+
+    Examples
+    --------
+    >>> import zsr_dask as zsr
+    >>> problem = zsr.Problem(zsr.synthetic_network(n_targets=6, days=21), "NO2", ["rain"])
+    >>> cv = SpatialKFold(2, coordinates=("lon", "lat"))
+    >>> len(zsr.cross_validate(zsr.MPLC(loss="squared"), problem, cv=cv).folds)
+    2
     """
 
     coordinates: Sequence[str] = ("lon", "lat")

@@ -105,7 +105,20 @@ class Distribution(ABC):
 
 
 class Predictor(ABC):
-    """A trained function of features and side information. It is small, and never changes."""
+    """What a model's `solve` returns: a trained function of features and side information.
+
+    It is small, and never changes. A subclass writes `mean`, which is given `rows`: their features
+    `rows.x` as (row, column), and their encoded side information `rows.side`. `Estimator` shows a
+    whole model.
+
+    Examples
+    --------
+    >>> class Constant(Predictor):
+    ...     def mean(self, rows):
+    ...         return np.full(len(rows), 40.0)
+    >>> Constant().has_distribution("year")
+    False
+    """
 
     converged: bool = True
     # False for one that holds code, which no file may.

@@ -26,4 +26,6 @@ class Markdown(griffe.Extension):
     def on_instance(self, *, obj, **_):
         if obj.docstring:
             text = SECTION.sub(definitions, obj.docstring.value).replace("Examples\n--------\n", "")
+            # Left as it is, Markdown would take this for a heading of the page.
+            text = text.replace("Returns\n-------\n", "**Returns.** ")
             obj.docstring.value = EXAMPLE.sub(r"```pycon\n\1\n```\n\n", text)

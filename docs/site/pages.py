@@ -27,19 +27,17 @@ HEADINGS = {
     "data": "Data",
     "io": "Data",
     "models": "Models",
-    "selection": "Evaluation",
+    "training": "Evaluation",
+    "evaluation": "Evaluation",
+    "analysis": "Assessment",
     "report": "Plots",
     "kernels": "Kernel",
     "embeddings": "Tools",
 }
+FOR_NEW_MODELS = {"Estimator", "Predictor", "Pass"}
 # Users hold these but never make them, so they are not exported.
 RETURNED = {
-    zsr_dask: [
-        "selection.result.CrossValidationResult",
-        "selection.search_result.SearchResult",
-        "selection.outputs.ByOutput",
-        "io.ingest.summary.IngestSummary",
-    ],
+    zsr_dask: ["io.ingest.summary.IngestSummary"],
     embeddings: ["embeddings.permutations.PermutationResult", "embeddings.propagation.Beliefs"],
 }
 
@@ -92,10 +90,11 @@ def site_path(path):
 
 
 def api_reference(package):
-    sections = {heading: [] for heading in HEADINGS.values()}
+    sections = {heading: [] for heading in [*HEADINGS.values(), "Writing a model"]}
     for name in sorted(set(package.__all__) - {"embeddings"}, key=str.lower):
         module = getattr(package, name).__module__
-        sections[HEADINGS[module.split(".")[1]]].append(f"{module}.{name}")
+        heading = "Writing a model" if name in FOR_NEW_MODELS else HEADINGS[module.split(".")[1]]
+        sections[heading].append(f"{module}.{name}")
     sections["What they return"] = [f"zsr_dask.{path}" for path in RETURNED[package]]
     parts = [f"# {package.__name__}", package.__doc__]
     for heading, paths in sections.items():

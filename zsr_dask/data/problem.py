@@ -479,11 +479,13 @@ def learn_inputs(
     return replace(problem._inputs, features=features, learned_side=side)
 
 
-def as_seen_by(inputs: Inputs, problem: Problem, executor: Executor) -> Problem:
-    """The problem as a model with these fitted inputs sees it."""
-    seen = problem._part(str(inputs.y))
-    seen._inputs, seen.data = inputs, inputs.attach(problem.data)
-    seen._side, seen._places = inputs.side_table(problem.data, executor), problem._places
+def as_seen_by(
+    inputs: Inputs, problem: Problem, executor: Executor, targets: np.ndarray | None = None
+) -> Problem:
+    """The problem, or some of its targets, as a model with these fitted inputs sees it."""
+    seen = problem._part(str(inputs.y), targets)
+    seen._side, seen._places = inputs.side_table(seen.data, executor), seen._places
+    seen._inputs, seen.data = inputs, inputs.attach(seen.data, problem.data)
     return seen
 
 

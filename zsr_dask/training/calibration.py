@@ -112,8 +112,8 @@ def held_out_sample(
 ) -> tuple[Rows, np.ndarray]:
     """About `count` rows of a fold's test block as its model sees them, and their outputs."""
     state = model._state
-    test = as_seen_by(state.inputs, problem, executor)
-    test = test._part(targets=fold.test_targets, times=fold.test_times)
+    test = as_seen_by(state.inputs, problem, executor, fold.test_targets)
+    test = test._part(targets=np.arange(len(fold.test_targets)), times=fold.test_times)
     samples = sample_features(test, count, executor, output=True, extra=True)
     present = np.flatnonzero([len(own) for own in samples])
     labels, side = test.targets.astype(str).to_numpy(str), state.encoder.encode(test._side, present)

@@ -43,9 +43,11 @@ def embedding_level(folder: Path) -> Figures:
     cases = {
         "independent rows, true null": (2000, None, short, 0),
         "independent rows, effect 0.3": (200, None, short, 0.3),
-        "AR(1) 0.9, blocks of 50, true null": (2000, 50, long, 0, 0.9),
-        "AR(1) 0.9, blocks of 50, effect 1": (200, 50, long, 1, 0.9),
-        "AR(1) 0.9, no blocks, true null": (100, None, long, 0, 0.9),
+        "independent rows with block_size=1, effect 0.3": (200, 1, short, 0.3),
+        "AR(1) 0.9, true null": (2000, None, long, 0, 0.9),
+        "AR(1) 0.9, effect 1": (200, None, long, 1, 0.9),
+        "AR(1) 0.5, true null": (2000, None, long, 0, 0.5),
+        "AR(1) 0.9 with block_size=1, true null": (100, 1, long, 0, 0.9),
     }
     return {
         "table": [

@@ -67,7 +67,9 @@ def exceedance(folder: Path) -> Figures:
     cv, rows = outer_folds(whole.data), {}
     for y, threshold, period in LIMITS:
         problem, start = zsr.Problem(whole.data, y, FEATURES, SIDE), time.process_time()
-        result = zsr.cross_validate(zsr.ConditionalDSIL(), problem, cv=cv, progress=False)
+        result = zsr.cross_validate(
+            zsr.ConditionalDSIL(periods=period), problem, cv=cv, progress=False
+        )
         ours = result.exceedance_scores(threshold, period).loc["overall"].to_dict()
         middle, limit = time.process_time(), f"{y} above {threshold} by {period}"
         rows[limit, "ConditionalDSIL"] = ours | {"seconds": middle - start}
@@ -75,7 +77,9 @@ def exceedance(folder: Path) -> Figures:
         rows[limit, "LightGBM"] = theirs | {"seconds": time.process_time() - middle}
     table = pd.DataFrame(rows).T
     table["skill"] = 1 - table["brier"] / table["base_brier"]
-    return {"table": table.round(4).to_string().splitlines()}
+    seconds = table["seconds"].unstack()
+    ratios = (seconds["ConditionalDSIL"] / seconds["LightGBM"]).round(2).to_dict()
+    return {"seconds ratio": ratios, "table": table.round(4).to_string().splitlines()}
 
 
 def exceedance_rows(folder: Path) -> Figures:

@@ -9,7 +9,7 @@ from sklearn.metrics.pairwise import rbf_kernel
 from sklearn.utils.estimator_checks import check_estimator
 
 from zsr_dask.embeddings import ConditionalEmbedding
-from zsr_dask.embeddings.conditional import Pilot, choose_basis
+from zsr_dask.embeddings.conditional import Pilot, _choose_features
 from zsr_dask.embeddings.distributions import Sums
 
 
@@ -35,6 +35,7 @@ def model():
     return ConditionalEmbedding().fit(*draw(3000))
 
 
+@pytest.mark.system
 def test_defaults_recover_a_known_distribution(model):
     X, y = draw(1000, seed=1)
     mean = np.sin(2 * X[:, 0])
@@ -100,10 +101,9 @@ def test_side_information_enters_by_the_product_kernel(kernel, side_scale):
 
 def test_cross_validation_from_sums_is_that_of_refitting():
     (X, y), folds = draw(90), np.arange(90) // 10 % 3
-    options = ConditionalEmbedding(bandwidth=1.0, standardize=False, n_side=0).get_params()
-    del options["n_splits"], options["block_size"]
-    basis, _ = choose_basis(Pilot.of(X, y, folds, 0, 90), **options)
-    sums, steps = Sums.of(basis, X, y, folds, 3), y[:, None] <= basis.cuts
+    model = ConditionalEmbedding(bandwidth=1.0, standardize=False)
+    features, cuts, _ = _choose_features(model, Pilot.of(X, y, folds, 0, 90))
+    sums, steps = Sums.of(features, X, y, cuts=cuts, folds=folds, n_splits=3), y[:, None] <= cuts
     gram = rbf_kernel(X, gamma=0.5)
 
     def refitted(ridge):
@@ -157,8 +157,8 @@ def test_it_follows_scikit_learn():
     check_estimator(ConditionalEmbedding(bandwidth=4.0, n_components=40), on_skip=None)
     X, y = draw(30)
     model = ConditionalEmbedding().fit(frame := pd.DataFrame(X, columns=["a", "b"]), y)
-    with pytest.raises(ValueError, match="feature names"):
-        model.exceedance(frame[["b", "a"]], 0)
+    with pytest.raises(ValueError, match="has the columns 'a', 'c'"):
+        model.exceedance(frame.rename(columns={"b": "c"}), 0)
 
 
 def test_bad_input_is_refused(model):

@@ -103,11 +103,29 @@ def test_business_days_are_equal_steps(run):
     assert np.allclose(model.predict(seen[:9]), model.predict(seen[:9].to_numpy()))
 
 
-def test_a_dead_column_is_reported(run):
-    with pytest.warns(
-        UserWarning, match="200 of 200 observations lack a column, most often number 1"
-    ):
-        KernelFilter(n_components=20).fit(*run).predict(run[1] * [1, np.nan])
+def test_an_observation_that_lacks_a_column_still_counts(run):
+    (states, seen), model = run, KernelFilter(n_components=20)
+    expected = model.fit(states, seen.iloc[:, :1]).predict(seen.iloc[:30, :1])
+    np.testing.assert_allclose(model.fit(*run).predict(seen[:30] * [1, np.nan]), expected)
+
+
+def test_a_code_for_a_gap_is_a_gap():
+    x, o = simulate("one state, noisy sensor", 300, 0)
+    x[::31], o[::17] = np.nan, np.nan
+    expected = KernelFilter(n_components=20).fit(x, o).predict(o[:40])
+    x, o = (np.nan_to_num(one, nan=-999) for one in (x, o))
+    with pytest.warns(UserWarning, match="-999"):
+        np.testing.assert_allclose(
+            KernelFilter(n_components=20).fit(x, o).predict(o[:40]), expected
+        )
+
+
+def test_an_episode_worse_than_any_in_training_is_followed_to_the_top():
+    x, o = simulate("one state, sharp sensor", 500, 0)
+    seen = np.array([o.min(), o.min(), *[5 * o.max()] * 3])
+    with pytest.warns(UserWarning, match="3 of 5 observations lie far outside"):
+        means = KernelFilter().fit(x, o).predict(seen)
+    assert (means[2:] > np.quantile(x, 0.97)).all()
 
 
 def test_bad_input_is_refused():

@@ -23,7 +23,28 @@ def rejections(run, memory, block_size, trials=100):
 def test_true_nulls_are_seldom_rejected_if_series_move_in_blocks(run):
     assert 0.01 <= rejections(run, 0, None) <= 0.1
     assert rejections(run, 0.9, 30) <= 0.12
-    assert rejections(run, 0.9, None, trials=20) >= 0.3
+    assert rejections(run, 0.9, 1, trials=20) >= 0.3
+
+
+def three_way(x, y, block_size, **options):
+    noise = np.random.default_rng(0).normal(size=len(x))
+    return emb.dhsic_test([noise, x, y], block_size, **options)
+
+
+@pytest.mark.parametrize("run", [*TESTS, partial(emb.mmd_test, paired=True), three_way])
+def test_series_need_no_block_size(run):
+    assert rejections(run, 0.9, None, trials=50) <= 0.14
+
+
+@pytest.mark.parametrize("run", TESTS)
+def test_chosen_blocks_cost_independent_rows_no_power(run):
+    pairs = np.random.default_rng(0).normal(size=(40, 2, 200))
+    pairs[:, 1] += 0.3 * (1 if run is emb.mmd_test else pairs[:, 0] ** 2)
+    options = {"n_permutations": 99, "n_components": 8}
+    chosen, rows = (
+        sum(run(x, y, size, **options).pvalue <= 0.05 for x, y in pairs) for size in (None, 1)
+    )
+    assert chosen >= rows - 2 >= 20
 
 
 @pytest.mark.parametrize("block_size", [None, 10])

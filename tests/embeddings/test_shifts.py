@@ -135,7 +135,7 @@ TABLE = pd.DataFrame(X, columns=["a", "b"])
     [
         (lambda: emb.KMM().fit(X, NEW[:, :1]), "X_test has 1 columns where 2"),
         (lambda: emb.KMM().fit(X, NEW[:0]), "X_test is empty"),
-        (lambda: emb.KMM().fit(TABLE, TABLE[["b", "a"]]), "X_test has the columns"),
+        (lambda: emb.KMM().fit(TABLE, TABLE.add_prefix("new ")), "X_test has the columns"),
         (lambda: emb.KMM(1).fit(X, NEW), "above 1"),
         (lambda: emb.KMM(n_components=None).fit(LONG, NEW), "5,000 rows.*n_components"),
         (lambda: emb.TargetShift().fit(X, Y * 0, NEW), "of y is constant"),

@@ -170,6 +170,77 @@ def test_no_held_out_reading_reaches_a_fold_even_inside_a_day():
         xr.testing.assert_identical(*found)
 
 
+def test_the_order_of_the_stations_changes_nothing(sites):
+    data = network(5, 120)
+    first, second = (
+        zsr.ConditionalDSIL(n_components=12, max_rows=500).fit(posed(data.isel(target=order)))
+        for order in ([0, 1, 2, 3, 4], [3, 0, 4, 2, 1])
+    )
+    for period in PERIODS:
+        found = (one.exceedance(sites, 55, period) for one in (first, second))
+        xr.testing.assert_allclose(*found, atol=1e-6)
+
+
+def test_tuning_keeps_two_instruments_at_one_place_together():
+    data, rng = network(9, 10), np.random.default_rng(0)
+    data = data.assign({name: ("target", rng.normal(size=9)) for name in ["lon", "lat", *"abcdef"]})
+    twins = xr.concat([data, data.assign_coords(target=[f"u{n}" for n in range(9)])], "target")
+    model = zsr.ConditionalDSIL(n_components=40, periods="hour", kernel_s="linear")
+    # Apart, each would vouch for a description that only names its twin.
+    assert (
+        model.fit(zsr.Problem(twins, "NO2", "wind", [*"abcdef"])).best_params_.side_scale.item()
+        < 0.3
+    )
+
+
+@pytest.mark.parametrize("period", PERIODS)
+def test_one_period_is_fitted_as_among_all(model, sites, period):
+    alone = zsr.ConditionalDSIL(n_components=40, periods=period).fit(posed(network(6, 60)))
+    xr.testing.assert_allclose(*(one.exceedance(sites, 55, period) for one in (alone, model)))
+    assert alone.best_params_.index.tolist() == [period]
+    assert abs(alone.predict(sites) - 50 - 10 * sites.wind - 8 * sites.traffic).mean() < 1.5
+    for other in {*PERIODS} - {period}:
+        with pytest.raises(ValueError, match="periods="):
+            alone.exceedance(sites, 55, other)
+
+
+def test_an_hour_of_quarter_hourly_data_is_their_mean():
+    data = network(4, 120).assign_coords(time=pd.date_range("2021", periods=2880, freq="15min"))
+    data["NO2"] = data.NO2 - 8 * data.traffic
+    model = zsr.ConditionalDSIL(n_components=30, periods="hour").fit(posed(data))
+    site = data.isel(target=[1])
+    hours = model.quantile(site, [0.16, 0.84], "hour")
+    assert hours.sizes["time"] == model.expected_exceedances(site, 0).item() == 720
+    # The mean of four readings has half the deviation of one, which is 5.
+    assert hours.diff("q").mean() == pytest.approx(5, rel=0.25)
+    each = model.predict_interval(site, 0.68)
+    assert (each.upper - each.lower).mean() == pytest.approx(10, rel=0.15)
+
+
+@pytest.mark.parametrize(("floor", "least"), [(None, 0), (3, 3)])
+def test_nothing_is_predicted_below_the_floor(sites, floor, least):
+    data = network(4, 15)
+    # An instrument's noise takes a few readings just below 0.
+    data["NO2"] = (data.NO2 - 52).clip(-0.1)
+    model = zsr.ConditionalDSIL(n_components=30, floor=floor, **FIXED).fit(posed(data))
+    assert model.predict(sites).min() == least
+    for period in PERIODS:
+        found = model.predict_interval(sites, period=period)
+        assert min(found.prediction.min(), found.lower.min()) == least
+        assert model.exceedance(sites, least - 0.05, period).min() == 1
+
+
+@pytest.mark.parametrize("period", ["hour", "day"])
+def test_weights_count_each_station_equally(period):
+    data = network(2, 60).assign(wind=lambda own: 0 * own.wind)
+    data["NO2"] = 0 * data.NO2 + [[10], [20]]
+    data.NO2[1, 480:] = np.nan
+    for options, share in [({}, 0.25), ({"weights": "targets"}, 0.5), ({"max_rows": 60}, 0.25)]:
+        model = zsr.ConditionalDSIL(1, 5, periods=period, side_scale=0, **options)
+        chance = model.fit(posed(data)).exceedance(data, 15, period)
+        np.testing.assert_allclose(chance, share, atol=0.03 if "max_rows" in options else 1e-9)
+
+
 def test_saving_keeps_every_period(model, sites, tmp_path):
     model.save(tmp_path / "no2.zsr")
     loaded = zsr.load_model(tmp_path / "no2.zsr")
@@ -213,6 +284,9 @@ def test_what_cannot_be_answered_is_refused(model, sites):
     undated = network(2, 3).drop_vars("time")
     with pytest.raises(ValueError, match="needs dates"):
         small.fit(posed(undated)).exceedance(undated, 50, "max8h")
+    for periods in "week", [], "day":
+        with pytest.raises(ValueError, match=r"period|needs dates"):
+            zsr.ConditionalDSIL(periods=periods).fit(posed(undated))
     with pytest.raises(ValueError, match="regularization"):
         zsr.ConditionalDSIL(regularization=0).fit(posed(undated))
     with pytest.raises(ValueError, match="smaller n_components"):

@@ -1,6 +1,5 @@
 """Embeddings, BAHSIC, DICA and KMM, as a model fits them inside each fold."""
 
-import warnings
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +13,7 @@ from sklearn.linear_model import LinearRegression
 import zsr_dask as zsr
 from benchmarks import planted
 from zsr_dask import embeddings as emb
+from zsr_dask._archive import read_archive
 from zsr_dask.data.problem import with_features
 from zsr_dask.embeddings.in_folds import departures
 
@@ -119,6 +119,7 @@ def test_with_no_description_embeddings_beat_ignoring_the_site():
     assert found["with embeddings"] < 0.5 * found["ignoring the site"]
 
 
+@pytest.mark.system
 def test_no_test_output_reaches_its_fold(data):
     def run(data):
         problem = joined(data.isel(target=[*range(9), *range(3)]).assign_coords(target=range(12)))
@@ -176,6 +177,7 @@ def test_several_outputs_network_readings_and_intervals_survive_saving(data, tmp
     assert loaded.weights.get_params() == MATCHED.weights.get_params()
 
 
+@pytest.mark.system
 def test_a_saved_result_reports_on_the_joins(data, tmp_path, unrendered):
     grid = {"weights": [None, emb.KMM(**SMALL)]}
     problem = zsr.Problem(data, "NO2", [*WEATHER, emb.DICA(**SMALL)], emb.MeanEmbedder(**SMALL))
@@ -195,16 +197,47 @@ def test_format_1_still_loads():
     assert (model.side_names_, model.weights.max_weight) == (["s", "embedding_0"], 5)
 
 
-def test_a_short_record_is_not_taken_for_a_climate_in_silence(data):
-    model = PLAIN.fit(zsr.Problem(data, "NO2", WEATHER, emb.MeanEmbedder(**SMALL)))
-    later = data.assign_coords(time=data.time + np.timedelta64(150, "D"))
-    padded = later.reindex(time=np.append(data.time, later.time))
-    for sites in later, padded:
-        with pytest.warns(UserWarning, match="season for the site's climate|Outside") as caught:
+def test_weights_of_format_1_still_load():
+    weighting = read_archive(SAMPLE.with_name("weighting-1.zsr"), "weighting")
+    expected = [0.8875350323301711, 1.9314290954344608, 1.9100195263682247]
+    np.testing.assert_allclose(weighting(np.sin(np.arange(3.0))[:, None]), expected, rtol=1e-12)
+
+
+def test_a_site_is_described_by_the_training_period_whatever_else_is_asked_for(data):
+    early, later = data.isel(time=slice(100)), data.isel(time=slice(100, None))
+    model = PLAIN.fit(zsr.Problem(early, "NO2", WEATHER, emb.MeanEmbedder(**SMALL)))
+    whole = model.predict(data)
+    for times in slice(100), slice(130), slice(None, None, -1):
+        part = model.predict(data.isel(time=times))
+        xr.testing.assert_allclose(part, whole.sel(time=part.time))
+    for sites in later, later.reindex(time=data.time), data.isel(time=slice(10, None)):
+        with pytest.raises(ValueError, match="MeanEmbedder describes a site by its weather at"):
             model.predict(sites)
-        assert "season" in str(caught[0].message)
-    with warnings.catch_warnings(action="error"):
-        model.predict(data)
+
+
+def test_a_station_that_ran_in_one_season_is_not_taken_for_another_climate():
+    rng, season = np.random.default_rng(0), 3 * np.sin(np.linspace(0, 2 * np.pi, 960))
+    x = season + np.array([-1, -0.5, 0, 0.5, 1, 0])[:, None] + rng.normal(size=(6, 960))
+    x[5, 480:] = np.nan
+    data = zsr.Problem.from_arrays(x[..., None], np.empty((6, 0)), x).data
+    side = PLAIN.fit(zsr.Problem(data, "y", "x0", emb.MeanEmbedder(**SMALL)))._state.side
+    assert cdist(side[5:, :1], side[:5, :1]).argmin() == 2
+
+
+@pytest.mark.parametrize("tool", ["KMM", "DICA", "BAHSIC", "MeanEmbedder"])
+def test_the_order_of_the_stations_changes_nothing(small_network, tool):
+    def predicted(order):
+        stations, new = small_network.isel(target=order[2:]), small_network.isel(target=order[:2])
+        features = [*WEATHER, *[emb.DICA(2, **SMALL)] * (tool == "DICA")]
+        learned = {"BAHSIC": [emb.BAHSIC(1)], "MeanEmbedder": [emb.MeanEmbedder(**SMALL)]}
+        side = ["traffic", "elevation", *learned.get(tool, [])]
+        model = zsr.DSIL(
+            loss="squared", side_scale=1.0, weights=MATCHED.weights if tool == "KMM" else None
+        )
+        problem = zsr.Problem(stations, "NO2", features, side, new_sites=new)
+        return model.fit(problem).predict(new).sortby("target")
+
+    xr.testing.assert_allclose(predicted(list(range(9))), predicted([1, 0, 5, 8, 2, 7, 3, 6, 4]))
 
 
 def test_sites_with_one_climate_get_no_embedding(data):

@@ -6,12 +6,15 @@ A bag is a NumPy array, a dask array, or the rows of one target of a Problem.
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
+from operator import add
 from typing import Any, Self
 
 import dask
 import dask.array as da
+import dask.bag as db
 import numpy as np
 import pandas as pd
+from dask.delayed import Delayed
 from distributed import Client
 from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.utils.validation import check_is_fitted
@@ -23,6 +26,7 @@ from zsr_dask.data.problem import Problem
 from zsr_dask.embeddings.core import SUMMED_ROWS
 from zsr_dask.embeddings.options import Options, check_map
 from zsr_dask.embeddings.samples import (
+    as_readings,
     as_sample,
     check_exact,
     check_paired,
@@ -30,7 +34,7 @@ from zsr_dask.embeddings.samples import (
     check_varying,
     column_names,
     in_order,
-    other_columns,
+    random_rows,
 )
 from zsr_dask.kernels.features import FeatureMap, strips
 
@@ -52,12 +56,11 @@ class ArrayBags:
         self.names: list[str] | None = None
         order = None
         for label, values in arrays.items():
-            if isinstance(values, pd.DataFrame) and values.columns.inferred_type == "string":
+            named = isinstance(values, pd.DataFrame) and values.columns.inferred_type == "string"
+            if named:
                 self.names = self.names or list(values.columns)
-                if sorted(values.columns) != sorted(self.names):
-                    raise other_columns(list(values.columns), self.names, _name(label))
             order = self.names or order or column_names(values)
-            values = in_order(values, order)
+            values = in_order(values, order, _name(label) if named else None)
             width = self.arrays[0].shape[1] if self.arrays else None
             self.arrays.append(as_rows(values, _name(label), width))
         self.width = self.arrays[0].shape[1]
@@ -66,9 +69,9 @@ class ArrayBags:
         """An equal share of each bag, or all rows if they are few. Refuses a constant column."""
         rng, total = np.random.default_rng(seed), sum(map(len, self.arrays))
         share = count if total <= count else -(-count // len(self.arrays))
-        picks = [np.sort(rng.choice(len(a), min(share, len(a)), False)) for a in self.arrays]
+        ordered = [self.arrays[number] for number in label_order(self.labels)]
         parts, extremes = self._compute(
-            [array[rows] for array, rows in zip(self.arrays, picks, strict=True)],
+            [array[random_rows(len(array), share, rng)] for array in ordered],
             [np.stack([array.min(axis=0), array.max(axis=0)]) for array in self.arrays],
         )
         for label, extreme in zip(self.labels, extremes, strict=True):
@@ -92,9 +95,7 @@ class ArrayBags:
                 )
                 if rows
             ]
-            while len(parts) > 1:
-                parts = [dask.delayed(sum)(parts[i : i + 8]) for i in range(0, len(parts), 8)]
-            totals.append(parts[0])
+            totals.append(add_up(parts))
         return self._compute(totals)[0]
 
     def rows(self, what: str) -> list[np.ndarray]:
@@ -132,7 +133,8 @@ class TargetBags:
         with open_executor(self.client) as executor:
             parts = sample_features(self.problem, count, executor, self.output, seed)
         self._check_present([len(part) > 0 for part in parts])
-        return np.vstack(parts)
+        sample = np.vstack([parts[number] for number in label_order(self.labels)])
+        return as_readings(sample, "The problem")
 
     def total(self, function: Scan) -> list[Any]:
         """The function's result for each target, in one pass. A row's place is its time step."""
@@ -173,16 +175,27 @@ def as_bags(data: Any, client: Client | None = None) -> Bags:
 
 
 def as_rows(values: Any, name: str, width: int | None = None) -> Any:
-    """As `as_sample`, but a dask array stays lazy, and its values are checked as they are read."""
+    """As `as_readings`, but a dask array stays lazy, and is checked as it is read."""
     lazy = getattr(values, "data", None) if hasattr(values, "dims") else values
     if not isinstance(lazy, da.Array):
-        return as_sample(values, name, width)
+        return as_readings(values, name, width)
     if lazy.dtype.kind not in "biuf":
         raise ValueError(f"{name} must be real numbers in rows and columns, not {lazy.dtype}.")
     lazy = lazy.copy().compute_chunk_sizes() if np.isnan(lazy.shape).any() else lazy
     lazy = lazy[:, None] if lazy.ndim == 1 else lazy
     check_shape(lazy.shape, name, width)
     return lazy.astype(float).rechunk({1: -1})
+
+
+def add_up(parts: list[Delayed]) -> Delayed:
+    """The sum of some delayed results, taken a few at a time so that few are held at once."""
+    partitions = db.from_delayed([dask.delayed([part]) for part in parts])
+    return partitions.fold(add, split_every=4).to_delayed(optimize_graph=False)
+
+
+def label_order(labels: pd.Index) -> np.ndarray:
+    """The positions of the labels when sorted. Going by it, their own order changes nothing."""
+    return labels.argsort() if labels.dtype.kind in "iuf" else labels.astype(str).argsort()
 
 
 def sample_size(options: Options) -> int:
@@ -205,7 +218,7 @@ def _name(label: Any) -> str:
 
 
 def _scan_chunk(function: Scan, chunk: np.ndarray, start: int, name: str) -> Any:
-    rows = as_sample(chunk, f"{name}, in the chunk from row {start:,},")
+    rows = as_readings(chunk, f"{name}, in the chunk from row {start:,},")
     return function(rows, start + np.arange(len(rows)))
 
 

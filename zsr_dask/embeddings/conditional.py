@@ -2,8 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache, partial, reduce
-from operator import add
+from functools import cache, partial
 from typing import Any, Self
 
 import dask.array as da
@@ -12,31 +11,36 @@ import xarray as xr
 from dask.delayed import delayed
 from distributed import Client
 from numpy.typing import ArrayLike
-from sklearn.base import BaseEstimator, RegressorMixin
-from sklearn.preprocessing import StandardScaler
+from sklearn.base import BaseEstimator, RegressorMixin, clone
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from zsr_dask._checks import check_choice, check_count, check_number, check_numbers
 from zsr_dask.cluster.executor import current_client, one_blas_thread
 from zsr_dask.data.problem import Problem
+from zsr_dask.embeddings.bags import add_up
 from zsr_dask.embeddings.distributions import (
     ATOMS,
     STRIP_ROWS,
-    Basis,
-    Conditional,
+    ConditionalWeights,
     ProductKernel,
     Sums,
     choose_atoms,
     cuts_of,
-    exceedances,
     function_values,
-    quantiles,
     searches_bandwidth,
+    with_landmarks,
 )
-from zsr_dask.embeddings.options import check_map, choose_kernel, choose_map
-from zsr_dask.embeddings.samples import as_frame, as_sample, check_exact, check_paired, check_shape
-from zsr_dask.kernels.features import Nystroem, thinning
-from zsr_dask.kernels.functions import KERNELS, Kernel
+from zsr_dask.embeddings.options import check_map, choose_kernel
+from zsr_dask.embeddings.samples import (
+    as_frame,
+    as_readings,
+    check_exact,
+    check_paired,
+    check_shape,
+    new_rows,
+)
+from zsr_dask.kernels.features import FeatureMap, Nystroem, Scaling, thinning
+from zsr_dask.kernels.functions import KERNELS
 
 # The exact form holds a square matrix of this many rows for each fold, at 72 MB each.
 EXACT_ROWS = 3000
@@ -46,8 +50,6 @@ _SEARCH_RANK = 256
 _POWERS = range(-5, 4)
 # By default the rows are cut into about this many runs, which are dealt to the folds in turn.
 _RUNS = 50
-# The sums that one task adds up.
-_FAN_IN = 4
 
 
 class ConditionalEmbedding(RegressorMixin, BaseEstimator):
@@ -148,22 +150,26 @@ class ConditionalEmbedding(RegressorMixin, BaseEstimator):
         folding = Folding(1)
         if self.regularization is None or searches_bandwidth(self.kernel, self.bandwidth):
             folding = blocks.folding(self.n_splits, self.block_size)
-        params = self.get_params() | {"n_side": n_side}
-        del params["n_splits"], params["block_size"]
-        basis, kernel = blocks.survey(folding, partial(choose_basis, **params))
-        self._fit = blocks.sums(folding, basis).solve(basis, self.regularization)
-        self.bandwidth_, self.regularization_ = kernel.bandwidth, self._fit.regularization
+        chosen = blocks.from_pilot(folding, partial(_choose_features, clone(self)))
+        (features, _, atoms), sums = chosen, blocks.sums(folding, chosen)
+        self.bandwidth_ = features.kernel.bandwidth
+        self.regularization_ = float(self.regularization or sums.cross_validate()[0])
+        self._fit = sums.solve(features, atoms, {"regularization": self.regularization_})
         return self
 
     def exceedance(self, X: Any, threshold: ArrayLike) -> Any:
         """Return P(y > threshold) for each row of X, with a last axis for several thresholds."""
         thresholds = check_numbers(threshold, "threshold", -np.inf, np.inf)
-        return self._answer(partial(_exceed, self._state, thresholds.ravel()), X, thresholds.shape)
+        return self._answer(
+            partial(_read_rows, self._state.exceedance, thresholds.ravel()), X, thresholds.shape
+        )
 
     def quantile(self, X: Any, q: ArrayLike) -> Any:
         """Return the q-quantile of y for each row of X, with a last axis if there are several q."""
         wanted = check_numbers(q, "q", 0, 1)
-        return self._answer(partial(_quantile, self._state, wanted.ravel()), X, wanted.shape)
+        return self._answer(
+            partial(_read_rows, self._state.quantile, wanted.ravel()), X, wanted.shape
+        )
 
     def sample(self, X: Any, n_samples: int = 1, seed: int = 0) -> Any:
         """Return draws of y for each row of X, as (row, n_samples). `seed` fixes them."""
@@ -183,24 +189,26 @@ class ConditionalEmbedding(RegressorMixin, BaseEstimator):
         function : f; by default y itself
         """
         fit = self._state
-        atoms = fit.basis.atoms
-        values = function_values(function, atoms)
-        coef = fit.coef @ values.reshape(len(atoms), -1)
-        return self._answer(partial(_expect, fit, coef), X, values.shape[1:])
+        values = function_values(function, fit.atoms)
+        read = partial(_read_rows, fit.expect, values.reshape(len(values), -1))
+        return self._answer(read, X, values.shape[1:])
 
     def predict(self, X: Any) -> Any:
         """Return the mean of y for each row of X."""
         return self.expect(X)
 
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "_fit")
+
     @property
-    def _state(self) -> Conditional:
+    def _state(self) -> ConditionalWeights:
         check_is_fitted(self, "_fit")
         return self._fit
 
     def _answer(self, read: Callable[..., np.ndarray], X: Any, shape: tuple[int, ...]) -> Any:
         width = int(np.prod(shape))
         if not isinstance(X, da.Array):
-            X = validate_data(self, as_frame(X), dtype=np.float64, reset=False)
+            X = new_rows(self, X)
             return _by_strips(X, np.arange(len(X)), read, width).reshape(len(X), *shape)
         check_shape(_as_array(X, "X", 2).shape, "X", self.n_features_in_)
         numbers = da.arange(len(X), chunks=X.chunks[:1])[:, None]
@@ -240,31 +248,30 @@ def _by_strips(
     answer = np.empty((len(X), width))
     for start in range(0, len(X), STRIP_ROWS):
         strip, first = slice(start, start + STRIP_ROWS), int(numbers.flat[start])
-        answer[strip] = read(as_sample(X[strip], f"The part of X from row {first:,}"), first)
+        answer[strip] = read(as_readings(X[strip], f"The part of X from row {first:,}"), first)
     return answer
 
 
-def _exceed(fit: Conditional, thresholds: np.ndarray, rows: np.ndarray, _: int) -> np.ndarray:
-    return exceedances(fit.cdf(rows), fit.basis.atoms, thresholds)
-
-
-def _quantile(fit: Conditional, q: np.ndarray, rows: np.ndarray, _: int) -> np.ndarray:
-    return quantiles(fit.cdf(rows), fit.basis.atoms, q)
-
-
-def _draw(fit: Conditional, count: int, seed: int, rows: np.ndarray, first: int) -> np.ndarray:
+def _draw(
+    fit: ConditionalWeights, count: int, seed: int, rows: np.ndarray, first: int
+) -> np.ndarray:
     # Each row has its own stretch of one stream, so chunks change no draw.
     rng = np.random.Generator(np.random.PCG64(seed).advance(first * int(count)))
-    return _quantile(fit, rng.random((len(rows), count)), rows, first)
+    return fit.quantile(rows, rng.random((len(rows), count)))
 
 
-def _expect(fit: Conditional, coef: np.ndarray, rows: np.ndarray, _: int) -> np.ndarray:
-    return fit.basis(rows) @ coef
+def _read_rows(
+    method: Callable[..., np.ndarray], wanted: np.ndarray, rows: np.ndarray, _: int
+) -> np.ndarray:
+    return method(rows, wanted)
 
 
 @dataclass(frozen=True)
 class Pilot:
-    """Some rows, with `values`: all the distinct y if they are few, and always the extremes."""
+    """A sample of the rows to tune on.
+
+    `values` has all the distinct y of the data if they are few, and always the extremes.
+    """
 
     rows: np.ndarray
     y: np.ndarray
@@ -293,77 +300,59 @@ def _few_values(y: np.ndarray) -> np.ndarray:
     return np.union1d(distinct[:ATOMS], distinct[-1:])
 
 
-def choose_basis(
-    pilot: Pilot,
-    *,
-    kernel: str,
-    bandwidth: float | None,
-    regularization: float | None,
-    n_components: int | None,
-    standardize: bool,
-    side_scale: float,
-    n_side: int,
-    seed: int,
-) -> tuple[Basis, Kernel]:
-    """The basis for `ConditionalEmbedding`'s parameters. With no rank it spans the whole pilot."""
+def _choose_atoms(pilot: Pilot, exact: bool) -> np.ndarray:
+    if exact:
+        return np.unique(pilot.y)
+    if len(pilot.values) <= ATOMS:
+        return pilot.values
+    return choose_atoms(np.append(pilot.y, pilot.values[[0, -1]]), ATOMS)
+
+
+def _choose_features(
+    model: ConditionalEmbedding, pilot: Pilot
+) -> tuple[FeatureMap, np.ndarray, np.ndarray]:
+    """The model's feature map, cuts and atoms. With no rank, the map spans the whole pilot."""
+    n_side, rank = model.n_side or 0, model.n_components
     n_features = pilot.rows.shape[1] - n_side
-    center, scale = _scaling(pilot.rows, n_features, standardize, side_scale)
-    rows = (pilot.rows - center) / scale
-    cuts = cuts_of(pilot.y)
-    if n_components is None:
-        atoms = np.unique(pilot.y)
-    elif len(pilot.values) <= ATOMS:
-        atoms = pilot.values
-    else:
-        atoms = choose_atoms(np.append(pilot.y, pilot.values[[0, -1]]), ATOMS)
-
-    def basis(kernel: Kernel, rank: int | None) -> Basis:
-        if rank is None:
-            return Basis(center, scale, Nystroem.at(kernel, rows), atoms, cuts)
-        # Pivoting finds all of a finite span, where landmarks at random miss a rare site.
-        approximation = "cholesky" if kernel.name == "linear" else "nystroem"
-        return Basis(
-            center, scale, choose_map(rows, kernel, rank, approximation, seed), atoms, cuts
-        )
-
-    first = choose_kernel(rows[:, :n_features], kernel, bandwidth)
+    scaling = _scaling(pilot.rows, n_features, model.standardize, model.side_scale)
+    rows, cuts = scaling.scaled(pilot.rows), cuts_of(pilot.y)
+    first = choose_kernel(rows[:, :n_features], model.kernel, model.bandwidth)
     if n_side:
         first = ProductKernel(first.name, first.bandwidth, n_side)
 
-    def widened(power: int) -> Kernel:
-        return replace(first, bandwidth=first.bandwidth * 2.0**power)
+    def widened(power: int, rank: int | None) -> FeatureMap:
+        kernel = replace(first, bandwidth=first.bandwidth * 2.0**power)
+        if rank is None:
+            return FeatureMap(scaling.center, scaling.scale, kernel, Nystroem.at(kernel, rows))
+        return with_landmarks(scaling, kernel, rows, rank, model.seed)
 
     @cache
     def loss(power: int) -> float:
-        trial = basis(widened(power), min(n_components or _SEARCH_RANK, _SEARCH_RANK))
-        sums = Sums.of(trial, pilot.rows, pilot.y, pilot.folds, pilot.folds.max() + 1)
+        trial, n_splits = (
+            widened(power, min(rank or _SEARCH_RANK, _SEARCH_RANK)),
+            pilot.folds.max() + 1,
+        )
+        sums = Sums.of(trial, pilot.rows, pilot.y, cuts=cuts, folds=pilot.folds, n_splits=n_splits)
         # Each step from the median must gain more than chance would: a coin's score on one row.
-        return sums.cross_validate(regularization)[1] + abs(power) * 0.25 / len(rows)
+        return sums.cross_validate(model.regularization)[1] + abs(power) * 0.25 / len(rows)
 
     power = 0
-    if searches_bandwidth(kernel, bandwidth):
+    if searches_bandwidth(model.kernel, model.bandwidth):
         # The loss can be flat where the kernel is far too wide, so look at coarse steps first.
         power = min([0, -2, -4], key=loss)
         for step in (-1, 1):
             while power + step in _POWERS and loss(power + step) < loss(power):
                 power += step
-    return basis(widened(power), n_components), widened(power)
+    return widened(power, rank), cuts, _choose_atoms(pilot, rank is None)
 
 
-def _scaling(
-    rows: np.ndarray, n_features: int, standardize: bool, side_scale: float
-) -> tuple[np.ndarray, np.ndarray]:
+def _scaling(rows: np.ndarray, n_features: int, standardize: bool, side_scale: float) -> Scaling:
     """As in DSIL, x is scaled over the rows and s over the targets."""
-    center, scale = np.zeros(rows.shape[1]), np.ones(rows.shape[1])
-    x, s = slice(n_features), slice(n_features, None)
-    if standardize:
-        scaler = StandardScaler().fit(rows[:, x])
-        center[x], scale[x] = scaler.mean_, scaler.scale_
-        if n_features < rows.shape[1]:
-            scaler = StandardScaler().fit(np.unique(rows[:, s], axis=0))
-            center[s], scale[s] = scaler.mean_, scaler.scale_
-    scale[s] = scale[s] / side_scale if side_scale else np.inf
-    return center, scale
+    x, s = np.split(rows, [n_features], axis=1)
+    on_x = Scaling.of(x) if standardize else Scaling.none(n_features)
+    on_s = Scaling.of(np.unique(s, axis=0)) if standardize and s.size else Scaling.none(s.shape[1])
+    scale = on_s.scale / side_scale if side_scale else on_s.scale * np.inf
+    return Scaling(np.append(on_x.center, on_s.center), np.append(on_x.scale, scale))
 
 
 @dataclass(frozen=True)
@@ -411,12 +400,13 @@ class Blocks:
             )
         return Folding(min(n_splits, parts), block_size or 1, labels)
 
-    def survey(self, folding: Folding, finish: Callable[[Pilot], Any]) -> Any:
+    def from_pilot(self, folding: Folding, finish: Callable[[Pilot], Any]) -> Any:
         """`finish` of the pilot sample, which stays with the workers."""
         return self._total(_pilot, folding, len(self._X), finish)
 
-    def sums(self, folding: Folding, basis: Basis) -> Sums:
-        return self._total(_sums, folding, basis)
+    def sums(self, folding: Folding, chosen: tuple[Any, ...]) -> Sums:
+        """The sums of all rows, given what `_choose_features` returned."""
+        return self._total(_sums, folding, chosen)
 
     def _total(
         self, scan: Callable[..., Any], folding: Folding, shared: Any, finish: Any = None
@@ -430,10 +420,7 @@ class Blocks:
         once = [delayed(value, traverse=False) for value in (shared, folding)]
         task = partial(delayed(_on_one_thread), scan, *once)
         parts = [task(*block) for block in zip(starts, *map(self._cut, arrays), strict=True)]
-        while len(parts) > 1:
-            steps = range(0, len(parts), _FAN_IN)
-            parts = [delayed(reduce)(add, parts[at : at + _FAN_IN]) for at in steps]
-        total = delayed(_on_one_thread)(finish, parts[0]) if finish else parts[0]
+        total = delayed(_on_one_thread)(finish, add_up(parts)) if finish else add_up(parts)
         return total.compute(scheduler=self._scheduler)
 
     def _cut(self, array: Any) -> Any:
@@ -443,15 +430,10 @@ class Blocks:
         return da.asarray(array).rechunk((self._chunks, *array.shape[1:])).to_delayed().ravel()
 
 
-def _on_one_thread(function: Callable[..., Any], *args: Any) -> Any:
-    with one_blas_thread():
-        return function(*args)
-
-
 def _read(folding: Folding, start: int, X: Any, y: Any, groups: Any) -> tuple[np.ndarray, ...]:
     if len(y):
-        X = as_sample(X, f"The chunk of X from row {start:,}")
-        y = as_sample(y, f"The chunk of y from row {start:,}")[:, 0]
+        X = as_readings(X, f"The chunk of X from row {start:,}")
+        y = as_readings(y, f"The chunk of y from row {start:,}")[:, 0]
     return X, y, folding(start, len(y), groups)
 
 
@@ -460,6 +442,13 @@ def _pilot(total: int, folding: Folding, start: int, *block: Any) -> Pilot:
     return Pilot.of(rows, y, folds, start, total)
 
 
-def _sums(basis: Basis, folding: Folding, start: int, *block: Any) -> Sums:
-    rows, y, folds = _read(folding, start, *block)
-    return Sums.of(basis, rows, y, folds, folding.n_splits)
+def _sums(chosen: tuple[Any, ...], folding: Folding, start: int, *block: Any) -> Sums:
+    (features, cuts, atoms), (rows, y, folds) = chosen, _read(folding, start, *block)
+    return Sums.of(
+        features, rows, y, cuts=cuts, atoms=atoms, folds=folds, n_splits=folding.n_splits
+    )
+
+
+def _on_one_thread(function: Callable[..., Any], *args: Any) -> Any:
+    with one_blas_thread():
+        return function(*args)

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from zsr_dask._checks import check_number, warn
-from zsr_dask.embeddings.options import choose_kernel, choose_map
+from zsr_dask.embeddings.options import Options, choose_kernel
 from zsr_dask.embeddings.samples import (
     as_sample,
     as_weights,
@@ -24,7 +24,7 @@ from zsr_dask.embeddings.samples import (
     in_order,
     one_row,
 )
-from zsr_dask.kernels.features import FeatureMap, Nystroem, strips
+from zsr_dask.kernels.features import FeatureMap, strips
 from zsr_dask.kernels.functions import Kernel
 
 # Sums over pairs of rows hold one strip at a time, so only their time limits them.
@@ -308,10 +308,7 @@ def bayes_rule(
 
 def span(sample: np.ndarray, kernel: Kernel, n_components: int | None, seed: int) -> FeatureMap:
     """A low-rank map or, with no `n_components`, the exact one: every row is a landmark."""
-    if n_components is not None:
-        return choose_map(sample, kernel, n_components, seed=seed)
-    check_exact(len(sample), "a kernel rule")
-    return Nystroem.at(kernel, sample)
+    return Options(kernel, None, n_components, seed=seed).mapped(sample, "a kernel rule")
 
 
 def conditioning(

@@ -15,13 +15,13 @@ from zsr_dask.embeddings.bags import SAMPLED_ROWS, as_rows, options_for_each
 from zsr_dask.embeddings.core import SUMMED_ROWS
 from zsr_dask.embeddings.options import Options, as_outputs, some_rows
 from zsr_dask.embeddings.samples import (
-    as_sample,
+    as_readings,
     check_exact,
     check_paired,
     check_varying,
     training_rows,
 )
-from zsr_dask.kernels.features import FeatureMap, strips
+from zsr_dask.kernels.features import FeatureMap, Scaling, strips
 
 # The low-rank forms hold this many features at most, which is 1.6 GB.
 MOST_FEATURES = 200_000_000
@@ -63,7 +63,7 @@ def hsic(
     if unbiased and (len(samples) > 2 or len(samples[0]) < 4):
         raise ValueError("The unbiased HSIC takes two variables, with at least 4 rows.")
     if len(samples) > 2 and n_components is not None:
-        return Witness.on(samples, options)([np.arange(len(samples[0]))] * (len(samples) - 1))
+        return LowRankDHSIC.on(samples, options)([np.arange(len(samples[0]))] * (len(samples) - 1))
     return hsic_in(spaces_of(samples, options), samples, unbiased)
 
 
@@ -82,7 +82,7 @@ def as_variables(variables: Sequence[Any], rank: int | None, exact_rows: int) ->
             f"With n_components={rank}, HSIC takes at most {most:,} rows, not {rows:,}. Give fewer "
             "components, or a Problem to hsic_test, or use JointEmbedder, which has no limit."
         )
-    samples = [as_sample(values, name) for name, values in lazy.items()]
+    samples = [as_readings(values, name) for name, values in lazy.items()]
     for name, sample in zip(names, samples, strict=True):
         check_varying(sample, name)
     return samples
@@ -121,7 +121,7 @@ def from_means(joint: float, means: np.ndarray) -> float:
 
 
 @dataclass(frozen=True)
-class Witness:
+class LowRankDHSIC:
     """Low-rank HSIC of several variables, whose tensor of features would be too large.
 
     It projects the joint embedding less the product of the marginals onto landmarks of the
@@ -134,7 +134,7 @@ class Witness:
     whitening: np.ndarray
 
     @classmethod
-    def on(cls, samples: list[np.ndarray], options: list[Options]) -> "Witness":
+    def on(cls, samples: list[np.ndarray], options: list[Options]) -> "LowRankDHSIC":
         if options[0].approximation != "nystroem":
             raise ValueError("For more than two variables the approximation must be 'nystroem'.")
         values, grams = [], []
@@ -224,7 +224,7 @@ class BAHSIC(SelectorMixin, BaseEstimator):
         if options.exact:
             check_exact(len(rows), "BAHSIC")
 
-        rows, output_space = (rows - rows.mean(axis=0)) / rows.std(axis=0), own.space(outputs, True)
+        rows, output_space = Scaling.of(rows).scaled(rows), own.space(outputs, True)
         left = np.arange(width)
         self.ranking_ = np.ones(width, int)
         while len(left) > 1:

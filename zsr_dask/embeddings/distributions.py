@@ -8,13 +8,16 @@ gives y's marginal. Weights may be negative, so `valid_cdf` repairs their runnin
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy.sparse import csr_array
 
 from zsr_dask._archive import archived
-from zsr_dask.kernels.features import Fourier, Nystroem, with_constant
+from zsr_dask.embeddings.options import choose_map
+from zsr_dask.kernels.features import FeatureMap, Scaling, strips
 from zsr_dask.kernels.functions import Kernel
 
 # Rows whose features are held at a time.
@@ -24,6 +27,7 @@ _GRID = np.logspace(1, -10, 34)
 # The most values of y that the low-rank form tells apart.
 ATOMS = 512
 _CUTS = 32
+_NONE = np.empty(0)
 
 
 def choose_atoms(values: np.ndarray, count: int) -> np.ndarray:
@@ -112,8 +116,13 @@ class ProductKernel(Kernel):
 
     def __call__(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
         cut = -self.n_side
-        on_side = 1 + self.weight * self.side(a[:, cut:], b[:, cut:])
-        return (1 + super().__call__(a[:, :cut], b[:, :cut])) * on_side
+        values = super().__call__(a[:, :cut], b[:, :cut])
+        values += 1
+        # Rows come site by site, so the kernel on s is needed only where s changes.
+        changes = np.append(True, (a[1:, cut:] != a[:-1, cut:]).any(axis=1))
+        on_side = 1 + self.weight * self.side(a[changes, cut:], b[:, cut:])
+        values *= on_side if len(on_side) == 1 else on_side[changes.cumsum() - 1]
+        return values
 
     def diagonal(self, a: np.ndarray) -> np.ndarray:
         cut = -self.n_side
@@ -121,37 +130,54 @@ class ProductKernel(Kernel):
         return (1 + super().diagonal(a[:, :cut])) * on_side
 
 
+@archived("Embedded")
 @dataclass(frozen=True)
-class Basis:
-    """The coordinates of x and of y. Cross-validation scores the CDF of y at the `cuts`."""
+class ConditionalWeights:
+    """A solved conditional embedding: given x, the raw weights of `atoms` are (1, basis(x)) @ coef.
 
-    center: np.ndarray
-    scale: np.ndarray
-    features: Nystroem | Fourier
-    atoms: np.ndarray
-    cuts: np.ndarray
+    `choice` holds the parameters that it was fitted with.
+    """
 
-    def __call__(self, rows: np.ndarray) -> np.ndarray:
-        """(1, z(x)) for each row."""
-        return with_constant(self.features((rows - self.center) / self.scale))
-
-
-@dataclass(frozen=True)
-class Conditional:
-    """A solved embedding: the raw weights of the atoms given x are basis(x) @ coef."""
-
-    basis: Basis
+    basis: FeatureMap
     coef: np.ndarray
-    regularization: float
+    atoms: np.ndarray
+    choice: dict[str, Any]
 
-    def cdf(self, rows: np.ndarray) -> np.ndarray:
-        """A valid CDF at the atoms, for each row."""
-        return valid_cdf(np.cumsum(self.basis(rows) @ self.coef, axis=1))
+    @cached_property
+    def _running(self) -> np.ndarray:
+        return self.coef.cumsum(axis=1)
+
+    def expect(self, rows: np.ndarray, values: np.ndarray) -> np.ndarray:
+        """For each row, the sum under the raw weights of `values`, which has an entry per atom."""
+        coef = self.coef @ values
+        return coef[0] + self.basis.project(rows, coef[1:])
+
+    def exceedance(self, rows: np.ndarray, thresholds: np.ndarray) -> np.ndarray:
+        """P(y > threshold | x), as (row, threshold)."""
+        found = np.empty((len(rows), len(thresholds)))
+        for strip in strips(len(rows), len(self.coef)):
+            found[strip] = exceedances(self._cdf(rows[strip]), self.atoms, thresholds)
+        return found
+
+    def quantile(self, rows: np.ndarray, q: np.ndarray) -> np.ndarray:
+        """The quantiles of y, as (row, q). `q` is a vector, or has a row for each row."""
+        q = np.broadcast_to(q, (len(rows), q.shape[-1]))
+        found = np.empty(q.shape)
+        for strip in strips(len(rows), len(self.coef)):
+            found[strip] = quantiles(self._cdf(rows[strip]), self.atoms, q[strip])
+        return found
+
+    def _cdf(self, rows: np.ndarray) -> np.ndarray:
+        return valid_cdf(self.basis(rows) @ self._running[1:] + self._running[0])
 
 
 @dataclass(frozen=True)
 class Sums:
-    """Products of (1, z) with itself and with 1[y ≤ cut] by fold, and with y's shares in all."""
+    """All that a fit needs of its rows. Those of several blocks add up with `+`.
+
+    For each fold, `gram` has the products of (1, z) with itself, and `steps` those with the
+    indicators 1[y ≤ cut]. For all folds together, `shares` has those with y's shares of the atoms.
+    """
 
     gram: np.ndarray
     steps: np.ndarray
@@ -159,21 +185,46 @@ class Sums:
 
     @classmethod
     def of(
-        cls, basis: Basis, rows: np.ndarray, y: np.ndarray, folds: np.ndarray, n_splits: int
+        cls,
+        features: FeatureMap,
+        rows: np.ndarray,
+        y: np.ndarray,
+        *,
+        cuts: np.ndarray = _NONE,
+        atoms: np.ndarray = _NONE,
+        folds: np.ndarray | None = None,
+        n_splits: int = 1,
+        weights: np.ndarray | None = None,
+        least_ridge: float = 1e-7,
     ) -> "Sums":
-        """The sums of one block, whose rows lie in the numbered `folds`."""
-        width = basis.features.width + 1
-        gram = np.zeros((n_splits, width, width))
-        steps = np.zeros((n_splits, width, len(basis.cuts)))
-        total = np.zeros((len(basis.atoms), width))
+        """The sums of some rows, which lie in the numbered `folds`.
+
+        Cross-validation needs `cuts`, and solving needs `atoms`. `least_ridge` is the smallest λ
+        that will matter, divided by the number of rows.
+        """
+        width = features.width + 1
+        plain, whitening = features.unwhitened(np.eye(width))
+        # Whitening the sums spares whitening each row, but magnifies their rounding.
+        size = features.kernel.diagonal(features.scaled(rows[:STRIP_ROWS])).max(initial=1)
+        late = np.finfo(float).eps * size**2 * np.vdot(whitening, whitening) < 1e-4 * least_ridge
+        gram, steps = np.zeros((n_splits, width, width)), np.zeros((n_splits, width, len(cuts)))
+        total = np.zeros((len(atoms), width))
         for fold in range(n_splits):
-            members = np.flatnonzero(folds == fold)
+            members = np.arange(len(y)) if folds is None else np.flatnonzero(folds == fold)
             for start in range(0, len(members), STRIP_ROWS):
                 part = members[start : start + STRIP_ROWS]
-                z = basis(rows[part])
-                gram[fold] += z.T @ z
-                steps[fold] += z.T @ (y[part, None] <= basis.cuts)
-                total += shares(y[part], basis.atoms).T @ z
+                z = np.ones((len(part), width))
+                for strip in strips(len(part), width):
+                    z[strip, 1:] = (plain if late else features)(rows[part[strip]])
+                weighted = (
+                    z if weights is None or (weights[part] == 1).all() else z * weights[part, None]
+                )
+                gram[fold] += z.T @ weighted
+                steps[fold] += weighted.T @ (y[part, None] <= cuts)
+                if len(atoms):
+                    total += shares(y[part], atoms).T @ weighted
+        if late:
+            return cls(whitening.T @ gram @ whitening, whitening.T @ steps, (total @ whitening).T)
         return cls(gram, steps, total.T)
 
     def __add__(self, other: "Sums") -> "Sums":
@@ -207,15 +258,15 @@ class Sums:
         best = losses.argmin()
         return float(grid[best]), float(losses[best] / (gram[0, 0] * steps.shape[1]))
 
-    def solve(self, basis: Basis, regularization: float | None = None) -> Conditional:
-        """The embedding of all folds' rows, at this λ or at the best."""
-        if regularization is None:
-            regularization, _ = self.cross_validate()
+    def solve(
+        self, features: FeatureMap, atoms: np.ndarray, choice: dict[str, Any]
+    ) -> ConditionalWeights:
+        """The embedding of all folds' rows, with the λ of `choice["regularization"]`."""
         gram = self.gram.sum(axis=0)
         spectrum, axes = _principal_axes(gram)
-        coef = (axes / (spectrum + regularization)) @ (axes.T @ self.shares)
+        coef = (axes / (spectrum + choice["regularization"])) @ (axes.T @ self.shares)
         coef[0] += self.shares[0] / gram[0, 0]
-        return Conditional(basis, coef, float(regularization))
+        return ConditionalWeights(*features.unwhitened(coef), atoms, choice)
 
 
 def _principal_axes(gram: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -233,4 +284,15 @@ def cuts_of(y: np.ndarray) -> np.ndarray:
 
 
 def searches_bandwidth(kernel: str, bandwidth: float | None) -> bool:
+    """Whether the bandwidth is left to cross-validation."""
     return bandwidth is None and kernel not in ("linear", "delta")
+
+
+def with_landmarks(
+    scaling: Scaling, kernel: Kernel, rows: np.ndarray, rank: int, seed: int
+) -> FeatureMap:
+    """The kernel's feature map, with up to `rank` of these scaled rows as landmarks."""
+    # Pivoting finds all of a finite span, where landmarks at random miss a rare site.
+    approximation = "cholesky" if kernel.name == "linear" else "nystroem"
+    features = choose_map(rows, kernel, rank, approximation, seed)
+    return FeatureMap(scaling.center, scaling.scale, kernel, features)

@@ -1,12 +1,13 @@
 """The hidden Markov filter of Fukumizu, Song and Gretton (2013)."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import lru_cache, partial
 from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator
-from sklearn.preprocessing import StandardScaler
 from sklearn.utils.validation import check_is_fitted
 
 from zsr_dask._checks import check_number, warn
@@ -29,12 +30,18 @@ from zsr_dask.embeddings.samples import (
     row_times,
     time_step,
     with_gaps,
+    without_codes,
 )
-from zsr_dask.kernels.features import FeatureMap
+from zsr_dask.kernels.features import FeatureMap, Scaling
 from zsr_dask.kernels.functions import Kernel
+from zsr_dask.solvers.blocks import RowMap
 
 # Directions of the features with less than this share of the variance only cost time.
 _NEGLIGIBLE = 1e-8
+# An observation this many times training's range beyond it is a faulty sensor, and no episode.
+_IMPOSSIBLE = 10
+# The feature maps of so many patterns of missing columns are kept while predicting.
+_PATTERNS = 32
 
 
 class KernelFilter(BaseEstimator):
@@ -102,6 +109,8 @@ class KernelFilter(BaseEstimator):
         x, known = with_gaps(states, "states")
         o, seen = with_gaps(observations, "observations")
         check_paired(states=x, observations=o)
+        if self.kernel != "delta":
+            known, seen = without_codes(x, known, "states"), without_codes(o, seen, "observations")
         known, seen = (np.asarray(mask.all(axis=1)) for mask in (known, seen))
         moves, both = np.flatnonzero(known[:-1] & known[1:]), known & seen
         self._step = _shared_step(states, observations, moves)
@@ -114,8 +123,8 @@ class KernelFilter(BaseEstimator):
             self.bayes_regularization, self.regularization, both.sum()
         )
         self._state_map = self._features(x[known], self.bandwidth, 1)
-        self._observation_map = self._features(o[both], self.observation_bandwidth, 2)
-        self._observed = self._observation_map(o[both])
+        self._observations = o[both]
+        self._whole = self._observer(tuple(range(o.shape[1])))
         self._paired = self._state_map(x[both])
         self._to_paired = conditioning(self._paired, self.regularization)
         self._next = self._state_map(x[moves + 1])
@@ -150,27 +159,55 @@ class KernelFilter(BaseEstimator):
         if start is not None:
             state = as_sample(one_row(start, self._names[0], "start"), "start", self._widths[0])
             embedding = self._advance(self._state_map(state)[0])
-        steps = self._posteriors(embedding, rows, seen)
+        usable = seen
+        # The delta kernel's values are symbols, which have no range.
+        if self.kernel != "delta":
+            seen = without_codes(rows, seen, "observations", self._observations)
+            rows, usable = self._within_training(rows, seen)
+        steps = self._posteriors(embedding, rows, usable)
         means, used = zip(*((np.tensordot(w, values, 1), took) for w, took in steps), strict=True)
-        _warn_skipped(seen, sum(used))
+        if skipped := (given := seen.any(axis=1).sum()) - sum(used):
+            warn(
+                f"{skipped:,} of {given:,} observations are unlike any that training had, so they "
+                "were skipped. Check their units, or train on a wider run."
+            )
         return np.clip(means, values.min(axis=0), values.max(axis=0))
 
     def _posteriors(
         self, embedding: np.ndarray, rows: np.ndarray, seen: np.ndarray
     ) -> Iterator[tuple[np.ndarray, bool]]:
         """The weights of the training states after each observation, and whether it was used."""
+        observer = lru_cache(_PATTERNS)(self._observer)
         for row, known in zip(rows, seen, strict=True):
             # Negative weights in a prior grow from step to step. Those of a posterior are kept:
             # they let it be narrower than the kernel.
             weights, used = valid_weights(self._to_paired @ embedding), False
-            if known.all():
-                observed = self._observation_map(row[None])[0]
-                posterior = posterior_weights(self._observed, weights, observed, self._second)
-                if used := bool(posterior.sum() > UNHEARD_OF):
-                    weights = posterior / posterior.sum()
-                    embedding = weights @ self._paired
+            if known.any():
+                columns = tuple(np.flatnonzero(known).tolist())
+                features, trained = self._whole if known.all() else observer(columns)
+                observed = features(row[None, known])[0]
+                # After a jump that training never saw, start afresh from the observation alone.
+                for prior in weights, np.full(len(weights), 1 / len(weights)):
+                    posterior = posterior_weights(trained, prior, observed, self._second)
+                    if used := bool(posterior.sum() > UNHEARD_OF):
+                        weights = posterior / posterior.sum()
+                        embedding = weights @ self._paired
+                        break
             yield weights, used
             embedding = self._advance(embedding)
+
+    def _within_training(self, rows: np.ndarray, seen: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The observations held to training's range, and their mask less any impossible values."""
+        low, high = self._observations.min(axis=0), self._observations.max(axis=0)
+        held = rows.clip(low, high)
+        beyond = np.abs(rows - held) * seen
+        possible = beyond <= _IMPOSSIBLE * (high - low)
+        if far := np.count_nonzero(((beyond > (high - low) / 2) & possible).any(axis=1)):
+            warn(
+                f"{far:,} of {len(rows):,} observations lie far outside training's range, so they "
+                "count as its nearest end. Check their units, or train on a wider run."
+            )
+        return held, seen & possible
 
     def _advance(self, embedding: np.ndarray) -> np.ndarray:
         """The sum rule over (state, next state), scaled so that long gaps do not fade it."""
@@ -178,13 +215,23 @@ class KernelFilter(BaseEstimator):
         total = weights.sum()
         return weights @ self._next / total if total > UNHEARD_OF else self._marginal
 
-    def _features(self, sample: np.ndarray, bandwidth: float | None, medians: int) -> "_Features":
-        scaler = StandardScaler().fit(sample)
-        scaled = (sample - scaler.mean_) / scaler.scale_
-        kernel = choose_kernel(scaled, self.kernel, bandwidth)
+    def _features(self, sample: np.ndarray, bandwidth: float | None, medians: int) -> RowMap:
+        """A feature map on rows in their own units, cut down to the directions that are used."""
+        scaling = Scaling.of(sample)
+        kernel = choose_kernel(scaled := scaling.scaled(sample), self.kernel, bandwidth)
         if bandwidth is None:
             kernel = Kernel(kernel.name, medians * kernel.bandwidth)
-        return _Features(scaler, span(scaled, kernel, self.n_components, self.seed), sample)
+        features = span(scaled, kernel, self.n_components, self.seed)
+        features = replace(features, center=scaling.center, scale=scaling.scale)
+        z = features(sample)
+        spectrum, axes = np.linalg.eigh(z.T @ z)
+        return partial(_along, features, axes[:, spectrum >= _NEGLIGIBLE * spectrum.sum()])
+
+    def _observer(self, columns: tuple[int, ...]) -> tuple[RowMap, np.ndarray]:
+        """The feature map of some columns of the observations, and its values in training."""
+        sample = self._observations[:, columns]
+        features = self._features(sample, self.observation_bandwidth, 2)
+        return features, features(sample)
 
 
 def _shared_step(states: ArrayLike, observations: ArrayLike, moves: np.ndarray) -> float | None:
@@ -198,30 +245,5 @@ def _shared_step(states: ArrayLike, observations: ArrayLike, moves: np.ndarray) 
     return time_step(second if first is None else first, "the run", moves)
 
 
-def _warn_skipped(seen: np.ndarray, used: int) -> None:
-    """Gaps are expected. Readings that were there and counted for nothing are not."""
-    whole, some = seen.all(axis=1).sum(), seen.any(axis=1).sum()
-    if used < whole:
-        warn(
-            f"{whole - used:,} of {whole:,} observations are unlike any that training had in such "
-            "a state, so they were skipped. Check their units, or train on a wider run."
-        )
-    if 2 * whole < some:
-        warn(
-            f"{some - whole:,} of {some:,} observations lack a column, most often number "
-            f"{seen.sum(axis=0).argmin()}, so they were skipped. Fill it, or train without it."
-        )
-
-
-class _Features:
-    """A feature map on rows in their own units, cut down to the directions that a sample uses."""
-
-    def __init__(self, scaler: StandardScaler, features: FeatureMap, sample: np.ndarray) -> None:
-        self._center, self._scale, self._map = scaler.mean_, scaler.scale_, features
-        self._axes = np.eye(features.width)
-        z = self(sample)
-        spectrum, axes = np.linalg.eigh(z.T @ z)
-        self._axes = axes[:, spectrum >= _NEGLIGIBLE * spectrum.sum()]
-
-    def __call__(self, rows: np.ndarray) -> np.ndarray:
-        return self._map((rows - self._center) / self._scale) @ self._axes
+def _along(features: FeatureMap, axes: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    return features(rows) @ axes

@@ -15,8 +15,8 @@ from zsr_dask._checks import check_count, check_number
 from zsr_dask.embeddings.bags import SAMPLED_ROWS
 from zsr_dask.embeddings.options import Options
 from zsr_dask.embeddings.programs import simplex_program
-from zsr_dask.embeddings.samples import as_sample, check_shape, new_rows, training_rows
-from zsr_dask.kernels.features import FeatureMap
+from zsr_dask.embeddings.samples import as_sample, check_shape, new_rows, random_rows, training_rows
+from zsr_dask.kernels.features import FeatureMap, Scaling
 from zsr_dask.kernels.functions import Kernel
 
 _MOST_CANDIDATES = 2000
@@ -182,17 +182,16 @@ class DensityEstimate(DensityMixin, BaseEstimator):
 
 
 def _candidates(rows: np.ndarray, seed: int) -> Gaussians:
-    center, spread = rows.mean(axis=0), rows.std(axis=0)
-    some = np.random.default_rng(seed).choice(rows, min(len(rows), SAMPLED_ROWS), replace=False)
+    scaling = Scaling.of(rows)
+    some = rows[random_rows(len(rows), SAMPLED_ROWS, np.random.default_rng(seed))]
     most = len(np.unique(some, axis=0)) // (_ROWS_EACH * rows.shape[1])
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ConvergenceWarning)  # A rough fit is candidate enough.
         fits = [
-            GaussianMixture(parts, reg_covar=1e-3, random_state=seed).fit((some - center) / spread)
+            GaussianMixture(parts, reg_covar=1e-3, random_state=seed).fit(scaling.scaled(some))
             for parts in (1, 2, 4, 8, 16)
             if parts <= max(most, 1)
         ]
-    means = np.vstack([fit.means_ for fit in fits]) * spread + center
-    return Gaussians(
-        means, np.vstack([fit.covariances_ for fit in fits]) * np.outer(spread, spread)
-    )
+    means = np.vstack([fit.means_ for fit in fits]) * scaling.scale + scaling.center
+    scales = np.outer(scaling.scale, scaling.scale)
+    return Gaussians(means, np.vstack([fit.covariances_ for fit in fits]) * scales)

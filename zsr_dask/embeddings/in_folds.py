@@ -25,18 +25,20 @@ from zsr_dask.data.problem import (
     in_fold,
 )
 from zsr_dask.data.sites import SideEncoder
-from zsr_dask.embeddings.bags import MeanEmbedder, sample_size
+from zsr_dask.embeddings.bags import MeanEmbedder, label_order, sample_size
 from zsr_dask.embeddings.dependence import BAHSIC
 from zsr_dask.embeddings.dica import DICA, Projection
 from zsr_dask.embeddings.options import Options
 from zsr_dask.embeddings.shifts import KMM, Weighting
 from zsr_dask.kernels.features import FeatureMap
 
-# Rows that stand for a training block. An exact form takes fewer, since its time is cubic.
+# The rows that are drawn from a training set. An exact form takes fewer, since its time is cubic.
 _ROWS, _EXACT_ROWS = 5000, 1500
 _SEASONS, _LEAST_OVERLAP = 24, 0.7
 # Models standardise each column, which would raise a faint component to the rank of the first.
 _EXPLAINED, _MOST_COLUMNS = 0.95, 8
+# Training's times are cut into this many spans. A few stamps may be absent from a site's record.
+_SPANS, _ABSENT = 24, 0.005
 # Each target's embedding needs rows of its own, or chance would pass for its difference.
 _TARGET_ROWS, _MOST_ROWS = 500, 50_000
 # A target whose rows all weighed nothing would have no mean.
@@ -45,7 +47,10 @@ _LEAST_WEIGHT = 1e-3
 
 @dataclass(frozen=True, repr=False)
 class FoldTool:
-    """`params` leaves out defaults, so a later release may add one and still resume a search."""
+    """An unfitted estimator of the class `kind`, as plain values that a file can hold.
+
+    `params` leaves out defaults, so a later release may add one and still resume a search.
+    """
 
     params: tuple[tuple[str, Any], ...]
     kind: ClassVar[Any]
@@ -66,9 +71,11 @@ class FoldTool:
         return cls(tuple(pair for pair in given if pair[1] != defaults[pair[0]].default))
 
     def estimator(self) -> Any:
+        """A fresh, unfitted estimator."""
         return self.kind(**dict(self.params))
 
     def sampled_rows(self, wanted: int = _ROWS) -> int:
+        """How many rows to draw from a training set, to fit the estimator to."""
         return _EXACT_ROWS if Options.of(self.estimator()).exact else max(wanted, _ROWS)
 
     def __repr__(self) -> str:
@@ -86,6 +93,14 @@ def varying(rows: np.ndarray, tool: str) -> np.ndarray:
     if not len(columns := np.flatnonzero(np.ptp(rows, axis=0))):
         raise ValueError(f"{tool} needs a feature that varies in training. List one in features.")
     return columns
+
+
+def _sample_by_label(
+    problem: Problem, count: int, executor: Executor, output: bool, seed: int
+) -> list[np.ndarray]:
+    """`sample_features`, with the targets in the order of their labels."""
+    parts = sample_features(problem, count, executor, output, seed)
+    return [parts[number] for number in label_order(problem.targets)]
 
 
 def rows_by_season(problem: Problem, executor: Executor) -> np.ndarray:
@@ -114,8 +129,8 @@ def covers_other_seasons(counts: np.ndarray, usual: np.ndarray) -> np.ndarray:
 
 
 def weather_map(problem: Problem, options: Options, executor: Executor) -> FeatureMap:
-    """The space of the targets' pooled feature rows."""
-    rows = np.vstack(sample_features(problem, sample_size(options), executor, seed=options.seed))
+    """The feature map of the targets' pooled feature rows."""
+    rows = np.vstack(_sample_by_label(problem, sample_size(options), executor, False, options.seed))
     if not len(rows):
         raise ValueError(f"No row has all of {listing(problem.feature_names)}.")
     return executor.gather([executor.submit(options.space, rows, True)])[0]
@@ -133,7 +148,7 @@ def _mean(space: FeatureMap, rows: np.ndarray) -> np.ndarray:
 @archived("EmbeddedSide")
 @dataclass(frozen=True, repr=False)
 class EmbeddedSide(FoldTool, LearnedSide):
-    """What a `MeanEmbedder` stands for in `side`."""
+    """A `MeanEmbedder` in `side`: it describes each target by its own weather."""
 
     kind = MeanEmbedder
 
@@ -151,49 +166,111 @@ class EmbeddedSide(FoldTool, LearnedSide):
     def learn(self, training: Problem, executor: Executor) -> SideMap:
         # Over all times, as any other target will be described. This problem has no output.
         own = Problem(training.data, None, own_features(training))
-        space = weather_map(own, Options.of(self.estimator()), executor)
-        vectors = weather_embeddings(own, space, executor)
-        center = vectors.mean(axis=0)
-        _, sizes, axes = np.linalg.svd(vectors - center, full_matrices=False)
-        variances = sizes[sizes > 1e-9 * np.linalg.norm(vectors)] ** 2
+        space, times = (
+            weather_map(own, Options.of(self.estimator()), executor),
+            own.time.sort_values(),
+        )
+        sums = _sums_by_span(own, space, times, executor)[label_order(own.targets), :-1]
+        pooled = sums.sum(axis=0)
+        counts = pooled[:, -1:]
+        center = pooled[:, :-1].sum(axis=0) / counts.sum()
+        usual = np.where(counts > 0, pooled[:, :-1] / counts.clip(1), center)
+        vectors = _anomalies(sums, usual)
+        _, sizes, axes = np.linalg.svd(vectors - vectors.mean(axis=0), full_matrices=False)
+        variances = sizes[sizes > 1e-9 * np.sqrt(len(vectors)) * np.linalg.norm(center)] ** 2
         enough = np.searchsorted(variances.cumsum(), _EXPLAINED * variances.sum()) + 1
         axes = axes[: min(len(variances), enough, _MOST_COLUMNS)]
         axes *= np.sign([axis[np.abs(axis).argmax()] for axis in axes])[:, None]
-        usual = rows_by_season(own, executor).sum(axis=0) if own.time.dtype.kind == "M" else None
-        return WeatherComponents(own._inputs.features, space, center, axes.T, usual)
+        fitted = own._inputs.features, space, vectors.mean(axis=0), axes.T
+        return WeatherComponents(*fitted, None, times.to_numpy(), usual)
 
 
 @archived("Climate")
 @dataclass(frozen=True)
 class WeatherComponents(SideMap):
-    """The leading components of the training targets' embeddings, and their rows in each season."""
+    """Describes a site by its weather at training's `times`, whichever others are asked for.
+
+    `usual` is the stations' mean embedding in each span of those times. A site's anomaly from it,
+    less `center`, is projected on the principal `axes`. So a record that covers only some seasons
+    is held against the same seasons.
+
+    A format 1 model has neither. It embeds whatever weather it is given, and has the rows that
+    training had in each of the `seasons`.
+    """
 
     features: tuple[Feature, ...]
     space: FeatureMap
     center: np.ndarray
     axes: np.ndarray
     seasons: np.ndarray | None
+    times: np.ndarray | None = None
+    usual: np.ndarray | None = None
 
     def describe(self, data: xr.Dataset, executor: Executor) -> dict[str, np.ndarray]:
         own = Problem(data, None, self.features)
-        if own.time.dtype.kind == "M" and self.seasons is not None:
-            _warn_of_seasons(
-                own.targets[covers_other_seasons(rows_by_season(own, executor), self.seasons)]
-            )
+        if self.times is None or self.usual is None:
+            vectors = self._embed_all(own, executor)
+        else:
+            vectors = _anomalies(self._sums(own, pd.Index(self.times), executor), self.usual)
         # A target with no complete row gets no prediction, so the average will do for it.
-        columns = (
-            np.nan_to_num(weather_embeddings(own, self.space, executor) - self.center) @ self.axes
-        )
+        columns = np.nan_to_num(vectors - self.center) @ self.axes
         return {f"embedding_{number}": column for number, column in enumerate(columns.T)}
 
-
-def _warn_of_seasons(sites: pd.Index) -> None:
-    if len(sites):
-        warn(
-            f"The model describes each site by its weather, which at {listing(sites)} is from "
-            "another part of the year than training's. It will take the season for the site's "
-            "climate. Predict over a period like training's, and select times after."
+    def _sums(self, sites: Problem, times: pd.Index, executor: Executor) -> np.ndarray:
+        needs = (
+            "MeanEmbedder describes a site by its weather at the times of training, from "
+            f"{times[0]} to {times[-1]}."
         )
+        remedy = (
+            "Give the weather of that period together with any other hours, and select times after "
+            "predicting. Or train without MeanEmbedder."
+        )
+        if (absent := np.mean(~times.isin(sites.time))) > _ABSENT:
+            raise ValueError(f"{needs} The data lacks {absent:.0%} of them. {remedy}")
+        sums = _sums_by_span(sites, self.space, times, executor)
+        inside, outside = sums[:, :-1, -1].sum(axis=1), sums[:, -1, -1]
+        if (lacking := (inside == 0) & (outside > 0)).any():
+            raise ValueError(f"{needs} {listing(sites.targets[lacking])} has none then. {remedy}")
+        return sums[:, :-1]
+
+    def _embed_all(self, sites: Problem, executor: Executor) -> np.ndarray:
+        if sites.time.dtype.kind == "M" and self.seasons is not None:
+            other = covers_other_seasons(rows_by_season(sites, executor), self.seasons)
+            if other.any():
+                warn(
+                    f"The weather at {listing(sites.targets[other])} is from another part of the "
+                    "year than training's, and the MeanEmbedder of a model from an earlier release "
+                    "takes the season for the site's climate. Fit the model again."
+                )
+        return weather_embeddings(sites, self.space, executor)
+
+
+def _sums_by_span(
+    problem: Problem, space: FeatureMap, times: pd.Index, executor: Executor
+) -> np.ndarray:
+    """Σ z and then the number of rows, over (target, span of the sorted `times`, column).
+
+    An extra, last span counts the rows at other times.
+    """
+    count, position = min(_SPANS, len(times)), times.get_indexer(problem.time)
+    span = np.where(position < 0, count, position * count // len(times)).astype(np.int8)
+    scan = partial(_span_sums, space, span, count)
+    return np.array(scan_features(problem, scan, executor, times=True))
+
+
+def _span_sums(
+    space: FeatureMap, span: np.ndarray, count: int, rows: np.ndarray, times: np.ndarray
+) -> np.ndarray:
+    inside = (own := span[times]) < count
+    sums = space.sums(rows[inside], own[inside], count + 1)
+    return np.column_stack([sums, np.bincount(own, minlength=count + 1)])
+
+
+def _anomalies(sums: np.ndarray, usual: np.ndarray) -> np.ndarray:
+    """Each target's mean of z less the `usual` z of its span. It is NaN for one with no row."""
+    counts = sums[:, :, -1]
+    rows = counts.sum(axis=1, keepdims=True)
+    return (sums[:, :, :-1].sum(axis=1) - counts @ usual) / np.where(rows > 0, rows, np.nan)
 
 
 in_fold.register(MeanEmbedder, EmbeddedSide.of)
@@ -202,7 +279,7 @@ in_fold.register(MeanEmbedder, EmbeddedSide.of)
 @archived("SelectedSide")
 @dataclass(frozen=True, repr=False)
 class SelectedSide(FoldTool, LearnedSide):
-    """What a `BAHSIC` stands for in `side`. It chooses among the variables listed beside it."""
+    """A `BAHSIC` in `side`: it chooses among the variables listed beside it."""
 
     kind = BAHSIC
 
@@ -219,6 +296,7 @@ class SelectedSide(FoldTool, LearnedSide):
 
     def learn(self, training: Problem, executor: Executor) -> SideMap:
         table, m = training._side, len(training.targets)
+        by_label = label_order(training.targets)
         if m < 4:
             raise ValueError(
                 f"BAHSIC needs 4 training targets or more, and a training set has {m}. Use more "
@@ -226,15 +304,15 @@ class SelectedSide(FoldTool, LearnedSide):
             )
         encoder = SideEncoder.learn(table, np.arange(m))
         owners = np.array([n for n, known in encoder.categories.items() for _ in known or [n]])
-        side = encoder.encode(table, np.arange(m))
+        side = encoder.encode(table, by_label)
         varies, order = np.ptp(side, axis=0) > 0, []
         if varies.any():
             moments = np.array(scan_features(training, _moments, executor, output=True))
-            task = executor.submit(self._ranking, side[:, varies], moments)
+            task = executor.submit(self._ranking, side[:, varies], moments[by_label])
             # A text variable ranks as its best category does.
             order = owners[varies][np.argsort(executor.gather([task])[0])].tolist()
         kept = list(dict.fromkeys(order))[: self._wanted(len(table))]
-        return Shortlist(tuple(name for name in table if name not in kept))
+        return DroppedSide(tuple(name for name in table if name not in kept))
 
     def _ranking(self, side: np.ndarray, moments: np.ndarray) -> np.ndarray:
         selector = self.estimator().set_params(n_features_to_select=1)
@@ -243,8 +321,8 @@ class SelectedSide(FoldTool, LearnedSide):
 
 @archived("Shortlist")
 @dataclass(frozen=True)
-class Shortlist(SideMap):
-    """The side information that a training block did without."""
+class DroppedSide(SideMap):
+    """The side information that BAHSIC dropped."""
 
     names: tuple[str, ...]
 
@@ -299,7 +377,7 @@ def _component_names(count: int) -> tuple[str, ...]:
 @archived("InvariantFeatures")
 @dataclass(frozen=True, repr=False)
 class InvariantFeatures(FoldTool, LearnedFeature):
-    """What a `DICA` stands for in `features`. It replaces those that differ between targets."""
+    """A `DICA` in `features`: its components replace those that differ between targets."""
 
     kind = DICA
 
@@ -326,12 +404,12 @@ class InvariantFeatures(FoldTool, LearnedFeature):
             )
         training = training._with_inputs(features=own_features(training))
         count = self.sampled_rows(min(_TARGET_ROWS * m, _MOST_ROWS))
-        parts = sample_features(training, count, executor, True, self.estimator().seed)
+        parts = _sample_by_label(training, count, executor, True, self.estimator().seed)
         rows, groups = np.vstack(parts), np.repeat(np.arange(m), list(map(len, parts)))
         columns = varying(rows[:, :-1], "DICA")
         task = executor.submit(self._projection, rows[:, columns], rows[:, -1], groups)
         used = tuple(training.feature_names[column] for column in columns)
-        return Invariants(training._inputs.features, used, executor.gather([task])[0])
+        return InvariantComponents(training._inputs.features, used, executor.gather([task])[0])
 
     def _projection(self, x: np.ndarray, y: np.ndarray, groups: np.ndarray) -> Projection:
         return self.estimator().fit(x, y, groups).projection_
@@ -339,7 +417,7 @@ class InvariantFeatures(FoldTool, LearnedFeature):
 
 @archived("Invariants")
 @dataclass(frozen=True)
-class Invariants(Feature):
+class InvariantComponents(Feature):
     """The `projection` of some `columns` that other `features` make."""
 
     features: tuple[Feature, ...]
@@ -403,7 +481,7 @@ class KMMWeigher(Weigher):
 
 @dataclass(frozen=True, repr=False)
 class KMMWeights(FoldTool, SampleWeights):
-    """What a `KMM` stands for in a model's `weights`."""
+    """A `KMM` in a model's `weights`: it favours the rows that resemble the new sites' weather."""
 
     kind = KMM
 
@@ -423,20 +501,21 @@ class KMMWeights(FoldTool, SampleWeights):
         if sites is None:
             raise ValueError(
                 "weights=KMM() needs the weather of the sites that you will predict. Pass "
-                "Problem(..., new_sites=data), or name new_sites in the experiment. For plain rows, "
-                "pass sample_weight=KMM().fit(X, X_test).weights_ instead."
+                "Problem(..., new_sites=data), or name new_sites in the experiment. For plain "
+                "rows, pass sample_weight=KMM().fit(X, X_test).weights_ instead."
             )
         if not training.feature_names:
             raise ValueError("KMM matches the features, and the problem has none. List some.")
         count, seed = self.sampled_rows(), self.estimator().seed
-        goal = np.vstack(sample_features(sites, count, executor, seed=seed))
+        goal = np.vstack(_sample_by_label(sites, count, executor, False, seed))
         if not len(goal):
             raise ValueError(
-                f"KMM has nothing to match: no row of {listing(sites.targets, 3)} has every feature."
+                f"KMM has nothing to match: no row of {listing(sites.targets, 3)} is complete."
             )
         # The fit counts every row once, so each target gives its share of the sample.
+        rows = rows[label_order(training.targets)]
         shares, rng = np.ceil(count * rows / rows.sum()).astype(int), np.random.default_rng(seed)
-        parts = sample_features(training, shares.max() * len(rows), executor, True, seed)
+        parts = _sample_by_label(training, shares.max() * len(rows), executor, True, seed)
         x = np.vstack([rng.permutation(p)[:n, :-1] for p, n in zip(parts, shares, strict=True)])
         places = np.array([names.index(name) for name in training.feature_names])
         return executor.gather([executor.submit(self._match, x, goal, places)])[0]

@@ -12,7 +12,7 @@ from sklearn.svm import SVC
 from sklearn.utils.validation import check_is_fitted
 
 from zsr_dask._checks import check_choice, check_number, listing
-from zsr_dask.embeddings.mmd import Embedded, distances
+from zsr_dask.embeddings.mmd import BagEmbeddings, distances
 from zsr_dask.embeddings.options import Options
 from zsr_dask.embeddings.samples import as_sample
 
@@ -40,7 +40,7 @@ class _OnBags(BaseEstimator):
             check_number("outer_bandwidth", sigma)
             if name == "generalized_t" and sigma > 2:
                 raise ValueError("For generalized_t, outer_bandwidth is a power of at most 2.")
-        self.embedded_ = Embedded(X, Options.of(self), client)
+        self.embedded_ = BagEmbeddings(X, Options.of(self), client)
         labels = _in_order(y, self.embedded_.labels)
         products = self.embedded_.gram()
         self.squares_ = products.diagonal().copy()

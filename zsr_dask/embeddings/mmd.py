@@ -27,7 +27,7 @@ from zsr_dask.kernels.features import FeatureMap, strips
 from zsr_dask.kernels.functions import MEDIAN_ROWS, Kernel
 
 
-class Embedded:
+class BagEmbeddings:
     """The embeddings of some bags, with which those of other bags can be compared."""
 
     # Vectors, a list of scaled samples, or scaled Gaussians.
@@ -224,7 +224,7 @@ def mmd_matrix(
     b  3.0  0.0
     """
     options = Options(kernel, bandwidth, n_components, approximation, seed)
-    gram = (embedded := Embedded(bags, options, client)).gram()
+    gram = (embedded := BagEmbeddings(bags, options, client)).gram()
     apart = distances(gram, gram.diagonal(), gram.diagonal())
     return pd.DataFrame((apart + apart.T) / 2, embedded.labels, embedded.labels)
 
@@ -259,7 +259,7 @@ def distributional_variance(
     1.0
     """
     options = Options(kernel, bandwidth, n_components, approximation, seed)
-    gram = Embedded(bags, options, client).gram()
+    gram = BagEmbeddings(bags, options, client).gram()
     return float(max(gram.diagonal().mean() - gram.mean(), 0))
 
 

@@ -8,12 +8,13 @@ import numpy as np
 from zsr_dask._checks import check_choice, check_count, check_number, unknown_name
 from zsr_dask.embeddings.samples import (
     as_labels,
+    as_readings,
     as_sample,
     check_exact,
     check_paired,
     check_varying,
 )
-from zsr_dask.kernels.features import FeatureMap, Fourier, Nystroem, distinct_sample
+from zsr_dask.kernels.features import FeatureMap, Fourier, Nystroem, Scaling, distinct_sample
 from zsr_dask.kernels.functions import KERNELS, Kernel
 
 APPROXIMATIONS = ["nystroem", "cholesky", "fourier"]
@@ -117,12 +118,9 @@ class Options:
     def _unmapped(self, sample: np.ndarray, standardize: bool | None) -> FeatureMap:
         if standardize is None:
             standardize = self.bandwidth is None and self.kernel in _WITH_BANDWIDTH
-        center, scale = np.zeros(sample.shape[1]), np.ones(sample.shape[1])
-        if standardize:
-            center, spread = sample.mean(axis=0), sample.std(axis=0)
-            scale = np.where(spread > 1e-12 * np.abs(center), spread, 1)
-        kernel = choose_kernel((sample - center) / scale, self.kernel, self.bandwidth)
-        return FeatureMap(center, scale, kernel)
+        scaling = Scaling.of(sample) if standardize else Scaling.none(sample.shape[1])
+        kernel = choose_kernel(scaling.scaled(sample), self.kernel, self.bandwidth)
+        return FeatureMap(scaling.center, scaling.scale, kernel)
 
     def _with_map(self, space: FeatureMap, rows: np.ndarray) -> FeatureMap:
         if self.n_components is None:
@@ -138,7 +136,7 @@ def as_outputs(y: Any, rows: np.ndarray, kernel: str, **shared: Any) -> tuple[np
     options, values = Options(kernel, **shared), np.asarray(y)
     if _is_text(values):
         values, options = as_labels(values, "y", rows), Options("delta", **shared)
-    outputs = as_sample(values, "y")
+    outputs = as_readings(values, "y")
     check_paired(X=rows, y=outputs)
     check_varying(outputs, "y")
     return outputs, options

@@ -12,7 +12,7 @@ from scipy.sparse import csr_array
 from zsr_dask._checks import check_choice, check_count, unknown_name
 from zsr_dask.data.problem import Problem
 from zsr_dask.embeddings.bags import TargetBags, options_for_each, sample_size
-from zsr_dask.embeddings.dependence import Witness, as_variables, from_means, spaces_of
+from zsr_dask.embeddings.dependence import LowRankDHSIC, as_variables, from_means, spaces_of
 from zsr_dask.embeddings.mmd import TwoSamples
 from zsr_dask.embeddings.options import Options
 from zsr_dask.kernels.features import FeatureMap, strips
@@ -23,8 +23,11 @@ PROBLEM_BLOCKS = 20
 # Fewer blocks in all than this have too few orders to give a p-value below 0.05.
 LEAST_BLOCKS = 4
 MOST_PERMUTATIONS = 100_000
+# Blocks that a test chooses itself are this many times as long as the correlation that it can see,
+# but leave at least so many. A correlation counts if it is this many standard errors above 0.
+_MARGIN, _LEAST_CHOSEN, _CLEARLY = 8, 8, 2.8
 # Dealing out more blocks of the shorter sample than this adds time and no power.
-_ENOUGH_BLOCKS = 250
+_ENOUGH_BLOCKS, _ENOUGH_ROWS = 250, 100
 # Permuting this many groups of rows is as valid as permuting each row, and as powerful. It costs
 # one product for each pair of groups, however many permutations there are.
 _GROUPS = 32
@@ -55,6 +58,30 @@ def check_blocks(rows: int, size: int, least: int = LEAST_BLOCKS) -> None:
             f"The test needs at least {least} blocks in a sample, and {rows:,} rows hold "
             f"{rows // size} of {size:,}. Give a smaller block_size, or more rows."
         )
+
+
+def correlated_span(centered: np.ndarray) -> int:
+    """How many neighbouring rows to join, so that the joined blocks are nearly independent.
+
+    It sums the series' leading components over 1, 2, 4, … rows, and finds the longest of those at
+    which neighbours are still clearly correlated. Independent rows give 1.
+
+    >>> noise = np.random.default_rng(0).normal(size=(800, 1))
+    >>> correlated_span(noise), correlated_span(noise[:100].repeat(8, axis=0)) >= 32
+    (1, True)
+    """
+    spread, axes = np.linalg.eigh(centered.T @ centered)
+    series = (centered @ axes[:, spread > 1e-6 * spread[-1]][:, -3:]).reshape(len(centered), -1)
+    length, span = 1, 1
+    while len(series) >= _LEAST_CHOSEN:
+        series = series - series.mean(axis=0)
+        squares = (series**2).sum(axis=0).clip(1e-300)
+        # Centring alone makes neighbours correlate by −1 / rows.
+        correlation = (series[1:] * series[:-1]).sum(axis=0) / squares + 1 / len(series)
+        if (correlation * np.sqrt(len(series)) > _CLEARLY).any():
+            span = _MARGIN * length
+        series, length = series[:-1:2] + series[1::2], 2 * length
+    return span
 
 
 def draw_orders(count: int, n_permutations: int, rng: np.random.Generator) -> np.ndarray:
@@ -128,8 +155,10 @@ def mmd_test(
     else:
         space = samples.space(options)
 
-    # Independent rows are bundled at random, in case they were sorted.
-    shuffle = seed if block_size is None and size > 1 else None
+    # Sorted values are no series. Bundling them in order would hide every difference.
+    if block_size is None and all(map(_is_sorted, samples.parts[0].arrays)):
+        block_size = 1
+    shuffle = seed if block_size == 1 and size > 1 and not samples.timed else None
     scans = [partial(_block_sums, space, rows, rows // size, shuffle) for rows in samples.lengths]
     x, y = samples.total(*scans)
     if min(np.count_nonzero(blocks[:, -1]) for blocks in (x, y)) < 2:
@@ -139,16 +168,38 @@ def mmd_test(
         x, y = (blocks / blocks[:, -1].max() for blocks in (x, y))
     if not paired:
         x, y = x[x[:, -1] > 0], y[y[:, -1] > 0]
-    gap = _block_mean(x) - _block_mean(y)
+    gap, span = _block_mean(x) - _block_mean(y), 1
+    if block_size is None:
+        span = max(map(correlated_span, _series(x, y, paired)))
+        span = min(span, max(1, min(len(x), len(y)) // _LEAST_CHOSEN))
+        x, y = _joined(x, span), _joined(y, span)
     statistics = _dealt(x, y, paired, n_permutations, np.random.default_rng(seed))
-    if block_size is not None and block_size > 1:
-        series = (
-            [_centered_blocks(x) - _centered_blocks(y)]
-            if paired
-            else [_centered_blocks(x), _centered_blocks(y)]
-        )
-        statistics[1:] *= _inflation(series)
+    # The correlation of a few single rows is mostly chance.
+    if (block_size or span) > 1 or (block_size is None and shorter >= _ENOUGH_ROWS):
+        statistics[1:] *= _inflation(_series(x, y, paired))
     return PermutationResult(float(gap @ gap), pvalue(statistics))
+
+
+def _is_sorted(sample: Any) -> bool:
+    """Whether every column of a NumPy or dask array only rises, or only falls."""
+    # The first rows nearly always settle it, which spares reading the rest.
+    for rows in sample[:1000], sample:
+        steps = np.diff(rows, axis=0)
+        if not ((steps >= 0).all(axis=0) | (steps <= 0).all(axis=0)).all():
+            return False
+    return True
+
+
+def _joined(blocks: np.ndarray, span: int) -> np.ndarray:
+    """The sums of about `span` neighbouring blocks at a time."""
+    count = len(blocks) // span
+    return np.add.reduceat(blocks, np.arange(count) * len(blocks) // count)
+
+
+def _series(x: np.ndarray, y: np.ndarray, paired: bool) -> list[np.ndarray]:
+    """The series whose correlation in time matters. What paired samples share cancels out."""
+    first, second = _centered_blocks(x), _centered_blocks(y)
+    return [first - second] if paired else [first, second]
 
 
 def _block_sums(
@@ -300,16 +351,16 @@ def _test_arrays(
 ) -> PermutationResult:
     samples = as_variables(variables, options[0].n_components, _EXACT_ROWS)
     n, rng = len(samples[0]), np.random.default_rng(options[0].seed)
-    size = _group_size(n, block_size or 1)
+    size = _group_size(n, block_size or _chosen_block_size(samples, options))
     orders = [draw_orders(n // size, n_permutations, rng) for _ in samples[1:]]
-    # Independent rows are grouped at random, in case they were sorted.
-    rows = rng.permutation(n) if block_size is None else np.arange(n)
+    # Rows that are said to be independent are grouped at random, in case they were sorted.
+    rows = rng.permutation(n) if block_size == 1 else np.arange(n)
     if len(samples) == 2 and not options[0].exact:
         spaces = spaces_of(samples, options)
         x, y = (_centered(s(sample[rows])) for s, sample in zip(spaces, samples, strict=True))
         statistics = _squared_products(x, y, size, orders[0]) / n**2
     else:
-        measure = (_exact if options[0].exact else Witness.on)(samples, options)
+        measure = (_exact if options[0].exact else LowRankDHSIC.on)(samples, options)
         groups, places = rows[: n - n % size].reshape(-1, size), np.argsort(rows)
         statistics = np.array(
             [
@@ -366,6 +417,18 @@ def _target_products(
     present[steps] = 1
     pairs = np.sqrt(_squared_products(present, present, size, orders))
     return np.array([_squared_products(x, y, size, orders), pairs])
+
+
+def _chosen_block_size(samples: list[np.ndarray], options: list[Options]) -> int:
+    """Blocks that outlast the correlation in time of all but one variable, which is enough."""
+    rows, spans = len(samples[0]), []
+    count = min(rows, 4 * _ENOUGH_BLOCKS)
+    for sample, own in zip(samples, options, strict=True):
+        space = Options(own.kernel, own.bandwidth, 16, seed=own.seed).space(sample)
+        blocks = _block_sums(space, rows, count, None, sample, np.arange(rows))
+        span = correlated_span(_centered_blocks(blocks))
+        spans.append(1 if span == 1 else span * rows // count)
+    return max(1, min(sorted(spans)[-2], rows // _LEAST_CHOSEN))
 
 
 def _group_size(rows: int, block_size: int) -> int:

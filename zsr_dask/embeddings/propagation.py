@@ -16,9 +16,8 @@ from sklearn.utils.validation import check_is_fitted
 from zsr_dask._checks import check_choice, check_count, check_number, listing, unknown_name, warn
 from zsr_dask.embeddings.distributions import choose_atoms, shares
 from zsr_dask.embeddings.options import check_map, choose_kernel
-from zsr_dask.embeddings.samples import as_frame, with_gaps
+from zsr_dask.embeddings.samples import as_frame, in_order, with_gaps, without_codes
 from zsr_dask.kernels.features import Nystroem
-
 
 Edge = tuple[int, int]
 
@@ -112,6 +111,8 @@ class BeliefPropagation(BaseEstimator):
         """Learn each edge from the rows of X in which both its nodes are known; y is ignored."""
         self._check_params()
         values, known = with_gaps(X := as_frame(X), "X")
+        if self.kernel != "delta":
+            known = without_codes(values, known, "X")
         nodes = list(X.columns if isinstance(X, pd.DataFrame) else range(values.shape[1]))
         edges = _numbered(self.edges, nodes)
         if empty := [node for a, node in enumerate(nodes) if not known[:, a].any()]:
@@ -151,11 +152,11 @@ class BeliefPropagation(BaseEstimator):
         check_is_fitted(self, "nodes_")
         self._check_params()
         framed = isinstance(X := as_frame(X), pd.DataFrame)
-        if framed and (odd := set(X.columns) ^ set(self.nodes_)):
-            raise ValueError(
-                f"X must have the columns that fit had. They differ in {listing(odd)}."
-            )
-        values, known = with_gaps(X[self.nodes_] if framed else X, "X", len(self.nodes_))
+        ordered = in_order(X, self.nodes_, "X")
+        values, known = with_gaps(ordered, "X", len(self.nodes_))
+        if self.kernel != "delta":
+            ends = np.array([atoms[[0, -1]] for atoms in self._atoms]).T
+            known = without_codes(values, known, "X", ends)
         logs = self._evidence(values, known)
         sweeps = (0.0, self.tol, 1) if self._tree else (self.damping, self.tol, self.max_iter)
         changes = propagate(logs, ~known, self._ratios, self._powers, *sweeps)
@@ -172,7 +173,7 @@ class BeliefPropagation(BaseEstimator):
             mean[~known[:, a], a] = belief @ atoms
             marginals[node] = pd.DataFrame(belief, index[~known[:, a]], atoms)
         if framed:
-            mean = pd.DataFrame(mean, index, X[self.nodes_].columns)[X.columns]
+            mean = pd.DataFrame(mean, index, ordered.columns)[X.columns]
         return Beliefs(mean, converged, len(changes), () if self._tree else (*changes,), marginals)
 
     def _evidence(self, values: np.ndarray, known: np.ndarray) -> list[np.ndarray]:

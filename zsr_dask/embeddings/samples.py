@@ -8,7 +8,8 @@ import xarray as xr
 from numpy.typing import ArrayLike
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from zsr_dask._checks import listing
+from zsr_dask._checks import listing, warn
+from zsr_dask.data.plausible import find_codes, is_customary
 
 # An exact form holds a few square matrices of this many rows, at 200 MB each.
 EXACT_ROWS = 5000
@@ -39,6 +40,40 @@ def as_sample(values: Any, name: str, width: int | None = None) -> np.ndarray:
             "Drop or fill those rows."
         )
     return sample
+
+
+def as_readings(values: Any, name: str, width: int | None = None) -> np.ndarray:
+    """As `as_sample`, but a code for a gap, such as -999, is refused as NaN is."""
+    sample = as_sample(values, name, width)
+    for row, column in np.argwhere(is_code(sample))[:1]:
+        raise ValueError(
+            f"{name} holds {sample[row, column]:g} in column {column}, which looks like a code for "
+            "a gap. Drop or fill such rows. If it is a true value, give it in other units."
+        )
+    return sample
+
+
+def is_code(sample: np.ndarray, seen: np.ndarray | None = None) -> np.ndarray:
+    """Marks the values that are codes for a gap. `seen` has other rows of the same variables.
+
+    >>> is_code(np.array([[12.0, 999.0], [-999.0, 1002.0]])).tolist()
+    [[False, False], [True, False]]
+    """
+    marks = np.zeros(sample.shape, bool)
+    ends = np.array([np.fmin.reduce(sample), np.fmax.reduce(sample)])
+    for column in np.flatnonzero((is_customary(ends) & (np.abs(ends) > 200)).any(axis=0)):
+        values = (
+            sample[:, column] if seen is None else np.append(sample[:, column], seen[:, column])
+        )
+        # Arrays do not say what they measure, and 99 or 999 may well be a reading.
+        codes = [code for code in find_codes(values) if not -200 <= code < 1000]
+        marks[:, column] = np.isin(sample[:, column], codes)
+    return marks
+
+
+def random_rows(rows: int, count: int, rng: np.random.Generator) -> np.ndarray:
+    """The numbers of up to `count` of so many rows, at random but in order."""
+    return np.sort(rng.choice(rows, min(count, rows), replace=False))
 
 
 def check_shape(shape: tuple[int, ...], name: str, width: int | None = None) -> None:
@@ -125,15 +160,11 @@ def column_order(own: Names, names: Names, name: str | None = None) -> list[int]
     if set(own) == set(names) and len(own) == len(names) == len(set(own)):
         return [own.index(one) for one in names]
     if name and len(names) > 1:
-        raise other_columns(own, names, name)
+        raise ValueError(
+            f"{name} has the columns {listing(own)} where {listing(names)} are expected. Rename "
+            "them, or pass .to_numpy() to go by position."
+        )
     return None
-
-
-def other_columns(own: list[Any], names: list[Any], name: str) -> ValueError:
-    return ValueError(
-        f"{name} has the columns {listing(own)} where {listing(names)} are expected. Rename them, "
-        "or pass .to_numpy() to go by position."
-    )
 
 
 def one_row(values: Any, names: Names, name: str) -> np.ndarray:
@@ -195,22 +226,21 @@ def with_gaps(values: Any, name: str, width: int | None = None) -> tuple[np.ndar
 def training_rows(estimator: Any, X: Any) -> np.ndarray:
     """X as floats. Its width and its columns' names are noted on the estimator."""
     rows = validate_data(estimator, as_frame(X), dtype=float, ensure_min_samples=2)
-    check_varying(rows, "X")
+    check_varying(as_readings(rows, "X"), "X")
     return rows
 
 
 def new_rows(estimator: Any, X: Any) -> np.ndarray:
+    """X as floats, with the columns that the estimator was fitted to."""
     check_is_fitted(estimator)
-    return validate_data(estimator, as_frame(X), dtype=float, reset=False)
+    X = as_in_training(estimator, X, "X")
+    return as_readings(validate_data(estimator, X, dtype=float, reset=False), "X")
 
 
-def same_columns(estimator: Any, X_test: Any) -> Any:
-    """X_test, unless its columns have other names than those of X, or another order."""
-    names = getattr(X_test, "columns", column_names(X_test))
+def as_in_training(estimator: Any, values: Any, name: str) -> Any:
+    """The sample with its named columns in the order of the estimator's training."""
     known = getattr(estimator, "feature_names_in_", None)
-    if names is not None and known is not None and list(names) != list(known):
-        raise ValueError(f"X_test has the columns {list(names)} where X has {list(known)}.")
-    return X_test
+    return in_order(as_frame(values), None if known is None else list(known), name)
 
 
 def as_labels(values: Any, name: str, rows: np.ndarray) -> np.ndarray:
@@ -220,3 +250,17 @@ def as_labels(values: Any, name: str, rows: np.ndarray) -> np.ndarray:
         raise ValueError(f"{name} must be a vector of labels, with none missing or NaN.")
     check_paired(**{"X": rows, name: labels})
     return np.unique(labels.astype(str) if labels.dtype == object else labels, False, True)[1]
+
+
+def without_codes(
+    sample: np.ndarray, known: np.ndarray, name: str, seen: np.ndarray | None = None
+) -> np.ndarray:
+    """The mask of known values from `with_gaps`, less any codes for a gap, such as -999.
+
+    `seen` has other rows of the same variables, which show what their values are like.
+    """
+    coded = is_code(np.where(known, sample, np.nan), seen)
+    if coded.any():
+        codes = listing(f"{code:g}" for code in np.unique(sample[coded]))
+        warn(f"{coded.sum():,} values of {name} are {codes}, a code for a gap. They count as NaN.")
+    return known & ~coded

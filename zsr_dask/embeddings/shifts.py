@@ -16,14 +16,15 @@ from zsr_dask.embeddings.bags import ArrayBags, mean_vectors, sample_size
 from zsr_dask.embeddings.options import Options, Outputs, explained
 from zsr_dask.embeddings.samples import (
     EXACT_ROWS,
-    as_sample,
+    as_in_training,
+    as_readings,
     check_paired,
     check_varying,
     new_rows,
-    same_columns,
+    random_rows,
     training_rows,
 )
-from zsr_dask.kernels.features import FeatureMap, Nystroem
+from zsr_dask.kernels.features import FeatureMap, Nystroem, Scaling
 
 # The low-rank forms fit their weight function to at most this many rows.
 FITTED_ROWS = 20_000
@@ -92,7 +93,7 @@ def embed_shift(
     # In the exact form the map spans the training rows. No weights can match the rest of μ_test.
     sample = rows if options.exact else both.sample(sample_size(options), options.seed)
     space = options.mapped(rows, what, landmarks=sample)
-    fitted = np.random.default_rng(options.seed).permutation(len(rows))[:FITTED_ROWS]
+    fitted = random_rows(len(rows), FITTED_ROWS, np.random.default_rng(options.seed))
     return space, fitted, mean_vectors(ArrayBags({"X_test": both.arrays[1]}), space)[0]
 
 
@@ -161,7 +162,9 @@ class KMM(_Matcher):
         Sets `weights_` for the rows of X, and `effective_rows_`, their worth in equal rows.
         """
         options, rows = self._check(), training_rows(self, X)
-        space, fitted, goal = embed_shift(options, rows, same_columns(self, X_test), "KMM")
+        space, fitted, goal = embed_shift(
+            options, rows, as_in_training(self, X_test, "X_test"), "KMM"
+        )
         return self._weigh(space, self._match(space(rows[fitted]), goal), rows)
 
     def predict(self, X: Any) -> np.ndarray:
@@ -213,7 +216,9 @@ class TargetShift(_Matcher):
     def fit(self, X: Any, y: Any, X_test: Any) -> Self:
         """Match X, whose outputs are y, to X_test. Sets `weights_` and `effective_rows_`."""
         options, rows = self._check(), training_rows(self, X)
-        space, fitted, goal = embed_shift(options, rows, same_columns(self, X_test), "target shift")
+        space, fitted, goal = embed_shift(
+            options, rows, as_in_training(self, X_test, "X_test"), "target shift"
+        )
         self.outputs_ = Outputs(y, rows, self.output_kernel, options, "target shift")
         outputs = self.outputs_.numbers(y)
         z, given = space(rows[fitted]), self.outputs_.space(outputs[fitted])
@@ -279,20 +284,21 @@ class LocationScaleShift(BaseEstimator):
         check_number("regularization", self.regularization)
         check_choice("target_shift", self.target_shift, [True, False])
         check_count("max_iter", self.max_iter, 1)
-        test = as_sample(same_columns(self, X_test), "X_test", rows.shape[1])
+        test = as_readings(as_in_training(self, X_test, "X_test"), "X_test", rows.shape[1])
         check_varying(test, "X_test")
         self.outputs_ = Outputs(y, rows, self.output_kernel, options, "location-scale shift")
         rng = np.random.default_rng(self.seed)
-        fitted = rng.permutation(len(rows))[:FITTED_ROWS]
+        fitted = random_rows(len(rows), FITTED_ROWS, rng)
         given = self.outputs_.space(self.outputs_.numbers(y)[fitted])
         spread, axes = np.linalg.eigh(np.atleast_2d(np.cov(given.T, bias=True)))
         self.axes_ = axes[:, spread > _SMOOTH * spread[-1]] / np.sqrt(spread.sum())
         self.offset_ = given.mean(axis=0) @ self.axes_
 
         # Each sample is standardised by itself, so the search starts with their moments matched.
-        self.moments_ = np.array([(x.mean(axis=0), x.std(axis=0)) for x in (rows, test)])
-        x, test = ((one - m) / s for one, (m, s) in zip((rows, test), self.moments_, strict=True))
-        some = [rng.permutation(one)[: EXACT_ROWS // 2] for one in (x, test)]
+        scalings = Scaling.of(rows), Scaling.of(test)
+        self.moments_ = np.array([(one.center, one.scale) for one in scalings])
+        x, test = scalings[0].scaled(rows), scalings[1].scaled(test)
+        some = [one[random_rows(len(one), EXACT_ROWS // 2, rng)] for one in (x, test)]
         pooled = np.vstack([x, test] if options.exact else some)
         # The median distance is too wide to tell shapes apart once the moments agree.
         options = replace(options, bandwidth=self.bandwidth or x.shape[1] ** 0.5 / 2)

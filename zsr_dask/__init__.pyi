@@ -3,6 +3,7 @@
 from . import embeddings as embeddings
 from .analysis.diagnosis import Diagnosis as Diagnosis
 from .analysis.diagnosis import diagnose as diagnose
+from .analysis.faults import check_stations as check_stations
 from .analysis.quality import QualityIndicator as QualityIndicator
 from .analysis.quality import quality_indicator as quality_indicator
 from .analysis.scores import scores as scores

@@ -20,7 +20,9 @@ def network(m=6, days=365, seed=0):
     no2 = rng.uniform(10, 50, (m, 1)) * np.exp(logs)
     no2[rng.random(no2.shape) < 0.03] = np.nan
     time = pd.date_range("2021", periods=days)
-    return xr.Dataset({"NO2": (("target", "time"), no2)}, {"target": [*"abcdefghij"[:m]], "time": time})
+    return xr.Dataset(
+        {"NO2": (("target", "time"), no2)}, {"target": [*"abcdefghij"[:m]], "time": time}
+    )
 
 
 def check(data, **options):
@@ -36,7 +38,9 @@ def days_off(found, day):
 
 
 @settings(max_examples=8)
-@given(st.integers(3, 8), st.integers(40, 320), st.sampled_from([0.1, 0.7, 1.4, 5]), st.integers(0, 99))
+@given(
+    st.integers(3, 8), st.integers(40, 320), st.sampled_from([0.1, 0.7, 1.4, 5]), st.integers(0, 99)
+)
 def test_a_step_is_found_with_its_date_and_size(m, day, gain, seed):
     data = network(m, seed=seed)
     data.NO2[1, day:] *= gain

@@ -37,8 +37,8 @@ _MARGIN_DAYS = 21
 _CLEARLY = 3.5
 # A step that ends again can be placed in far more ways, so it must gain this much more likelihood.
 _PRICE_OF_AN_END = 5
-# The logarithms add this share of a station's mean, or noise near 0 would rule them.
-_SOFTENING = 0.2
+# The logarithms add this share of a station's level, or noise near 0 would rule them.
+_SOFTENING = 0.3
 # The days over which the weather, and a sound instrument's wander, are correlated.
 _WEATHER_DAYS, _WANDER_DAYS = 1.5, 60
 # The sizes of the wander to try, beside the noise, and of the seasonal pattern, in logarithms.
@@ -82,10 +82,8 @@ def check_stations(
     >>> data = zsr.synthetic_network(n_targets=6, days=120)
     >>> data.NO2[2, 24 * 59 :] *= 0.7
     >>> found = zsr.check_stations(zsr.Problem(data, "NO2"))
-    >>> found[found.suspect][["fault", "change"]].round(1)
-                  fault  change
-    target
-    synthetic-002  step    -0.3
+    >>> found.fault[found.suspect].to_dict(), found.change.dropna().round(1).tolist()
+    ({'synthetic-002': 'step'}, [-0.3])
     """
     if not isinstance(problem, Problem):
         raise TypeError(
@@ -98,7 +96,9 @@ def check_stations(
         raise ValueError("Telling a fault from a season needs dates, but 'time' is a plain index.")
     check_number("min_change", min_change, zero=True)
     with open_executor(client) as executor:
-        tables = {y: _check(Problem(problem.data, y), min_change, executor) for y in problem._outputs}
+        tables = {
+            y: _check(Problem(problem.data, y), min_change, executor) for y in problem._outputs
+        }
     return pd.concat(tables, names=["output"]) if problem._several else tables[problem._outputs[0]]
 
 
@@ -266,7 +266,10 @@ class _Network:
         self.days, self.min_change, present = days, min_change, np.isfinite(means)
         self.spread = means[present].std() if present.any() else 0.0
         self.signed = bool(self.spread and np.quantile(means[present], 0.02) < -0.1 * self.spread)
-        levels = np.nansum(means.clip(0), axis=1) / present.sum(axis=1).clip(1)
+        table = pd.DataFrame(means.T).clip(lower=0)
+        # A low month sets the level, so that a fault which raises the readings does not.
+        lows = table.rolling(31, min_periods=1).mean().quantile(0.05)
+        levels = np.fmax(lows, table.mean() / 5).to_numpy()
         self.constants = np.where(levels > 0, _SOFTENING * levels, 1)
         self.logs = (
             means / self.spread if self.signed else np.log(means.clip(0) + self.constants[:, None])
@@ -393,7 +396,9 @@ def _fit_fault(departures: np.ndarray, days: np.ndarray, bins: np.ndarray, least
     reach = 3 * np.sqrt(squares.mean())
     departures = departures.clip(around - reach, around + reach)
     unrest = squares.rolling(7, min_periods=1, center=True).mean() / (squares.mean() or 1)
-    values, middles, unrest = (np.bincount(bins, one) / counts for one in (departures, days, unrest))
+    values, middles, unrest = (
+        np.bincount(bins, one) / counts for one in (departures, days, unrest)
+    )
     best = _Fault("step", 0, len(days), 0.0, 0.0)
     if len(values) < 5 or (noise := np.diff(values).std() / 2**0.5) < 1e-7:
         return best

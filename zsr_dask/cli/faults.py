@@ -4,14 +4,7 @@ from typing import Annotated
 
 import typer
 
-from zsr_dask._archive import write_whole
-from zsr_dask.analysis import faults
-from zsr_dask.cli.connect import Scheduler, Workers, connect
-from zsr_dask.cli.modelling import Overwrite, check_output
-from zsr_dask.cli.tables import print_table
-from zsr_dask.data.problem import Problem
-from zsr_dask.io.export import as_text
-from zsr_dask.io.store import open_store
+from zsr_dask.cli.options import Overwrite, Scheduler, Workers, check_output
 
 
 def check_stations(
@@ -26,10 +19,18 @@ def check_stations(
     workers: Workers = None,
 ) -> None:
     """Name the stations whose readings have stepped, drifted or stuck."""
+    from zsr_dask._archive import write_whole
+    from zsr_dask.analysis import faults
+    from zsr_dask.cli.connect import connect_for
+    from zsr_dask.cli.tables import print_table
+    from zsr_dask.data.problem import Problem
+    from zsr_dask.io.export import as_text
+    from zsr_dask.io.store import open_store
+
     if table:
         check_output(table, overwrite, (".csv",))
     problem = Problem(open_store(store), variables)
-    with connect(scheduler, workers) as client:
+    with connect_for(problem.data[variables].nbytes, scheduler, workers) as client:
         found = faults.check_stations(problem, min_change=min_change, client=client).reset_index()
     for name, own in found.groupby("output", sort=False):
         checked = (own["fault"] != "unchecked").sum()

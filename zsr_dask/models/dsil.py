@@ -22,6 +22,7 @@ from zsr_dask.kernels.features import Scaling, with_constant
 from zsr_dask.kernels.functions import KERNELS, Kernel
 from zsr_dask.kernels.gram import assemble, gram
 from zsr_dask.models.nonlinear import Nonlinear, factorises
+from zsr_dask.models.siting import Siting
 from zsr_dask.models.station_effect import Basis, Departures, StationEffect, with_neutral
 from zsr_dask.models.svr import (
     FEW_COEFFICIENTS,
@@ -45,7 +46,7 @@ from zsr_dask.training.predictor import LinearPredictor, Outcome, Predictor, Row
 _QUICK_GRAM = 5000
 
 
-class DSIL(SupportVectorEstimator):
+class DSIL(Siting, SupportVectorEstimator):
     """A model for each site, whose coefficients depend on its side information.
 
     With a number for `side_scale` it is the paper's model, which minimises ½‖w‖² + C Σ L(y − f):

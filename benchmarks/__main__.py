@@ -18,6 +18,7 @@ from benchmarks import (
     maps,
     reporting,
     scale,
+    siting,
     solvers,
 )
 from benchmarks.plots import draw
@@ -43,6 +44,9 @@ BENCHMARKS = {
         exceedance.exceedance_rows,
         faults.faults,
         faults.faults_national,
+        siting.siting,
+        siting.redundancy,
+        siting.siting_national,
         gram.gram_rounding,
         gram.gram_build,
         gram.gram_stream,

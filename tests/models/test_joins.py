@@ -21,7 +21,7 @@ SAMPLE = Path(__file__).parents[1] / "samples" / "joins-1.zsr"
 SMALL = {"n_components": 20}
 WEATHER = ["temperature", zsr.Wind("wind_speed", "wind_direction")]
 PLAIN = zsr.DSIL(C=10, loss="squared")
-MATCHED = zsr.DSIL(loss="squared", weights=emb.KMM(**SMALL))
+MATCHED = zsr.DSIL(loss="squared", side_scale=1.0, weights=emb.KMM(**SMALL))
 CV = zsr.ZeroShotKFold(3, "1D")
 
 

@@ -135,7 +135,9 @@ def test_a_twin_is_missed_least_and_an_odd_station_most(data, network):
 def test_stations_and_copies_are_passed_over_in_any_order(data, model):
     sites = data.drop_dims("time")
     copies = sites.assign_coords(target=[f"the same as {one}" for one in sites.target.values])
-    found = model.rank_sites(xr.concat([copies, sites.isel(target=slice(None, None, -1))], "target"))
+    found = model.rank_sites(
+        xr.concat([copies, sites.isel(target=slice(None, None, -1))], "target")
+    )
     pd.testing.assert_frame_equal(found, model.rank_sites(sites.isel(target=slice(10, None))))
     np.testing.assert_array_equal(found.lon, sites.lon.sel(target=found.index))
 

@@ -29,6 +29,10 @@ _ENTRIES, _MOST_CANDIDATES = 2**23, 100_000
 _MOST_STATIONS = 2000
 # A closed station is estimated from this many others, which screen off the rest.
 _NEIGHBOURS = 100
+NO_EFFECT = (
+    "Planning a network needs a model with a station effect. Fit AutoDSIL(), or DSIL without a "
+    "side_scale, to a Problem that has stations at two places or more."
+)
 
 
 class Siting:
@@ -124,10 +128,7 @@ class _Field(NamedTuple):
 def _effect_of(model: FittedModel) -> StationEffect:
     if effect := model.fit.find(StationEffect):
         return effect
-    raise ValueError(
-        "Planning a network needs a model with a station effect. Fit AutoDSIL(), or DSIL without "
-        "a side_scale, to a Problem that has stations at two places or more."
-    )
+    raise ValueError(NO_EFFECT)
 
 
 def _running(model: FittedModel, readings: xr.Dataset | None) -> np.ndarray:
@@ -289,7 +290,9 @@ def redundancy(model: FittedModel, readings: xr.Dataset | None) -> pd.DataFrame:
         squares = bias**2 + (errors**2).sum(axis=1)
         if (network := model.inputs.network) and network.kriging:
             own, kriging = pd.Index(network.targets).get_indexer(labels), network.kriging
-            near, weights, left = _left_out(_hourly(network, network.places[own], kriging.side[own]))
+            near, weights, left = _left_out(
+                _hourly(network, network.places[own], kriging.side[own])
+            )
             squares += left * kriging.adjustment[own, 1] ** 2
     stand_in = labels[near[np.arange(len(near)), weights.argmax(axis=1)]]
     columns = {"loss": np.sqrt(squares), "bias": bias, "stand_in": stand_in}

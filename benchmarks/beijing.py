@@ -1,59 +1,40 @@
 """Nested cross-validation on the real Beijing network. Needs ZSR_DATA: see CONTRIBUTING.md."""
 
-import os
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-import xarray as xr
 from sklearn.linear_model import Ridge
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer
-from threadpoolctl import threadpool_limits
 
 import zsr_dask as zsr
+from benchmarks import networks
 from benchmarks.common import C_GRID, Figures, cluster, timed
 from zsr_dask.kernels.gram import phi
 
-FEATURES = ["TEMP", "PRES", "DEWP", "RAIN", zsr.Wind("WSPM", "wd"), zsr.Calendar()]
-SIDE = ["lon", "lat", "setting"]
+
+def from_store(folder: Path) -> networks.Network:
+    """Beijing as workers read it: lazily, from its store."""
+    network = networks.beijing(folder)
+    return replace(network, data=zsr.open_store(folder / "beijing.zarr").sortby("target"))
 
 
-def _problem(folder: Path, in_memory: bool = False) -> zsr.Problem | None:
-    files = Path(os.environ.get("ZSR_DATA", "."), "beijing")
-    if not files.is_dir():
-        return None
-    zsr.ingest(
-        str(files / "PRSA_*.csv"),
-        folder / "beijing.zarr",
-        sites=files / "stations.csv",
-        time=["year", "month", "day", "hour"],
-        timezone="Asia/Shanghai",
-        append=True,
-    )
-    data = zsr.open_store(folder / "beijing.zarr").sortby("target")
-    return zsr.Problem(data.compute() if in_memory else data, "NO2", FEATURES, SIDE)
-
-
-def outer_folds(data: xr.Dataset) -> zsr.PredefinedFolds:
-    """A station's place in alphabetical order and a week's number, each modulo 3."""
-    return zsr.PredefinedFolds(np.arange(12) % 3, np.arange(data.sizes["time"]) // 168 % 3)
-
-
+@networks.on_real_data
 def beijing(folder: Path) -> Figures:
     """The ε-insensitive search on two workers, and the accuracy with `side_scale` tuned."""
-    if (problem := _problem(folder)) is None:
-        return {"skipped": "the Beijing data is absent: set ZSR_DATA"}
-    grid = {"C": C_GRID}
+    network, grid = from_store(folder), {"C": C_GRID}
+    problem = network.problem("NO2")
     with cluster(2) as client:
         seconds, result = timed(
-            lambda: zsr.cross_validate(zsr.DSIL(), problem, grid, client=client)
+            lambda: zsr.cross_validate(zsr.DSIL(side_scale=1.0), problem, grid, client=client)
         )
-    cv = outer_folds(problem.data)
     scaled = grid | {"side_scale": [0, 0.01, 0.03, 0.1, 0.3, 1]}
     figures = {"seconds": seconds, "relative MSE": result.relative_mse}
+    model = zsr.DSIL(loss="squared", side_scale=1.0)
     for name, own in {"C": grid, "no side": grid | {"side_scale": 0}, "both": scaled}.items():
-        found = zsr.cross_validate(zsr.DSIL(loss="squared"), problem, own, cv)
+        found = zsr.cross_validate(model, problem, own, network.folds)
         figures[f"relative MSE, squared loss, {name}"] = found.relative_mse
     return figures
 
@@ -117,12 +98,11 @@ def _grid_search(problem: zsr.Problem) -> list[float]:
     return chosen
 
 
-@threadpool_limits.wrap(limits=1)
+@networks.on_real_data
 def grid_search(folder: Path) -> Figures:
     """The squared-loss search against GridSearchCV and Ridge on φ: one thread, data in memory."""
-    if (problem := _problem(folder, in_memory=True)) is None:
-        return {"skipped": "the Beijing data is absent: set ZSR_DATA"}
-    model = zsr.DSIL(loss="squared")
+    problem = networks.beijing(folder).problem("NO2")
+    model = zsr.DSIL(loss="squared", side_scale=1.0)
     ours, result = timed(lambda: zsr.cross_validate(model, problem, {"C": C_GRID}), 3)
     peer, chosen = timed(lambda: _grid_search(problem))
     choices = {"our C": result.folds["C"].tolist(), "their C": chosen}

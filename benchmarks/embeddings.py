@@ -13,8 +13,9 @@ from threadpoolctl import threadpool_limits
 
 import zsr_dask as zsr
 from benchmarks import planted
-from benchmarks.beijing import FEATURES, _problem
+from benchmarks.beijing import from_store
 from benchmarks.common import Figures, timed
+from benchmarks.networks import on_real_data
 from zsr_dask import embeddings as emb
 from zsr_dask.cluster.executor import open_executor
 from zsr_dask.data.loading import scan_features
@@ -111,12 +112,11 @@ def embedding_rows(folder: Path) -> Figures:
     return {"table": table}
 
 
-@threadpool_limits.wrap(limits=1)
+@on_real_data
 def embedding_matrix(folder: Path) -> Figures:
     """The MMDs between all twelve Beijing stations, from the store, against one exact MMD."""
-    if (problem := _problem(folder)) is None:
-        return {"skipped": "the Beijing data is absent: set ZSR_DATA"}
-    weather = zsr.Problem(problem.data, features=FEATURES[:-1])
+    network = from_store(folder)
+    weather = zsr.Problem(network.data, features=network.weather)
     ours, matrix = timed(lambda: emb.mmd_matrix(weather), 2)
     # The exact form gets the same scaling and kernel, and its rows are read before it is timed.
     space, pair = emb.MeanEmbedder().fit(weather).space_, ["Dingling", "Dongsi"]

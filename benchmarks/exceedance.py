@@ -7,11 +7,11 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import xarray as xr
-from threadpoolctl import threadpool_limits
 
 import zsr_dask as zsr
-from benchmarks.beijing import FEATURES, SIDE, _problem, outer_folds
+from benchmarks.beijing import from_store
 from benchmarks.common import Figures, cluster, stored, timed, worker_megabytes
+from benchmarks.networks import DATA, beijing, on_real_data
 
 LIMITS = [("PM2.5", 75, "day"), ("NO2", 100, "hour")]
 
@@ -59,16 +59,14 @@ def _classifier(problem: zsr.Problem, y: str, threshold: float, period: str) -> 
     return {"n": len(brier), "brier": brier.mean(), "base_brier": pd.concat(base).mean()}
 
 
-@threadpool_limits.wrap(limits=1)
+@on_real_data
 def exceedance(folder: Path) -> Figures:
     """Brier scores of ConditionalDSIL and of a LightGBM classifier, with processor time."""
-    if (whole := _problem(folder, in_memory=True)) is None:
-        return {"skipped": "the Beijing data is absent: set ZSR_DATA"}
-    cv, rows = outer_folds(whole.data), {}
+    network, rows = beijing(folder), {}
     for y, threshold, period in LIMITS:
-        problem, start = zsr.Problem(whole.data, y, FEATURES, SIDE), time.process_time()
+        problem, start = network.problem(y), time.process_time()
         result = zsr.cross_validate(
-            zsr.ConditionalDSIL(periods=period), problem, cv=cv, progress=False
+            zsr.ConditionalDSIL(periods=period), problem, cv=network.folds, progress=False
         )
         ours = result.exceedance_scores(threshold, period).loc["overall"].to_dict()
         middle, limit = time.process_time(), f"{y} above {threshold} by {period}"
@@ -85,8 +83,8 @@ def exceedance(folder: Path) -> Figures:
 def exceedance_rows(folder: Path) -> Figures:
     """One ConditionalDSIL fit on two 1 GB workers: to Beijing, and to 0.4 and 4 million rows."""
     problems = {f"{m} generated targets": stored(folder, m, 35_064) for m in (12, 120)}
-    if beijing := _problem(folder):
-        problems["Beijing"] = beijing
+    if (DATA / "beijing").is_dir():
+        problems["Beijing"] = from_store(folder).problem("NO2")
     table = []
     for name, problem in problems.items():
         with cluster(2, "1GB") as client:

@@ -1,6 +1,5 @@
 """`check_stations` on real networks with planted faults, and its cost on a national one."""
 
-import os
 from collections.abc import Callable
 from pathlib import Path
 
@@ -9,8 +8,8 @@ import pandas as pd
 import xarray as xr
 
 import zsr_dask as zsr
-from benchmarks.beijing import _problem
 from benchmarks.common import Figures, cluster, peak_megabytes, stored, timed, worker_megabytes
+from benchmarks.networks import beijing, load, on_real_data
 
 # Each takes the years since the middle of the record's last year, and gives the readings' gain.
 GAINS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
@@ -40,20 +39,18 @@ def planted(readings: xr.DataArray, gain: str) -> Figures:
     }
 
 
+@on_real_data
 def faults(folder: Path) -> Figures:
     """The share of stations that are named with a fault planted in them, and without."""
-    if (beijing := _problem(folder, in_memory=True)) is None:
-        return {"skipped": "the real data is absent: set ZSR_DATA"}
-    networks = Path(os.environ["ZSR_DATA"], "networks")
-    taiwan = xr.load_dataset(networks / "taiwan.nc")
+    taiwan, city = load("taiwan"), beijing(folder).data
     records = {
         "Taiwan NO2, 2 years": taiwan["NO2"],
         "Taiwan NO2, 2019": taiwan["NO2"].sel(time="2019"),
         "Taiwan PM2.5, 2 years": taiwan["PM25"],
         "Taiwan PM2.5, 2018": taiwan["PM25"].sel(time="2018"),
-        "Beijing NO2, 4 years": beijing.data["NO2"],
-        "Beijing PM2.5, 4 years": beijing.data["PM2.5"],
-        "Germany PM10, daily, 1 year": xr.load_dataset(networks / "germany.nc")["PM10"],
+        "Beijing NO2, 4 years": city["NO2"],
+        "Beijing PM2.5, 4 years": city["PM2.5"],
+        "Germany PM10, daily, 1 year": load("germany")["PM10"],
     }
     rows = {(name, gain): planted(own, gain) for name, own in records.items() for gain in GAINS}
     return {"table": pd.DataFrame(rows).T.to_string().splitlines()}

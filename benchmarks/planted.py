@@ -114,7 +114,7 @@ def selected_side(seed: int, targets: int = 100) -> Found:
     """BAHSIC in a Problem's side information, where it sees hourly rows and not their means."""
     data, matter = described_network(seed, targets)
     side = [*(f"s{number}" for number in range(20)), emb.BAHSIC(3)]
-    model = zsr.DSIL(loss="squared").fit(zsr.Problem(data, "y", ["x0", "x1"], side))
+    model = zsr.DSIL(loss="squared", side_scale=1.0).fit(zsr.Problem(data, "y", ["x0", "x1"], side))
     return {"BAHSIC finds all 3": model.side_names_ == matter}
 
 
@@ -128,7 +128,10 @@ def undescribed_sites(seed: int) -> Found:
     warmth, wind, noise = rng.normal(size=(3, 30, 600))
     x = np.dstack([warmth - 0.7 * height, wind * np.exp(0.4 * exposure)])
     y = 2 * height + x[..., 0] + (1 + exposure) * x[..., 1] + 0.5 * noise
-    data, model = zsr.Problem.from_arrays(x, np.empty((30, 0)), y).data, zsr.DSIL(loss="squared")
+    data, model = (
+        zsr.Problem.from_arrays(x, np.empty((30, 0)), y).data,
+        zsr.DSIL(loss="squared", side_scale=1.0),
+    )
     return {
         name: zsr.cross_validate(model, zsr.Problem(data, "y", ["x0", "x1"], side)).relative_mse
         for name, side in [("ignoring the site", []), ("with embeddings", [emb.MeanEmbedder()])]

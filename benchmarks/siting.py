@@ -1,6 +1,7 @@
 """Whether `rank_sites` picks better monitors than chance, and `redundancy` knows what is lost."""
 
 import warnings
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,10 @@ import pandas as pd
 import zsr_dask as zsr
 from benchmarks.common import Figures, peak_megabytes, timed
 from benchmarks.networks import Network, beijing, on_real_data, taiwan
+
+
+def _year(network: Network, year: str) -> Network:
+    return replace(network, data=network.data.sel(time=year))
 
 
 def _fit(network: Network, y: str, stations: np.ndarray) -> zsr.AutoDSIL:
@@ -45,7 +50,7 @@ def grown(network: Network, y: str, first: int, added: int, starts: int) -> Figu
 @on_real_data
 def siting(folder: Path) -> Figures:
     """Five more stations for 15 of Taiwan's, and two more for 4 of Beijing's, from 20 starts."""
-    island, city, figures = taiwan(), beijing(folder), {}
+    island, city, figures = _year(taiwan(), "2019"), _year(beijing(folder), "2016"), {}
     cases = {
         "Taiwan NO2": (island, "NO2", 15, 5),
         "Taiwan PM2.5": (island, "PM25", 15, 5),
@@ -79,7 +84,7 @@ def closed(network: Network, y: str) -> Figures:
 def redundancy(folder: Path) -> Figures:
     """How well `redundancy` foretells the error at a station of Taiwan once it is closed."""
     with warnings.catch_warnings(action="ignore", category=UserWarning):
-        return {y: closed(taiwan(), y) for y in ("NO2", "PM25")}
+        return {y: closed(_year(taiwan(), "2019"), y) for y in ("NO2", "PM25")}
 
 
 def siting_national(folder: Path) -> Figures:

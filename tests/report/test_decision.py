@@ -9,6 +9,7 @@ import pytest
 
 import zsr_dask as zsr
 from zsr_dask.analysis.assessment import annual_intervals, annual_means, site_means
+from zsr_dask.analysis.importance import permutation_importance
 
 MODEL = zsr.DSIL(loss="squared", side_scale=0.3)
 CV = zsr.ZeroShotKFold(3, all_pairs=True)
@@ -116,3 +117,22 @@ def test_a_record_without_a_summer_gets_no_annual_verdict(city, tmp_path, unrend
     assert "the mean over the record is off" in page["Verdict"]
     assert "annual MQI" not in page["Quality objective"]
     assert "Annual means" not in page["Scores"]
+
+
+def test_auto_dsils_report_credits_the_network_and_plots_no_false_grid(tmp_path, unrendered):
+    # Each station reads one shared series, at a level that rises towards the east.
+    data, rng = zsr.synthetic_network(n_targets=12, days=21), np.random.default_rng(0)
+    level = 10 * (data.lon - data.lon.mean()) / data.lon.std()
+    data["NO2"] = level + 0 * data.rain + rng.normal(100, 10, 504) + rng.normal(size=(12, 504))
+    problem = zsr.Problem(data, "NO2", ["rain", zsr.NetworkReadings()], ["lon", "lat"])
+    result = zsr.cross_validate(zsr.AutoDSIL(budget=4), problem)
+    # Scrambling the shared series adds twice its variance to the error.
+    first = permutation_importance(problem, result._folds[:1], result.models[:1])
+    rise = first.importance / 100 * result.folds["mse"][0]
+    assert rise["NetworkReadings"] == pytest.approx(200, rel=0.5)
+    assert rise["lon"] != 0
+    result.report(tmp_path / "report.html")
+    plots = re.findall("<h3>(.*?)</h3>", (tmp_path / "report.html").read_text("utf-8"))
+    assert "kernel_x" in plots
+    assert not {"C", "bandwidth_x"} & {*plots}
+    assert max(map(len, repr(result).splitlines()[2:6])) <= 110

@@ -143,3 +143,17 @@ def test_a_default_inner_fold_with_no_rows_is_passed_over():
         assert zsr.cross_validate(zsr.DSIL(), problem, GRID).tuning.mse.notna().all()
     with pytest.raises(ValueError, match="inner fold 0 of fold 0 is empty"):
         zsr.cross_validate(zsr.DSIL(), problem, GRID, inner_cv=cv)
+
+
+@pytest.mark.parametrize("more", [[], [zsr.NetworkReadings()]])
+def test_folds_in_rounds_give_what_they_give_all_at_once(more, monkeypatch, tmp_path):
+    data = zsr.synthetic_network(n_targets=5, days=21)
+    problem = zsr.Problem(data, "NO2", ["wind_speed", *more], ["traffic"])
+    model, cv = zsr.DSIL(loss="squared", side_scale=0.3), zsr.LeaveOneTargetOut()
+    found = []
+    for size in 99, 1, 1:
+        for name in "_ROUND", "_ROUND_IF_LEARNED":
+            monkeypatch.setattr(f"zsr_dask.training.search.{name}", size)
+        found.append(zsr.cross_validate(model, problem, cv=cv, checkpoint=tmp_path / str(size)))
+    for other in found[1:]:
+        pd.testing.assert_frame_equal(other.folds, found[0].folds)

@@ -1,9 +1,11 @@
 """Permutation importance, measured at targets and times that the model had not seen."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
+import xarray as xr
 from distributed import Client
 
 from zsr_dask.analysis.run import CrossValidationRun
@@ -57,26 +59,38 @@ def permutation_importance(
 
 
 def _rises(trained: FittedModel, rows: Rows, y: np.ndarray) -> dict[tuple[str, str], float]:
-    rng, x, side, targets = np.random.default_rng(0), rows.x, rows.sites, rows.targets
-    lengths = np.bincount(targets)
+    rng, inputs, targets = np.random.default_rng(0), trained.inputs, rows.targets
 
-    def error(x: np.ndarray, side: Sites, own: np.ndarray) -> float:
-        squares = (y - trained.fit.mean(Rows(x, side, own, rows.extra))) ** 2
-        return float(np.mean(np.bincount(targets, squares) / lengths))
+    def error(changed: Rows) -> float:
+        squares = (y - trained.fit.mean(changed)) ** 2
+        return float(np.mean(np.bincount(targets, squares) / np.bincount(targets)))
 
-    errors, names = {}, trained.inputs.feature_names
-    for feature in trained.inputs.features:
-        columns, shuffled = [names.index(name) for name in feature.names], x.copy()
-        shuffled[:, columns] = x[np.lexsort([rng.random(len(x)), targets])][:, columns]
-        errors["feature", feature.label] = error(shuffled, side, targets)
+    errors = {}
+    for feature in inputs.features:
+        order = np.lexsort([rng.random(len(y)), targets])
+        x = np.where(np.isin(inputs.feature_names, feature.names), rows.x[order], rows.x)
+        extra = rows.extra
+        if extra is not None:
+            own = np.isin(inputs.extra_names, feature.extra_names)
+            extra = np.where(own[:, None], extra[:, order], extra)
+        errors["feature", feature.label] = error(Rows(x, rows.sites, targets, extra))
     start, donors = 0, len(trained.side)
     for name, categories in trained.encoder.categories.items():
-        own = slice(start, start := start + len(categories or [name]))
+        columns = slice(start, start := start + len(categories or [name]))
         pairs, pair = np.unique(
-            targets * donors + rng.integers(donors, size=len(x)), return_inverse=True
+            targets * donors + rng.integers(donors, size=len(y)), return_inverse=True
         )
-        swapped = side[pairs // donors]
-        swapped.side[:, own] = trained.side[pairs % donors, own]
-        errors["side", name] = error(x, swapped, pair)
-    least = max(error(x, side, targets), np.finfo(float).tiny)
+        swapped = rows.sites[pairs // donors]
+        swapped.side[:, columns] = trained.side[pairs % donors, columns]
+        errors["side", name] = error(Rows(rows.x, _moved(trained, swapped), pair, rows.extra))
+    least = max(error(rows), np.finfo(float).tiny)
     return {key: 100 * (value / least - 1) for key, value in errors.items()}
+
+
+def _moved(trained: FittedModel, sites: Sites) -> Sites:
+    """The sites at the positions that their side information gives, if the model reads both."""
+    network, names = trained.inputs.network, trained.encoder.names
+    if network is None or not {*network.coordinates} <= {*names}:
+        return sites
+    columns = {name: ("target", sites.side[:, names.index(name)]) for name in network.coordinates}
+    return replace(sites, positions=trained.inputs.positions(xr.Dataset(columns)))

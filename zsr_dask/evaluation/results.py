@@ -37,6 +37,7 @@ from zsr_dask.training.fitted import intervals_together, together
 from zsr_dask.training.search import describe
 
 _KIND = "result"
+_TERMINAL_WIDTH = 100
 # These classes keep a notebook from reading $…$ in a name as mathematics.
 _NO_MATHEMATICS = "tex2jax_ignore mathjax_ignore"
 
@@ -516,7 +517,15 @@ def terminal_text(table: pd.DataFrame, max_rows: int | None = None) -> str:
     """A table as text, with all its scores. Pandas would hide the middle columns to make it fit."""
     sizes = ["train_targets", "train_rows", "dropped_rows"]
     shown = informative(table).drop(columns=sizes, errors="ignore")
-    return shown.to_string(index=False, max_rows=max_rows, float_format="{:.4g}".format)
+    options: Any = {"index": False, "max_rows": max_rows, "float_format": "{:.4g}".format}
+    text = shown.to_string(**options)
+    if text.find("\n") <= _TERMINAL_WIDTH or "relative_mse" not in shown or len(shown) < 2:
+        return text
+    # Parameters stand before the scores. Those that never change need no column.
+    parameters = shown.loc[:, :"relative_mse"].iloc[:, :-1]
+    same = {k: plain(own.iloc[0]) for k, own in parameters.items() if own.map(repr).nunique() == 1}
+    note = f"\nIn every row: {describe(same)}" * bool(same)
+    return shown.drop(columns=list(same)).to_string(**options) + note
 
 
 def _notebook_html(headline: str, network: bool, tables: Mapping[str, pd.DataFrame]) -> str:

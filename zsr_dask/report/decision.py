@@ -192,7 +192,7 @@ def objective(result: CrossValidationRun, options: Options) -> Section | None:
     figures = [
         (
             " or ".join(f"{getattr(own, name):.2f}" for own in each),
-            f"{label} MQI; the objective is at most 1",
+            f"{label} MQI{', in µg/m³ or ppb' * (len(each) > 1)}; the objective is at most 1",
         )
         for name, label in [("annual", "annual"), ("short_term", short)]
         if np.isfinite(getattr(first, name))
@@ -388,6 +388,8 @@ def _site_means(
         words = ["This model has no chances for a year. Report the result of cross_validate."]
     else:
         words = ["To hold them to a limit, write the report with threshold= and period='year'."]
+        if (pollutant := find_pollutant(result._record.output)) and pollutant.annual_limits:
+            words[0] += " The EU's limits need only the data's units, as in units='ppb'."
 
     table = means.sort_values("prediction", ascending=False, kind="stable")
     shown = table[[name for name in ("prediction", "lower", "upper") if name in table]]

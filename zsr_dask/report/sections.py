@@ -333,10 +333,13 @@ def importance(result: CrossValidationRun, options: Options) -> Section | None:
 
 
 def tuning(result: Run, options: Options) -> Section:
-    tuned = tuned_parameters(result.tuning)
+    tuned = varied = tuned_parameters(result.tuning)
+    # Each of AutoDSIL's candidates finds its own C and bandwidth, so those lie on no grid.
+    if automatic := "running_means" in result.tuning:
+        tuned = [name for name in tuned if name not in ("C", "bandwidth_x")]
     plots = [Plot(name, "", partial(plot_tuning, result, name), 2.9) for name in tuned]
     points = _shown(result.tuning).rename_axis("point")
-    tables = [Table("Every grid point", points, True)] if tuned else []
+    tables = [Table("Every candidate", points, True)] if varied else []
     if isinstance(result, SearchRun):
         lead, edges = f"The search chose {describe(result.best_params)}.", result.on_edge
         words = "The winner's score is optimistic: cross_validate gives the error at a new site."
@@ -346,12 +349,14 @@ def tuning(result: Run, options: Options) -> Section:
         words = "Each line is an outer fold, tuned inside its own training set."
         tables.insert(0, Table("Outer folds", _shown(result.folds)))
     words += " A ring marks the least error, and the other parameters are at their best."
+    words += " AutoDSIL scores held-out weeks at the training stations." * automatic
     if edges:
         words += (
             f" The best {' and '.join(edges)} lay on the grid's edge: a wider one may do better."
         )
-    words = words if tuned else "Nothing was tuned: the model ran with the parameters it was given."
-    return Section("Tuning", lead if tuned else "", [words], plots=plots, tables=tables)
+    if not (varied or automatic):
+        lead, words = "", "Nothing was tuned: the model ran with the parameters it was given."
+    return Section("Tuning", lead, [words], plots=plots, tables=tables)
 
 
 def _shown(table: pd.DataFrame) -> pd.DataFrame:

@@ -19,7 +19,7 @@ from tests.oracles import flat, libsvm, network, phi
 @pytest.mark.parametrize("solver", ["structured", "gram"])
 def test_worked_example(solver, loss, standardize):
     problem = zsr.Problem.from_arrays([[0], [2]], [[0], [2]], [[1, 3], [3, 9]])
-    model = zsr.DSIL(1e6, 0, loss, solver, standardize).fit(problem)
+    model = zsr.DSIL(1e6, 0, loss, solver, standardize, side_scale=1).fit(problem)
     assert model.predict(zsr.Problem.from_arrays([[3]], [[2]])).item() == pytest.approx(
         12, abs=1e-4
     )
@@ -41,7 +41,7 @@ def test_is_libsvm_on_standardised_data(solver, C):
 
 def test_coefficients_are_named_and_in_the_datas_units(small_network):
     problem = zsr.Problem(small_network, "NO2", ["temperature", "rain"], ["traffic", "setting"])
-    model = zsr.DSIL().fit(problem)
+    model = zsr.DSIL(side_scale=1).fit(problem)
     site = small_network.isel(target=4)
     side = ["constant", "traffic", f"setting={site.setting.item()}"]
     line = np.array([1, site.traffic, 1]) @ model.coef_.loc[side]
@@ -51,6 +51,17 @@ def test_coefficients_are_named_and_in_the_datas_units(small_network):
     np.testing.assert_allclose(model.predict(site)[0], expected)
     np.testing.assert_allclose(model.target_coefficients(site), [own])
     pd.testing.assert_frame_equal(model.target_coefficients(problem), model.target_coefficients())
+
+
+def test_with_a_station_effect_each_sites_coefficients_still_give_its_predictions(small_network):
+    stations, site = small_network.isel(target=slice(8)), small_network.isel(target=8)
+    problem = zsr.Problem(stations, "NO2", ["temperature", "rain"], ["traffic", "setting"])
+    model = zsr.DSIL(loss="squared", floor=-np.inf).fit(problem)
+    own = model.target_coefficients(site).iloc[0]
+    expected = own["constant"] + own["temperature"] * site.temperature + own["rain"] * site.rain
+    usual = site.rain <= stations.rain.max()
+    np.testing.assert_allclose(model.predict(site)[0, usual], expected[usual])
+    assert model.coef_.loc["traffic", "constant"] > 0
 
 
 @parametrize_with_checks([zsr.DSIL(), zsr.DSIL(loss="squared")])
@@ -72,7 +83,7 @@ def test_plain_rows_in_any_order_equal_a_problem():
     x, s, y = flat(X, S, Y)
     order = np.random.default_rng(0).permutation(len(y))
     from_rows = zsr.DSIL(n_side=2).fit(np.c_[x, s][order], y[order])
-    model = zsr.DSIL().fit(zsr.Problem.from_arrays(X, S, Y))
+    model = zsr.DSIL(side_scale=1).fit(zsr.Problem.from_arrays(X, S, Y))
     pd.testing.assert_frame_equal(from_rows.coef_, model.coef_, atol=1e-7)
     frame = pd.DataFrame(np.c_[s, x], columns=["s0", "s1", "x0", "x1", "x2"])
     np.testing.assert_allclose(model.predict(frame), model.predict(np.c_[x, s]))
@@ -85,7 +96,7 @@ def test_plain_rows_in_any_order_equal_a_problem():
 )
 def test_auto_picks_a_solver_and_says_why(shape, solver, caplog):
     with caplog.at_level(logging.INFO, "zsr_dask"):
-        model = zsr.DSIL().fit(zsr.Problem.from_arrays(*network(*shape)))
+        model = zsr.DSIL(side_scale=1).fit(zsr.Problem.from_arrays(*network(*shape)))
     assert model.solver_ == solver
     assert f"Using the {solver} solver: " in caplog.text
 

@@ -56,8 +56,8 @@ def test_default_bandwidths_are_median_distances_of_standardised_values():
     X, S, Y = curved()
     problem = zsr.Problem.from_arrays(X * [1, 100, 0.01] + 1e3, S * 50, Y)
     x = X.reshape(-1, 3)
-    model = zsr.DSIL(loss="squared", kernel_x="rbf", kernel_s="matern", solver="structured")
-    found = model.fit(problem).predict(problem)
+    model = zsr.DSIL(loss="squared", kernel_x="rbf", kernel_s="matern", side_scale=1)
+    found = model.set_params(solver="structured").fit(problem).predict(problem)
     model.set_params(
         solver="gram",
         bandwidth_x=np.median(pdist(x / x.std(axis=0))),
@@ -68,13 +68,25 @@ def test_default_bandwidths_are_median_distances_of_standardised_values():
         model.coef_  # noqa: B018
 
 
+def test_a_station_effect_takes_a_bandwidth_of_one_as_it_does_any_other():
+    X, S, Y = curved(12)
+    problem, new = zsr.Problem.from_arrays(X[:9], S[:9], Y[:9]), zsr.Problem.from_arrays(X, S)
+    one, nearly, median = (
+        zsr.DSIL(loss="squared", kernel_s="rbf", bandwidth_s=width).fit(problem).predict(new)
+        for width in (1, 1 + 1e-9, None)
+    )
+    np.testing.assert_allclose(one, nearly, atol=1e-5)
+    assert abs(one - median).max() > 0.01
+
+
 @pytest.mark.parametrize("C", [1e-4, 1, 1e3])
 def test_conjugate_gradients_match_the_factorisation(C, monkeypatch):
     X, S, Y = curved(8, 400)
     Y[0, 40:] = np.nan
     problem = zsr.Problem.from_arrays(X + S[:, None, :1], S, Y)
     model = zsr.DSIL(C, loss="squared", kernel_x="matern", kernel_s="rbf", n_components=60)
-    found, objective = model.fit(problem).predict(problem), model.objective_
+    found = model.set_params(side_scale=1).fit(problem).predict(problem)
+    objective = model.objective_
     assert model.n_iter_ > 1
     assert model.duality_gap_ < 1e-6 * objective
     monkeypatch.setattr("zsr_dask.models.nonlinear.factorises", lambda *_: True)
@@ -115,15 +127,22 @@ def test_a_transform_recovers_the_conditional_mean(transform, loss):
     else:
         Y, mean = (7 + signal + 1.5 * noise) ** 2, (7 + signal) ** 2 + 2.25
     problem = zsr.Problem.from_arrays(X, S, Y)
-    found = zsr.DSIL(loss=loss, output_transform=transform).fit(problem).predict(problem).values
+    model = zsr.DSIL(loss=loss, output_transform=transform, side_scale=1)
+    found = model.fit(problem).predict(problem).values
     assert found.mean() == pytest.approx(Y.mean(), rel=1e-9)
     assert np.median(np.abs(found / mean - 1)) < 0.02
+    with_effect = model.set_params(side_scale=None).fit(problem).predict(problem).values
+    assert with_effect.mean() == pytest.approx(Y.mean(), rel=1e-3)
 
 
 def test_the_floor_holds_in_predictions_and_in_scores():
     X, S, Y = curved()
     problem = zsr.Problem.from_arrays(X, S, np.maximum(Y, 0))
-    plain, floored = (zsr.cross_validate(zsr.DSIL(floor=f), problem) for f in (None, 0))
+    automatic, given = (zsr.DSIL(floor=f).fit(problem).predict(problem) for f in (None, 0))
+    np.testing.assert_array_equal(automatic, given)
+    plain, floored = (
+        zsr.cross_validate(zsr.DSIL(side_scale=1, floor=floor), problem) for floor in (-np.inf, 0)
+    )
     assert plain.predictions.min() < 0
     np.testing.assert_allclose(floored.predictions, np.maximum(plain.predictions, 0), atol=1e-12)
     squares = ((floored.predictions - problem.data.y) ** 2).mean()

@@ -28,7 +28,7 @@ def test_lazy_input_gives_the_same_values_lazily(model, small_network, small_sto
 
 def test_weather_may_be_one_series_for_many_sites(model, small_network):
     weather = small_network[["temperature", "rain", "wind_speed", "wind_direction"]]
-    weather = weather.isel(target=0, drop=True)
+    weather = weather.isel(target=0, time=slice(300), drop=True)
     sites = small_network[["traffic", "elevation", "setting"]].isel(target=np.arange(300) % 9)
     sites = sites.assign_coords(target=np.arange(300)).merge(weather)
     expected = model.predict(sites.assign(weather.expand_dims(target=sites.target)))
@@ -45,7 +45,10 @@ def test_calendar_uses_the_sites_zone_or_else_the_models(model, sites):
     np.testing.assert_allclose(model.predict(later), expected)
 
 
-def test_an_unseen_category_is_the_average_of_the_known_ones(model, sites):
+def test_an_unseen_category_is_the_average_of_the_known_ones(small_network, sites):
+    problem = no2_problem(small_network.isel(target=slice(7)))
+    model = zsr.DSIL(loss="squared", side_scale=1, floor=-np.inf).fit(problem)
+
     def as_setting(name):
         return model.predict(sites.assign(setting=("target", [name, name])))
 

@@ -13,6 +13,7 @@ GRID = {"C": [1e-4, 1]}
 @pytest.fixture(scope="module")
 def data(small_network):
     """O3 has other gaps than NO2, and one station without it."""
+    small_network = small_network.isel(time=slice(None, None, 5))
     ozone = (3 * small_network.temperature + small_network.traffic).where(small_network.rain < 1)
     ozone[4] = np.nan
     return small_network.assign(O3=ozone + np.random.default_rng(0).normal(size=ozone.shape))
@@ -22,7 +23,7 @@ def data(small_network):
 def test_each_output_gets_the_result_that_it_would_alone(data, extra):
     def run(y):
         problem = zsr.Problem(data, y, FEATURES + extra, SIDE)
-        return zsr.cross_validate(zsr.DSIL(loss="squared"), problem, GRID)
+        return zsr.cross_validate(zsr.DSIL(loss="squared", side_scale=1), problem, GRID)
 
     both = run(["NO2", "O3"])
     for y in both:
@@ -37,7 +38,7 @@ def test_outputs_share_one_reading(data, monkeypatch):
     loads, load = [], _Loader.__call__
     monkeypatch.setattr(_Loader, "__call__", lambda self: loads.append(1) or load(self))
     problem = zsr.Problem(data.drop_isel(target=4), ["NO2", "O3"], FEATURES, SIDE)
-    zsr.search(zsr.DSIL(loss="squared"), problem, GRID)
+    zsr.search(zsr.DSIL(loss="squared", side_scale=1), problem, GRID)
     assert len(loads) == 1
 
 
@@ -62,7 +63,7 @@ def test_an_output_without_readings_is_named(data):
 
 
 def test_intervals_exceedances_and_applicability_come_by_output(data):
-    problem = zsr.Problem(data.isel(time=slice(240)), ["NO2", "O3"], FEATURES, SIDE)
+    problem = zsr.Problem(data.isel(time=slice(120)), ["NO2", "O3"], FEATURES, SIDE)
     model = zsr.ConditionalDSIL(1, 10, kernel_s="rbf", bandwidth_x=3, relevance=0, side_scale=1)
     result = zsr.cross_validate(model, problem, cv=zsr.ZeroShotKFold(2, "1D"))
     scores = result.exceedance_scores({"O3": 30})

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from scipy.spatial.distance import cdist, pdist
 from scipy.stats import norm
+from sklearn.base import clone
 
 import zsr_dask as zsr
 from tests import oracles
@@ -11,24 +12,27 @@ from tests.networks import no2_problem, no_computing
 from zsr_dask.analysis.importance import permutation_importance
 from zsr_dask.training.predictor import Calibration
 
-SQUARED = zsr.DSIL(loss="squared")
+SQUARED = zsr.DSIL(loss="squared", side_scale=1)
 
 
 def test_quantiles_follow_the_predicted_level_and_count_targets_equally():
     rng = np.random.default_rng(0)
     predicted = rng.uniform(10, 100, 200_000)
-    calibration = Calibration.of([(predicted, predicted * rng.normal(1, 0.1, 200_000))])
+    errors = predicted * rng.normal(0, 0.1, 200_000)
+    calibration = Calibration.of(predicted, errors, np.zeros(200_000), None)
     at = np.array([20.0, 50, 90])
-    np.testing.assert_allclose(calibration.quantile(at, 0.95), at * norm(1, 0.1).ppf(0.95), 0.01)
-    uneven = Calibration.of([(np.zeros(900), np.ones(900)), (np.zeros(9), np.full(9, 5.0))])
-    assert [uneven.quantile(np.zeros(1), p).item() for p in (0.45, 0.55)] == [1, 5]
+    upper = at + calibration.errors(at, np.array([0.95]))[:, 0]
+    np.testing.assert_allclose(upper, at * norm(1, 0.1).ppf(0.95), 0.01)
+    errors = np.repeat([1.0, 5], [900, 9])
+    uneven = Calibration.of(np.zeros(909), errors, np.repeat([0, 1], [900, 9]), None)
+    assert uneven.errors(np.zeros(1), np.array([0.45, 0.55])).tolist() == [[1, 5]]
 
 
 def test_intervals_cover_new_targets_whose_own_bias_dwarfs_the_noise():
     X, S, Y = oracles.network(400, 30, noise=0.1)
     Y += np.random.default_rng(1).normal(size=(400, 1))
     problem = zsr.Problem.from_arrays(X[:200], S[:200], Y[:200])
-    model = zsr.calibrate(zsr.DSIL(loss="squared").fit(problem), problem)
+    model = zsr.calibrate(clone(SQUARED).fit(problem), problem)
     for level in 0.5, 0.9:
         found = model.predict_interval(zsr.Problem.from_arrays(X[200:], S[200:]), level)
         inside = (found.lower <= Y[200:]) & (found.upper >= Y[200:])
@@ -37,7 +41,7 @@ def test_intervals_cover_new_targets_whose_own_bias_dwarfs_the_noise():
 
 def test_intervals_are_lazy_saved_and_never_negative(small_store, tmp_path):
     problem = no2_problem(zsr.open_store(small_store))
-    model = zsr.DSIL(loss="squared").fit(problem)
+    model = clone(SQUARED).fit(problem)
     with pytest.raises(ValueError, match=r"zsr\.calibrate"):
         model.predict_interval(problem)
     with pytest.raises(ValueError, match="that the model was trained on"):

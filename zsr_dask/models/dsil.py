@@ -19,7 +19,7 @@ from zsr_dask.data.problem import Problem, with_targets
 from zsr_dask.data.rows import TrainingSet
 from zsr_dask.data.sites import Sites
 from zsr_dask.kernels.features import Scaling, with_constant
-from zsr_dask.kernels.functions import KERNELS, Kernel
+from zsr_dask.kernels.functions import KERNELS
 from zsr_dask.kernels.gram import assemble, gram
 from zsr_dask.models.nonlinear import Nonlinear, factorises
 from zsr_dask.models.siting import Siting
@@ -235,12 +235,16 @@ class DSIL(Siting, SupportVectorEstimator):
         )
 
     def _with_effects(self, task: FitTask, start: Predictor | None) -> Program[list[Outcome]]:
-        train, outcomes = task.train, (yield from Estimator._train_clean(self, task, start))
+        # A floor holds for the sum of the shared response and the effect, not for its parts.
+        free = replace(
+            task, candidates=tuple(clone(c).set_params(floor=None) for c in task.candidates)
+        )
+        train, outcomes = task.train, (yield from Estimator._train_clean(self, free, start))
         basis = Basis.of(train, rooted=self.output_transform is not None)
         for number, (one, fit) in enumerate(zip(task.candidates, outcomes, strict=True)):
             if isinstance(fit, Predictor):
                 linear = one.kernel_s == "linear"
-                named = None if linear else Kernel(one.kernel_s, one.bandwidth_s or 1)
+                named = None if linear else (one.kernel_s, one.bandwidth_s)
                 departures = Departures(train, fit, fit.mean, basis, one._floor(train), True, named)
                 outcomes[number] = yield from departures.program()
         return outcomes

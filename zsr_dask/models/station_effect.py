@@ -21,7 +21,6 @@ from zsr_dask.data.periods import Periods, group_sums, lacks, step_of
 from zsr_dask.data.rows import TrainingSet
 from zsr_dask.data.sites import EAST, NORTH, Sites
 from zsr_dask.kernels.features import thinning, varies
-from zsr_dask.kernels.functions import Kernel
 from zsr_dask.models.errors import (
     SPANS,
     Persistence,
@@ -366,7 +365,7 @@ class Departures:
     basis: Basis
     floor: float | None
     centred: bool
-    kernel: Kernel | None = None
+    kernel: tuple[str, float | None] | None = None
 
     def sums(self, blocks: Sequence[RowBlock]) -> Arrays:
         """For each station, the sums of its regression, and a sample of its errors."""

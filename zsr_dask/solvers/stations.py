@@ -231,11 +231,14 @@ def _log_evidence(gram: np.ndarray, values: np.ndarray, noise: np.ndarray) -> np
 
 
 def candidate_kernels(
-    points: np.ndarray, groups: np.ndarray, values: np.ndarray, named: Kernel | None = None
+    points: np.ndarray,
+    groups: np.ndarray,
+    values: np.ndarray,
+    named: tuple[str, float | None] | None = None,
 ) -> list[tuple[Kernel, np.ndarray]]:
     """Kernels on subsets of a description's groups of columns. Group 0 is the position.
 
-    A `named` kernel replaces the usual shapes. A bandwidth of 1 there means the median distance.
+    `named`, a kernel's name and any bandwidth, replaces the usual shapes.
     """
     present = [int(group) for group in np.unique(groups[np.ptp(points, axis=0) > 0])]
     described = [group for group in present if group]
@@ -256,7 +259,7 @@ def candidate_kernels(
         own = points[:, mask]
         usual = Kernel.on(own, "matern").bandwidth
         if named is not None:
-            found.append((replace(named, bandwidth=usual) if named.bandwidth == 1 else named, mask))
+            found.append((Kernel.on(own, *named), mask))
             continue
         # Only a dense network can show what happens over a short distance.
         reaches = [0.5, 2.0, *([0.1] if len(points) > 40 and own.shape[1] <= 4 else [])]

@@ -13,6 +13,8 @@ import zsr_dask as zsr
 from tests.pages import PAGES, ROOT, blocks, read
 from zsr_dask.cli.experiment import read_experiment
 
+pytestmark = pytest.mark.docs
+
 EXAMPLES = sorted(f"examples/{path.name}" for path in ROOT.glob("examples/*.py"))
 
 

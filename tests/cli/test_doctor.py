@@ -60,6 +60,7 @@ def test_a_solver_that_does_not_fit(client, experiment):
     assert re.match("FAIL With solver=.*gram.*: The Gram matrix .* needs", found["memory"])
 
 
+@pytest.mark.cluster
 def test_workers_too_small_to_read(experiment):
     with local_client(n_workers=1, memory_limit="500MiB") as client:
         code, found = doctor(client, experiment())

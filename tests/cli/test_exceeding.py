@@ -18,7 +18,7 @@ def folder(tmp_path_factory):
     zsr.write_store(data, folder / "data.zarr")
     problem = posed(zsr.open_store(folder / "data.zarr"))
     MODEL.fit(problem).save(folder / "model.zsr")
-    zsr.DSIL(loss="squared").fit(problem).save(folder / "plain.zsr")
+    zsr.DSIL(loss="squared", side_scale=1).fit(problem).save(folder / "plain.zsr")
     cv = zsr.ZeroShotKFold(2, time_block="4D")
     zsr.cross_validate(MODEL, problem, cv=cv).save(folder / "result.zsr")
     return folder

@@ -102,6 +102,7 @@ def test_a_bad_experiment_is_explained(experiment, old, new, message):
         read_experiment(experiment)
 
 
+@pytest.mark.system
 def test_bad_input_exits_with_2_and_no_traceback(tmp_path):
     words = [sys.executable, "-m", "zsr_dask", "evaluate", tmp_path / "absent.toml"]
     run = subprocess.run(words, capture_output=True, text=True)

@@ -26,6 +26,7 @@ def _imported_by(*arguments):
     )
 
 
+@pytest.mark.system
 def test_help_imports_no_numerical_library():
     assert not _imported_by("ingest", "--help") & {"numpy", "dask", "fsspec"}
 

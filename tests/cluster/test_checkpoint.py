@@ -125,7 +125,8 @@ def sample_search(checkpoint):
     X, S = np.arange(12.0).reshape(6, 2) ** 2 % 7, np.array([[0.0], [1], [3], [4]])
     problem = zsr.Problem.from_arrays(X, S, (1 + S) * X[:, 0] - X[:, 1])
     cv = zsr.PredefinedFolds([0, 1, 0, 1], [0, 0, 0, 1, 1, 1])
-    return zsr.search(zsr.DSIL(loss="squared"), problem, GRID, cv, checkpoint=checkpoint).tuning
+    model = zsr.DSIL(loss="squared", side_scale=1.0)
+    return zsr.search(model, problem, GRID, cv, checkpoint=checkpoint).tuning
 
 
 def test_format_1_still_resumes(tmp_path, after_fits):

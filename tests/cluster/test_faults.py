@@ -9,6 +9,8 @@ import zsr_dask as zsr
 from tests.clusters import local_client, start_worker
 from tests.networks import no2_problem
 
+pytestmark = pytest.mark.cluster
+
 GRID = {"C": [1e-3, 1e-2, 1e-1, 1]}
 # A cache of 600 kB holds some batches and not others, so each fit is spread over the workers.
 # Spread fits go in step, so there a second C is enough for work to be left after the first fit.

@@ -20,6 +20,7 @@ found = zsr.search(zsr.DSIL(), zsr.Problem.from_arrays(*network()), {"C": [1e-3,
 """
 
 
+@pytest.mark.system
 def test_a_terminal_gets_a_bar():
     pty = pytest.importorskip("pty")
     ours, theirs = pty.openpty()
@@ -34,6 +35,7 @@ def test_a_terminal_gets_a_bar():
     assert all(text in shown.decode() for text in ["Tuning", "━━━", "6/6"])
 
 
+@pytest.mark.system
 def test_a_notebook_gets_a_bar(tmp_path_factory):
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(SEARCH)])
     # Jupyter picks its TCP ports well before it binds them, and another test may take one.

@@ -45,6 +45,7 @@ def written(small_network, tmp_path_factory):
         return result, folder / "report.html", report_of(result, folder)
 
 
+@pytest.mark.system
 def test_chromium_shows_it_without_errors_or_requests(written):
     _, path, _ = written
     with chromium() as browser:
@@ -123,6 +124,7 @@ def test_the_verdict_claims_no_more_than_the_folds_show(model, ending):
     assert ending in headline(table)
 
 
+@pytest.mark.system
 def test_importing_the_package_does_not_import_matplotlib():
     check = "import sys, zsr_dask; sys.exit('matplotlib' in sys.modules)"
     subprocess.run([sys.executable, "-c", check], check=True)

@@ -118,7 +118,8 @@ class InsensitiveSolver:
             self._steps += 1
             trial = yield Pass(partial(scan, rounds), self._interior())
             certificate.bound = max(certificate.bound, trial.objective - trial.gap)
-            yield from self._evaluate(trial.coef, self._sharp)
+            losses = partial(total_loss, self._scaling, lines(trial.coef), self._settings.epsilon)
+            certificate.record_primal(trial.coef, (yield Pass(losses))[0].sum())
             # If the working set's own gap is what remains, more rows cannot help.
             if certificate.met() or (not trial.converged and trial.gap > certificate.gap / 2):
                 return
@@ -188,9 +189,8 @@ def derivatives(
     for block in blocks:
         to_x = block.to_scaled(scaling)
         residual = block.residuals(to_x, lines)
-        excess = np.abs(residual)
-        excess -= epsilon
-        clipped = np.minimum(np.maximum(excess, 0, out=excess), mu)
+        excess = _excess(residual, epsilon)
+        clipped = np.minimum(excess, mu)
         zone = np.flatnonzero((excess > 0) & (excess < mu))
         if block.weight is None:
             loss, size, curvature = excess.sum(), clipped, None
@@ -212,6 +212,23 @@ def derivatives(
             )
         )
     return (*(sums / mu for sums in sum_by_target(blocks, by_cell)), totals)
+
+
+def total_loss(
+    scaling: Scaling, lines: np.ndarray, epsilon: float, blocks: Sequence[RowBlock]
+) -> Arrays:
+    """Each block's Σ L(r)."""
+    losses = []
+    for block in blocks:
+        excess = _excess(block.residuals(block.to_scaled(scaling), lines), epsilon)
+        losses.append(excess.sum() if block.weight is None else excess @ block.weight)
+    return (np.array(losses),)
+
+
+def _excess(residual: np.ndarray, epsilon: float) -> np.ndarray:
+    excess = np.abs(residual)
+    excess -= epsilon
+    return np.maximum(excess, 0, out=excess)
 
 
 def slopes_along(
@@ -275,14 +292,13 @@ def _reduce(
     to_x: np.ndarray, epsilon: float, share: float, rounds: Sequence[Round], block: RowBlock
 ) -> Arrays:
     quota = int(share * len(block)) + 2 * len(to_x)
-    kept, parts = np.zeros(len(block), bool), np.zeros(len(block), np.int64)
+    kept, parts = np.zeros(len(block), bool), np.zeros(len(block), np.int16)
     # Choosing each earlier round's rows again is what spares the blocks any state.
     for number, (best, trial) in enumerate(rounds):
         residual = block.residuals(to_x, best)
         if trial is None:
             # An unusual row, such as an hour of heavy rain, moves furthest when W changes.
-            x = to_x @ block.values
-            distance = np.abs(np.abs(residual) - epsilon) / np.sqrt(np.einsum("ij,ij->j", x, x))
+            distance = np.square(np.abs(residual) - epsilon) / _squared_norms(to_x, block.values)
             for side in map(np.flatnonzero, (residual >= 0, residual < 0)):
                 kept[side[_smallest(distance[side], quota // 2)]] = True
         else:
@@ -294,17 +310,29 @@ def _reduce(
                 kept[_smallest(np.where(kept | (before < 0), np.inf, score), count)] = True
             # Merging only rows that agreed at the last few trials keeps those from coming back.
             parts = (3 * parts + _part(at_trial, epsilon)) % 3**4
-    parts = np.where(kept, -1, 3 * parts + _part(residual, epsilon))
+    parts, chosen = 3 * parts + _part(residual, epsilon), np.flatnonzero(kept)
+    parts[chosen] = -1
 
-    targets, weights = block.row_targets(), block.weights()
-    rows = [(targets[kept], block.values.compress(kept, axis=1).T, weights[kept])]
-    for part in np.flatnonzero(np.bincount(parts + 1)[1:]):
-        sums = weighted_sums(block.values, weights * (parts == part), block.bounds)
+    targets = block.targets[np.searchsorted(block.bounds, chosen, side="right") - 1]
+    weights = np.ones(len(chosen)) if block.weight is None else block.weight[chosen]
+    rows = [(targets, block.values.take(chosen, axis=1).T, weights)]
+    for part in range(3) if len(rounds) == 1 else np.flatnonzero(np.bincount(parts + 1)[1:]):
+        member = (parts == part).astype(float)
+        weights = member if block.weight is None else member * block.weight
+        sums = weighted_sums(block.values, weights, block.bounds)
         filled = sums[:, 0] > 0
         rows.append((block.targets[filled], sums[filled] / sums[filled, :1], sums[filled, 0]))
     targets, values, weights = join(rows)
     order = np.argsort(targets, kind="stable")
     return targets[order], values[order] @ to_x.T, values[order, -1], weights[order]
+
+
+def _squared_norms(to_x: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """‖x̃‖² of each row. `to_x` only shifts and scales, so x̃ need not be formed."""
+    shift, factor = to_x[1:, 0], to_x.diagonal()[1:]
+    x = values[1:-1]
+    norms = factor**2 @ np.square(x) + (2 * shift * factor) @ x + (1 + shift @ shift)
+    return np.maximum(norms, 1, out=norms)
 
 
 def _part(residual: np.ndarray, epsilon: float) -> np.ndarray:

@@ -3,6 +3,7 @@
 import logging
 import os
 import resource
+import shutil
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -22,6 +23,12 @@ import zsr_dask as zsr
 
 Figures = dict[str, Any]
 C_GRID = [1e-3, 1e-2, 1e-1, 1, 10, 100, 1000]
+REGION = 100
+# From standard normal numbers: skewed, as pollution's noise is, or with heavy tails.
+NOISES = {
+    "skewed": lambda normal, rng: 0.7 * np.exp(0.5 * normal),
+    "Student's t": lambda normal, rng: 0.5 * normal / np.sqrt(rng.chisquare(4, len(normal)) / 4),
+}
 
 
 def _lines(m: int, a_x: int, a_s: int) -> tuple[np.ndarray, np.ndarray]:
@@ -31,19 +38,26 @@ def _lines(m: int, a_x: int, a_s: int) -> tuple[np.ndarray, np.ndarray]:
     return side, np.column_stack([np.ones(m), side]) @ coef
 
 
-def _series(line: np.ndarray, n: int, seed: int, dtype: str) -> np.ndarray:
-    """One target's features, then its output. The noise is skewed, as pollution's is."""
+def _series(line: np.ndarray, n: int, seed: int, dtype: str, noise: str = "skewed") -> np.ndarray:
+    """One target's features, then its output."""
     rng = np.random.default_rng([1, seed])
     values = rng.standard_normal((len(line), n), dtype)
-    values[-1] = line[0] + line[1:] @ values[:-1] + 0.7 * np.exp(0.5 * values[-1])
+    values[-1] = line[0] + line[1:] @ values[:-1] + NOISES[noise](values[-1], rng)
     return values
 
 
-def arrays(m: int, n: int, a_x: int = 12, a_s: int = 16) -> tuple[np.ndarray, ...]:
+def arrays(
+    m: int, n: int, a_x: int = 12, a_s: int = 16, noise: str = "skewed"
+) -> tuple[np.ndarray, ...]:
     """X (m, n, a_x), S and Y of a bilinear network, all near unit scale."""
     side, lines = _lines(m, a_x, a_s)
-    values = np.stack([_series(line, n, seed, "f8") for seed, line in enumerate(lines)])
+    values = np.stack([_series(line, n, seed, "f8", noise) for seed, line in enumerate(lines)])
     return np.ascontiguousarray(values[:, :-1].swapaxes(1, 2)), side, values[:, -1].copy()
+
+
+def one_pass(X: np.ndarray) -> list[np.ndarray]:
+    """X̃ᵀX̃ of each target, in plain NumPy."""
+    return [(x := np.column_stack([np.ones(len(rows)), rows])).T @ x for rows in X]
 
 
 def stored(folder: Path, m: int, n: int, a_x: int = 12, a_s: int = 16) -> zsr.Problem:
@@ -68,7 +82,29 @@ def stored(folder: Path, m: int, n: int, a_x: int = 12, a_s: int = 16) -> zsr.Pr
     return zsr.Problem(zsr.open_store(path), "y", features, names)
 
 
-def _pin(core: int) -> None:
+def _region(number: int, days: int) -> xr.Dataset:
+    data = zsr.synthetic_network(REGION, days, seed=number)
+    data["lon"] += 0.8 * (number % 10)
+    data["lat"] += 0.6 * (number // 10)
+    return data.assign_coords(target=[f"{number:02}-{own:02}" for own in range(REGION)])
+
+
+def country(folder: Path, stations: int, days: int) -> Path:
+    """A store of adjoining synthetic networks, each with its own weather. It is made once."""
+    path = folder / f"country-{stations}x{days}.zarr"
+    if not path.exists():
+        shutil.rmtree(new := path.with_suffix(".new"), ignore_errors=True)
+        regions = (_region(number, days) for number in range(stations // REGION))
+        single = [
+            one.map(lambda v: v.astype("f4") if v.ndim == 2 else v, keep_attrs=True)
+            for one in regions
+        ]
+        zsr.write_store(xr.concat(single, "target"), new, progress=False)
+        new.rename(path)
+    return path
+
+
+def pin_to(core: int) -> None:
     if hasattr(os, "sched_setaffinity"):
         cores = sorted(os.sched_getaffinity(0))
         for thread in psutil.Process().threads():
@@ -89,7 +125,7 @@ def cluster(workers: int, memory: str = "auto", pin: bool = False) -> Iterator[C
     ) as client:
         client.run(peak_megabytes)  # Imports the package, which no timing should include.
         for core, address in enumerate(client.nthreads() if pin else ()):
-            client.run(_pin, core, workers=[address])
+            client.run(pin_to, core, workers=[address])
         yield client
 
 

@@ -1,20 +1,27 @@
 """Large networks, read from a store by worker processes."""
 
 import logging
+import time
 from collections.abc import Callable
+from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
 import dask
 import psutil
 from distributed import Client
+from threadpoolctl import threadpool_limits
 
 import zsr_dask as zsr
 from benchmarks.common import (
     C_GRID,
     Figures,
+    arrays,
     cluster,
+    country,
+    one_pass,
     peak_megabytes,
+    pin_to,
     stored,
     timed,
     worker_megabytes,
@@ -43,12 +50,12 @@ def _cost(client: Client, work: Callable[[], Any]) -> tuple[Figures, Any]:
 
 
 def _fit(client: Client, problem: zsr.Problem) -> Figures:
-    cost, model = _cost(client, lambda: zsr.DSIL().fit(problem, client=client))
+    cost, model = _cost(client, lambda: zsr.DSIL(side_scale=1.0).fit(problem, client=client))
     return cost | {"relative gap": model.duality_gap_ / model.objective_}
 
 
 def _nested(client: Client, problem: zsr.Problem) -> Figures:
-    model = zsr.DSIL(loss="squared")
+    model = zsr.DSIL(loss="squared", side_scale=1.0)
     cost, result = _cost(
         client, lambda: zsr.cross_validate(model, problem, {"C": C_GRID}, client=client)
     )
@@ -68,16 +75,32 @@ def rows(folder: Path) -> Figures:
     return {"table": table, **ratios}
 
 
-def workers(folder: Path) -> Figures:
-    """The fit to 20 million rows on one worker and on two, each with one core of its own."""
-    problem, table = stored(folder, 230, TEN_YEARS), []
-    for memory in "2GB", "10GB":
-        row: Figures = {"memory of each": memory}
+def _passes(core: int, start: Any) -> float:
+    pin_to(core)
+    X = arrays(20, 50_000)[0]
+    with threadpool_limits(1):
+        start.wait()
+        return timed(lambda: [one_pass(X) for _ in range(40)])[0]
+
+
+def _numpy_gain() -> float:
+    """The work that two independent NumPy processes do, over what one does in the same time."""
+    seconds = []
+    with get_context("spawn").Manager() as shared, get_context("spawn").Pool(2) as pool:
         for count in 1, 2:
-            with cluster(count, memory, pin=True) as client:
-                row[f"seconds on {count}"] = _fit(client, problem)["seconds"]
-        table.append(row | {"ratio": row["seconds on 1"] / row["seconds on 2"]})
-    return {"table": table}
+            start = shared.Barrier(count)
+            seconds.append(max(pool.starmap(_passes, [(n, start) for n in range(count)], 1)))
+    return 2 * seconds[0] / seconds[1]
+
+
+def workers(folder: Path) -> Figures:
+    """A fit to 20 million rows, all cached, on one worker and on two, each with its own core."""
+    problem, figures = stored(folder, 230, TEN_YEARS), {}
+    for count in 1, 2:
+        with cluster(count, "10GB", pin=True) as client:
+            figures[f"seconds on {count}"] = _fit(client, problem)["seconds"]
+    ours, plain = figures["seconds on 1"] / figures["seconds on 2"], _numpy_gain()
+    return figures | {"speed-up": ours, "NumPy's speed-up": plain, "ratio": ours / plain}
 
 
 def _both(problem: zsr.Problem, memory: str) -> Figures:
@@ -100,3 +123,39 @@ def national(folder: Path) -> Figures:
 def rich(folder: Path) -> Figures:
     """500 targets of 10,000 rows, with a_x = 20 and a_s = 200, on two workers of 4 GB."""
     return _both(stored(folder, 500, 10_000, a_x=20, a_s=200), "4GB")
+
+
+def _automatic(folder: Path, stations: int, days: int) -> Figures:
+    data = zsr.open_store(country(folder, stations, days))
+    weather = ["temperature", "rain", zsr.Wind("wind_speed", "wind_direction")]
+    features = [*weather, zsr.Calendar(), zsr.NetworkReadings()]
+    problem = zsr.Problem(data, "NO2", features, ["lon", "lat", "elevation", "traffic", "setting"])
+    site = data.isel(target=[0]).drop_vars("NO2").assign_coords(target=["new"])
+    with cluster(2, "2GB") as client:
+        start = sum(client.run(time.process_time).values()) + time.process_time()
+        seconds, model = timed(lambda: zsr.AutoDSIL().fit(problem, client=client, progress=False))
+        used = sum(client.run(time.process_time).values()) + time.process_time() - start
+        memory = worker_megabytes(client)
+    intervals = timed(lambda: model.predict_interval(site, readings=data).compute())[0]
+    read = timed(data.compute, 2)[0]
+    return {
+        "stations": stations,
+        "days": days,
+        "seconds": seconds,
+        "processor seconds": used,
+        "worker MB": memory,
+        "read seconds": read,
+        "fit / read": seconds / read,
+        "seconds for a site's intervals": intervals,
+    }
+
+
+def automatic(folder: Path) -> Figures:
+    """AutoDSIL with the network's readings on two workers of 2 GB, up to 44 million rows."""
+    table = [_automatic(folder, *size) for size in [(1000, 1826), (1000, 183), (100, 1826)]]
+    ratios = {
+        f"{name}, ten times the {what}": table[0][name] / smaller[name]
+        for what, smaller in zip(["hours", "stations"], table[1:], strict=True)
+        for name in ("seconds", "worker MB")
+    }
+    return {"table": [*table, _automatic(folder, 10_000, 30)], **ratios}

@@ -8,14 +8,15 @@ from sklearn.svm import SVR, LinearSVR
 from threadpoolctl import threadpool_limits
 
 import zsr_dask as zsr
-from benchmarks.common import C_GRID, Figures, arrays, timed
+from benchmarks.common import C_GRID, NOISES, Figures, arrays, one_pass, timed
 from zsr_dask.kernels.gram import FORMULAS, phi
 
 _PEER_SECONDS, _PEER_STEPS = 6, 1_000_000
 
 
 def _fit(X: np.ndarray, S: np.ndarray, Y: np.ndarray, C: float = 1) -> zsr.DSIL:
-    return zsr.DSIL(C, solver="structured", standardize=False).fit(zsr.Problem.from_arrays(X, S, Y))
+    model = zsr.DSIL(C, side_scale=1.0, solver="structured", standardize=False)
+    return model.fit(zsr.Problem.from_arrays(X, S, Y), progress=False)
 
 
 def _rows(X: np.ndarray, S: np.ndarray, Y: np.ndarray) -> tuple[np.ndarray, ...]:
@@ -76,10 +77,15 @@ def liblinear(folder: Path) -> Figures:
 @threadpool_limits.wrap(limits=1)
 def numpy_pass(folder: Path) -> Figures:
     """A fit to 2 million rows, from the raw arrays, against one pass that forms X̃ᵀX̃ per target."""
-    X, S, Y = arrays(40, 50_000)
-
-    def one_pass() -> list[np.ndarray]:
-        return [(x := np.column_stack([np.ones(len(rows)), rows])).T @ x for rows in X]
-
-    ours, plain = timed(partial(_fit, X, S, Y), 3)[0], timed(one_pass, 5)[0]
-    return {"fit seconds": ours, "pass seconds": plain, "ratio": ours / plain}
+    table = []
+    for noise in NOISES:
+        X, S, Y = arrays(40, 50_000, noise=noise)
+        # In turns, so that a slow spell of the machine falls on both.
+        runs = [(timed(partial(_fit, X, S, Y)), timed(partial(one_pass, X), 2)) for _ in range(5)]
+        ours, plain = (min(seconds for seconds, _ in side) for side in zip(*runs, strict=True))
+        model = runs[0][0][1]
+        table.append(
+            {"noise": noise, "fit seconds": ours, "pass seconds": plain, "ratio": ours / plain}
+            | {"relative gap": model.duality_gap_ / model.objective_}
+        )
+    return {"table": table}

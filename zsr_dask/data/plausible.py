@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import compress
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -163,14 +164,16 @@ def cell_extremes(block: RowBlock, moments: Moments) -> np.ndarray:
         _SUSPECT * np.sqrt(np.abs(variance)) + 1e-9 * np.abs(moments.mean),
         moments.mean - origin,
     )
-    for end, sign in (1, -1), (2, 1):
-        for cell, column in np.argwhere(sign * (extremes[:, end] - mean) > reach):
-            own = np.sort(sign * values[column, slice(*block.bounds[cell : cell + 2])])
+    suspect = np.stack([mean - low, high - mean], axis=-1) > reach[..., None]
+    for cell, column in np.argwhere(suspect.any(axis=-1)):
+        ordered = np.sort(values[column, slice(*block.bounds[cell : cell + 2])])
+        for end, sign in compress([(1, -1), (2, 1)], suspect[cell, column]):
+            own = ordered[::sign]
             top = own[-2 - int(_FEW * len(own)) :]
-            away = top - own[len(own) // 2]
+            away = sign * (top - own[len(own) // 2])
             jumps = (away[:-1] > 0) & (away[1:] > _gaps(len(values))[column] * away[:-1])
             if jumps.any():
-                extremes[cell, end, column] = sign * top[jumps.argmax()]
+                extremes[cell, end, column] = top[jumps.argmax()]
     return extremes + origin
 
 

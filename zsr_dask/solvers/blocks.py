@@ -249,14 +249,14 @@ def measured(targets: int) -> Program[Moments]:
 
 
 def _measure_block(block: RowBlock) -> Moments:
-    rows, values, weights = np.diff(block.bounds), block.values[1:], block.weights()
-    weight = np.add.reduceat(weights, block.bounds[:-1])
-    first = values[:, block.bounds[:-1]]
-    centred = values - (first if len(rows) == 1 else np.repeat(first, rows, axis=1))
-    shift = weighted_sums(centred, weights, block.bounds) / weight[:, None]
-    scatter = outer_sums(centred, block.weight, block.bounds)
-    scatter -= np.einsum("t,ti,tj->tij", weight, shift, shift)
-    mean = first.T + shift + np.append(block.origin, 0)
+    rows, first = np.diff(block.bounds), block.values[:, block.bounds[:-1]]
+    first[0] = 0  # The row of ones stays, so that one product gives the weight and the sums too.
+    centred = block.values - (first if len(rows) == 1 else np.repeat(first, rows, axis=1))
+    products = outer_sums(centred, block.weight, block.bounds)
+    weight = products[:, 0, 0].copy()
+    shift = products[:, 0, 1:] / weight[:, None]
+    scatter = products[:, 1:, 1:] - np.einsum("t,ti,tj->tij", weight, shift, shift)
+    mean = first[1:].T + shift + np.append(block.origin, 0)
     return Moments(block.targets, block.groups, rows, weight, mean, scatter)
 
 

@@ -199,7 +199,7 @@ class _Maps:
 
 
 def run_together(cache: BatchCache, programs: Sequence[tuple[Cells, Program[Any]]]) -> list[Any]:
-    """The result of each program on its own cells. An error in a pass is thrown into its program."""
+    """The result of each program on its own cells. An error in a pass is thrown into it."""
     results: dict[int, Any] = {}
     replies: dict[int, Any] = dict.fromkeys(range(len(programs)))
     while True:

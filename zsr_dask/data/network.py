@@ -38,7 +38,7 @@ from zsr_dask.solvers.kriging import (
     Covariance,
     Separation,
     inverse_distance,
-    kriging_weights,
+    krige,
     levels_and_gains,
 )
 
@@ -326,15 +326,14 @@ class Network(Feature):
         between = self.covariance(stations, stations)
         np.fill_diagonal(between, variance)
         (to_site,) = self.covariance((place[None], side[None]), stations)
-        present, unit = ~np.isnan(readings[: len(few)]), variance or 1
-        weights, left = kriging_weights(present, between / unit, to_site / unit, variance / unit)
-        values = np.where(present, readings[: len(few)], 0)
-        kriged, none = np.einsum("nt,nt->t", weights, values), np.isnan(left)
+        adjustment = kriging.adjustment[near] if kriging else np.ones((len(near), 2))
+        unit = variance or 1
+        covariances = between / unit, to_site / unit, variance / unit
+        kriged, neutral, left = krige(readings[: len(few)], adjustment[: len(few)], *covariances)
+        none = np.isnan(left)
         if kriging is None:
             return [mean, np.where(none, mean, kriged)]
-        levels, gains = kriging.adjustment[near].T[..., None]
-        values -= levels[: len(few)]
-        neutral = np.einsum("nt,nt,n->t", weights, values, 1 / gains[: len(few), 0])
+        levels, gains = adjustment.T[..., None]
         if none.any():
             # The nearest are all down, so the further ones are the best that there is.
             kriged[none] = mean[none]
@@ -455,8 +454,9 @@ def _estimate(
     *chunks: np.ndarray,
 ) -> np.ndarray:
     estimates = np.empty((len(network.sources), len(sites.near), times))
+    room = np.empty((sites.near.shape[1], times), np.result_type("f4", *chunks[:1]))
     for number, near in enumerate(sites.near):
-        readings = np.empty((np.count_nonzero(near >= 0), times))
+        readings = room[: np.count_nonzero(near >= 0)]
         for out, chunk, row in zip(readings, where[0][number], where[1][number], strict=False):
             out[:] = chunks[chunk][row]
         if network.kriging and readings.size:

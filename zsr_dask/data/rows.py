@@ -16,7 +16,7 @@ from zsr_dask._checks import warn
 from zsr_dask.cluster.checkpoint import Checkpoint, digest
 from zsr_dask.cluster.executor import Executor, LocalExecutor, progress_bar
 from zsr_dask.cluster.passes import Batch, BatchCache
-from zsr_dask.data.features import Variable
+from zsr_dask.data.features import RunningMeans, Variable
 from zsr_dask.data.loading import Source, TimeAxis, problem_batches, scan_variables
 from zsr_dask.data.plausible import (
     NOT_CODES,
@@ -163,6 +163,8 @@ class RowSource:
         self._labels = problem.targets.astype(str).to_numpy(str)
         # What is learned in each fold is left out for now, since that needs the folds' stations.
         plain, count = problem._plain, len(problem._outputs)
+        if plain is not problem:
+            plain = _without_running_means(plain)
         self._read(self._batches(plain), keep and plain is problem)
         self._folds_before = 0
         self.n_rows = int(self._moments.rows.sum())
@@ -349,6 +351,18 @@ class PlainRows(RowSource):
     def _batches(self, problem: Problem) -> list[Batch]:
         nbytes = sum(block.values.nbytes for block in self._blocks)
         return [Batch(self._blocks.copy, range(len(problem.targets)), nbytes, True)]
+
+
+def _without_running_means(problem: Problem) -> Problem:
+    """A quicker problem with the same complete rows: a feature's running mean has no other gaps."""
+    features = problem._inputs.features
+    read = [one.name if isinstance(one, Variable) else one for one in features]
+    needed = (
+        one
+        for one in features
+        if not isinstance(one, RunningMeans) or any(own not in read for own in one.variables)
+    )
+    return problem._with_inputs(features=tuple(needed))
 
 
 def _time_sets(folds: Sequence[Fold]) -> list[np.ndarray]:

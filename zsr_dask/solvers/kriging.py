@@ -3,10 +3,12 @@
 `readings` is (neighbour, time), with gaps. A time without any reading gives NaN.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 from scipy.linalg import cho_factor, cho_solve
 from scipy.optimize import minimize
 
@@ -16,6 +18,18 @@ from zsr_dask._archive import archived
 _INSTRUMENT = 0.3
 # The precision of the prior on the logarithms of the covariance's parameters.
 _PRIOR = 0.02
+# Readings that stay in the processor's cache while they are worked on.
+_SPAN = 2**15
+
+
+def _spans(readings: np.ndarray) -> Iterator[tuple[slice, np.ndarray, np.ndarray]]:
+    """Spans of time, each with its readings in double precision, 0 at a gap, and the gaps."""
+    step = max(1, _SPAN // max(len(readings), 1))
+    for span in (slice(start, start + step) for start in range(0, readings.shape[1], step)):
+        values = readings[:, span].astype(float)
+        gaps = np.isnan(values)
+        values[gaps] = 0
+        yield span, values, gaps
 
 
 def inverse_distance(
@@ -25,28 +39,50 @@ def inverse_distance(
 
     Each of `counts` instruments at one place gets its share of that place's weight.
     """
-    present = ~np.isnan(readings)
     relative = np.maximum(away / (away.max(initial=0) or 1), 1e-12)
     weights = np.exp(np.minimum(-power * np.log(relative), 600)) / counts
-    total = weights @ present
-    return weights @ np.where(present, readings, 0) / np.where(total > 0, total, np.nan)
+    sums, total = np.empty((2, readings.shape[1]))
+    for span, values, gaps in _spans(readings):
+        sums[span], total[span] = weights @ values, weights @ (~gaps).astype(float)
+    return sums / np.where(total > 0, total, np.nan)
 
 
-def kriging_weights(
-    present: np.ndarray, between: np.ndarray, to_site: np.ndarray, at_site: float
+def krige(
+    readings: np.ndarray,
+    adjustment: np.ndarray,
+    between: np.ndarray,
+    to_site: np.ndarray,
+    at_site: float,
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Ordinary kriging of the readings, and of (reading − level) / gain; and its variance.
+
+    `adjustment` has each neighbour's level and gain. The other arguments are covariances.
+    """
+    patterns, (levels, gains) = 2.0 ** np.arange(len(readings)), adjustment.T
+    codes = np.concatenate([patterns @ gaps.astype(float) for _, _, gaps in _spans(readings)])
+    # Hours with the same neighbours down share one solution.
+    pattern, distinct = pd.factorize(codes.astype(int))
+    down = distinct[:, None] & patterns.astype(int) > 0
+    weights, variance = _kriging_weights(down, between, to_site, at_site)
+    sums, factors = np.empty((2, len(codes))), np.array([np.ones(len(gains)), 1 / gains])
+    for span, values, _ in _spans(readings):
+        values *= weights.take(pattern[span], axis=0).T
+        sums[:, span] = factors @ values
+    return sums[0], sums[1] - (weights @ (levels / gains))[pattern], variance[pattern]
+
+
+def _kriging_weights(
+    down: np.ndarray, between: np.ndarray, to_site: np.ndarray, at_site: float
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Ordinary kriging's weights over (neighbour, time), and its variance at each time.
+    """The weights over (case, neighbour) and the variance, given which neighbours are `down`.
 
-    `between`, `to_site` and `at_site` are covariances. Hours with the same neighbours up share one
-    solution, which comes from the inverse for all of them by taking out those that are down.
+    Each case's solution comes from the inverse for all of them, by taking out those that are down.
     """
     count = len(to_site)
-    _, first, pattern = np.unique(2.0 ** np.arange(count) @ present, True, True)
     system = np.pad(between, (0, 1), constant_values=1)
     system[-1, -1] = 0
     inverse, wanted = np.linalg.inv(system), np.append(to_site, 1)
-    weights, down = np.tile(inverse @ wanted, (len(first), 1)), ~present.T[first]
-    missing = down.sum(axis=1)
+    weights, missing = np.tile(inverse @ wanted, (len(down), 1)), down.sum(axis=1)
     for size in np.unique(missing[missing > 0]):
         own = np.flatnonzero(missing == size)
         if size == count:
@@ -59,7 +95,7 @@ def kriging_weights(
         np.put_along_axis(removed, out, solved[..., 0], axis=1)
         weights[own] -= removed @ inverse
     variance = np.maximum(at_site - weights @ wanted, 0)
-    return (weights[:, :-1] * ~down).T[:, pattern], variance[pattern]
+    return weights[:, :-1] * ~down, variance
 
 
 def levels_and_gains(readings: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -8,7 +8,7 @@ from sklearn.metrics.pairwise import haversine_distances
 
 import zsr_dask as zsr
 from tests.networks import FEATURES, SIDE, no_computing
-from zsr_dask.data.network import kriged
+from zsr_dask.solvers.kriging import inverse_distance, krige
 
 EVERYTHING = [*FEATURES, zsr.Lags("temperature"), zsr.NetworkReadings()]
 
@@ -49,15 +49,30 @@ def test_kriging_solves_its_system_for_the_neighbours_present(seed):
     points, readings = rng.normal(size=(6, 2)), rng.normal(size=(5, 12))
     readings[rng.random(readings.shape) < 0.5] = np.nan
     apart = np.linalg.norm(points[:, None] - points, axis=2)
-    found = kriged(readings, apart[5, :5], apart[:5, :5], 0.7)
-    for estimate, values in zip(found, readings.T, strict=True):
+    covariance, adjustment = 9 - apart + 0.7 * np.eye(6), rng.uniform(0.5, 2, (5, 2))
+    found = krige(readings, adjustment, covariance[:5, :5], covariance[5, :5], covariance[5, 5])
+    for estimates, values in zip(np.transpose(found), readings.T, strict=True):
         if not len(at := np.flatnonzero(np.isfinite(values))):
-            assert np.isnan(estimate)
+            assert np.isnan(estimates).all()
             continue
-        covariance = 99 - apart[np.ix_(at, at)] + 0.7 * np.eye(len(at))
-        simple, mean = np.linalg.solve(covariance, np.c_[99 - apart[5, at], np.ones(len(at))]).T
+        between, (levels, gains) = covariance[np.ix_(at, at)], adjustment[at].T
+        simple, mean = np.linalg.solve(between, np.c_[covariance[5, at], np.ones(len(at))]).T
         weights = simple + mean * (1 - simple.sum()) / mean.sum()
-        assert estimate == pytest.approx(weights @ values[at])
+        variance = covariance[5, 5] - 2 * weights @ covariance[5, at] + weights @ between @ weights
+        neutral = weights @ ((values[at] - levels) / gains)
+        assert estimates == pytest.approx([weights @ values[at], neutral, variance])
+
+
+def test_a_long_record_in_single_precision_gives_each_hour_its_own_estimate():
+    rng = np.random.default_rng(0)
+    readings, away = rng.gamma(2, 20, (24, 5000)).astype("f4"), rng.uniform(1, 9, 24)
+    readings[rng.random(readings.shape) < 0.05] = np.nan
+    weights = away**-2
+    expected = weights @ np.nan_to_num(readings) / (weights @ np.isfinite(readings))
+    np.testing.assert_allclose(inverse_distance(readings, away, 2), expected, rtol=1e-12)
+    # Among uncorrelated neighbours, kriging takes the plain mean.
+    kriged = krige(readings, np.ones((24, 2)), np.eye(24), np.zeros(24), 1.0)[0]
+    np.testing.assert_allclose(kriged, np.nanmean(readings.astype(float), axis=0), rtol=1e-12)
 
 
 def test_a_station_at_the_same_place_takes_the_weight_while_it_runs(small_network):

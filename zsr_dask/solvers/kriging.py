@@ -47,6 +47,36 @@ def inverse_distance(
     return sums / np.where(total > 0, total, np.nan)
 
 
+def kriging_weights(
+    present: np.ndarray, between: np.ndarray, to_site: np.ndarray, at_site: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """Ordinary kriging's weights over (neighbour, time), and its variance at each time.
+
+    `between`, `to_site` and `at_site` are covariances. Hours with the same neighbours up share one
+    solution, which comes from the inverse for all of them by taking out those that are down.
+    """
+    count = len(to_site)
+    _, first, pattern = np.unique(2.0 ** np.arange(count) @ present, True, True)
+    system = np.pad(between, (0, 1), constant_values=1)
+    system[-1, -1] = 0
+    inverse, wanted = np.linalg.inv(system), np.append(to_site, 1)
+    weights, down = np.tile(inverse @ wanted, (len(first), 1)), ~present.T[first]
+    missing = down.sum(axis=1)
+    for size in np.unique(missing[missing > 0]):
+        own = np.flatnonzero(missing == size)
+        if size == count:
+            weights[own] = np.nan
+            continue
+        out = down[own].nonzero()[1].reshape(-1, size)
+        excess = np.take_along_axis(weights[own], out, axis=1)[..., None]
+        removed = np.zeros((len(own), count + 1))
+        solved = np.linalg.solve(inverse[out[:, :, None], out[:, None, :]], excess)
+        np.put_along_axis(removed, out, solved[..., 0], axis=1)
+        weights[own] -= removed @ inverse
+    variance = np.maximum(at_site - weights @ wanted, 0)
+    return (weights[:, :-1] * ~down).T[:, pattern], variance[pattern]
+
+
 def krige(
     readings: np.ndarray,
     adjustment: np.ndarray,
@@ -62,40 +92,14 @@ def krige(
     codes = np.concatenate([patterns @ gaps.astype(float) for _, _, gaps in _spans(readings)])
     # Hours with the same neighbours down share one solution.
     pattern, distinct = pd.factorize(codes.astype(int))
-    down = distinct[:, None] & patterns.astype(int) > 0
-    weights, variance = _kriging_weights(down, between, to_site, at_site)
+    present = distinct & patterns.astype(int)[:, None] == 0
+    weights, variance = kriging_weights(present, between, to_site, at_site)
+    weights = np.ascontiguousarray(weights.T)
     sums, factors = np.empty((2, len(codes))), np.array([np.ones(len(gains)), 1 / gains])
     for span, values, _ in _spans(readings):
         values *= weights.take(pattern[span], axis=0).T
         sums[:, span] = factors @ values
     return sums[0], sums[1] - (weights @ (levels / gains))[pattern], variance[pattern]
-
-
-def _kriging_weights(
-    down: np.ndarray, between: np.ndarray, to_site: np.ndarray, at_site: float
-) -> tuple[np.ndarray, np.ndarray]:
-    """The weights over (case, neighbour) and the variance, given which neighbours are `down`.
-
-    Each case's solution comes from the inverse for all of them, by taking out those that are down.
-    """
-    count = len(to_site)
-    system = np.pad(between, (0, 1), constant_values=1)
-    system[-1, -1] = 0
-    inverse, wanted = np.linalg.inv(system), np.append(to_site, 1)
-    weights, missing = np.tile(inverse @ wanted, (len(down), 1)), down.sum(axis=1)
-    for size in np.unique(missing[missing > 0]):
-        own = np.flatnonzero(missing == size)
-        if size == count:
-            weights[own] = np.nan
-            continue
-        out = down[own].nonzero()[1].reshape(-1, size)
-        excess = np.take_along_axis(weights[own], out, axis=1)[..., None]
-        removed = np.zeros((len(own), count + 1))
-        solved = np.linalg.solve(inverse[out[:, :, None], out[:, None, :]], excess)
-        np.put_along_axis(removed, out, solved[..., 0], axis=1)
-        weights[own] -= removed @ inverse
-    variance = np.maximum(at_site - weights @ wanted, 0)
-    return weights[:, :-1] * ~down, variance
 
 
 def levels_and_gains(readings: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

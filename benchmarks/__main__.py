@@ -16,11 +16,14 @@ from benchmarks import (
     gram,
     joins,
     maps,
+    release,
     reporting,
     scale,
     siting,
     solvers,
+    store,
 )
+from benchmarks.common import timed
 from benchmarks.plots import draw
 
 BENCHMARKS = {
@@ -59,6 +62,15 @@ BENCHMARKS = {
         scale.workers,
         scale.rich,
         scale.national,
+        scale.automatic,
+        scale.automatic_dense,
+        store.store_speed,
+        store.store_growth,
+        store.ingest,
+        store.csv,
+        store.startup,
+        release.release,
+        release.release_large,
         reporting.reporting,
         reporting.report_cost,
         reporting.leave_one_out,
@@ -87,8 +99,8 @@ def main() -> None:
         with ProcessPoolExecutor(
             1, get_context("spawn"), warnings.simplefilter, ["ignore"]
         ) as pool:
-            results[name] = pool.submit(BENCHMARKS[name], folder).result()
-        print(f"\n{name}: {BENCHMARKS[name].__doc__}")
+            seconds, results[name] = timed(pool.submit(BENCHMARKS[name], folder).result)
+        print(f"\n{name}, in {seconds:.0f} s: {BENCHMARKS[name].__doc__}")
         for key, value in results[name].items():
             print(*(value if key == "table" else [f"{key}: {value}"]), sep="\n", flush=True)
         figures.write_text(json.dumps(results, indent=1))

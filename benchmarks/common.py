@@ -23,7 +23,7 @@ import zsr_dask as zsr
 
 Figures = dict[str, Any]
 C_GRID = [1e-3, 1e-2, 1e-1, 1, 10, 100, 1000]
-REGION = 100
+TEN_YEARS, REGION = 87_720, 100
 # From standard normal numbers: skewed, as pollution's noise is, or with heavy tails.
 NOISES = {
     "skewed": lambda normal, rng: 0.7 * np.exp(0.5 * normal),
@@ -137,6 +137,16 @@ def timed(function: Callable[[], Any], repeats: int = 1) -> tuple[float, Any]:
         result = function()
         seconds.append(time.perf_counter() - start)
     return min(seconds), result
+
+
+def clocks(function: Callable[[], Any], client: Client | None = None) -> tuple[float, float]:
+    """The seconds of one run: by the clock, and of processor time here and on any workers."""
+
+    def used() -> float:
+        return time.process_time() + (sum(client.run(time.process_time).values()) if client else 0)
+
+    before = used()
+    return timed(function)[0], used() - before
 
 
 def peak_megabytes() -> float:

@@ -8,9 +8,16 @@ from pathlib import Path
 from typing import Any
 
 import zsr_dask as zsr
-from benchmarks.common import Figures, cluster, peak_megabytes, stored, timed, worker_megabytes
+from benchmarks.common import (
+    TEN_YEARS,
+    Figures,
+    cluster,
+    peak_megabytes,
+    stored,
+    timed,
+    worker_megabytes,
+)
 from benchmarks.networks import on_real_data, taiwan
-from benchmarks.scale import TEN_YEARS
 
 PAPER = zsr.DSIL(loss="squared", side_scale=1.0)
 

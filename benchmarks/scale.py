@@ -1,7 +1,6 @@
 """Large networks, read from a store by worker processes."""
 
 import logging
-import time
 from collections.abc import Callable
 from multiprocessing import get_context
 from pathlib import Path
@@ -15,8 +14,10 @@ from threadpoolctl import threadpool_limits
 import zsr_dask as zsr
 from benchmarks.common import (
     C_GRID,
+    TEN_YEARS,
     Figures,
     arrays,
+    clocks,
     cluster,
     country,
     one_pass,
@@ -26,8 +27,6 @@ from benchmarks.common import (
     timed,
     worker_megabytes,
 )
-
-TEN_YEARS = 87_720
 
 
 class _PassCounter(logging.Handler):
@@ -130,11 +129,10 @@ def _automatic(folder: Path, stations: int, days: int) -> Figures:
     weather = ["temperature", "rain", zsr.Wind("wind_speed", "wind_direction")]
     features = [*weather, zsr.Calendar(), zsr.NetworkReadings()]
     problem = zsr.Problem(data, "NO2", features, ["lon", "lat", "elevation", "traffic", "setting"])
+    model = zsr.AutoDSIL()
     site = data.isel(target=[0]).drop_vars("NO2").assign_coords(target=["new"])
     with cluster(2, "2GB") as client:
-        start = sum(client.run(time.process_time).values()) + time.process_time()
-        seconds, model = timed(lambda: zsr.AutoDSIL().fit(problem, client=client, progress=False))
-        used = sum(client.run(time.process_time).values()) + time.process_time() - start
+        seconds, used = clocks(lambda: model.fit(problem, client=client, progress=False), client)
         memory = worker_megabytes(client)
     intervals = timed(lambda: model.predict_interval(site, readings=data).compute())[0]
     read = timed(data.compute, 2)[0]
@@ -158,4 +156,9 @@ def automatic(folder: Path) -> Figures:
         for what, smaller in zip(["hours", "stations"], table[1:], strict=True)
         for name in ("seconds", "worker MB")
     }
-    return {"table": [*table, _automatic(folder, 10_000, 30)], **ratios}
+    return {"table": table, **ratios}
+
+
+def automatic_dense(folder: Path) -> Figures:
+    """The same for a month of 10,000 stations."""
+    return _automatic(folder, 10_000, 30)

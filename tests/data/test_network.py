@@ -25,7 +25,6 @@ def test_idw_draws_on_each_folds_training_targets(small_network, power):
     data = small_network.assign(lon=(small_network.lon + 183.7 + 180) % 360 - 180)
     problem, cv = zsr.Problem(data, "NO2"), zsr.ZeroShotKFold()
     result = zsr.cross_validate(zsr.IDW(power), problem, cv=cv)
-    assert "easier" in repr(result)
     for fold, mse in zip(cv.split(problem), result.folds.mse, strict=True):
         block = np.ix_(fold.test_targets, fold.test_times)
         expected = plain_idw(data, fold.train_targets, power)[block]

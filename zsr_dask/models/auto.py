@@ -18,7 +18,9 @@ from zsr_dask.data.problem import Problem
 from zsr_dask.data.rows import TrainingSet
 from zsr_dask.kernels.features import FeatureMap, Scaling, distinct_sample, strips, thinning
 from zsr_dask.kernels.functions import Kernel
+from zsr_dask.models.campaigns import Campaigns
 from zsr_dask.models.dsil import DSIL
+from zsr_dask.models.gaps import Gaps
 from zsr_dask.models.siting import Siting
 from zsr_dask.models.station_effect import (
     Basis,
@@ -47,7 +49,7 @@ _FULL_HISTORY = 0.8
 _MOST_REMEMBERED = 30
 
 
-class AutoDSIL(Siting, Estimator):
+class AutoDSIL(Campaigns, Gaps, Siting):
     """The model to start with: a curved response to the weather, and an effect for each station.
 
     All stations share one kernel ridge regression on the features, to which it adds running means

@@ -21,6 +21,8 @@ from zsr_dask.data.sites import Sites
 from zsr_dask.kernels.features import Scaling, with_constant
 from zsr_dask.kernels.functions import KERNELS
 from zsr_dask.kernels.gram import assemble, gram
+from zsr_dask.models.campaigns import Campaigns
+from zsr_dask.models.gaps import Gaps
 from zsr_dask.models.nonlinear import Nonlinear, factorises
 from zsr_dask.models.siting import Siting
 from zsr_dask.models.station_effect import Basis, Departures, StationEffect, with_neutral
@@ -46,7 +48,7 @@ from zsr_dask.training.predictor import LinearPredictor, Outcome, Predictor, Row
 _QUICK_GRAM = 5000
 
 
-class DSIL(Siting, SupportVectorEstimator):
+class DSIL(SupportVectorEstimator, Campaigns, Gaps, Siting):
     """A model for each site, whose coefficients depend on its side information.
 
     With a number for `side_scale` it is the paper's model, which minimises ½‖w‖² + C Σ L(y − f):

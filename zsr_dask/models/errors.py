@@ -51,6 +51,13 @@ class Persistence:
         """The variance of a mean of so many consecutive errors, as a share of one error's."""
         return _of_mean(self.scales / self.step, counts) @ self.shares
 
+    def correlation(self, apart: np.ndarray) -> np.ndarray:
+        """The correlation of two errors that are this far apart in time."""
+        terms = zip(self.scales, self.shares, strict=True)
+        return sum(
+            (share * np.exp(np.abs(apart) / -scale) for scale, share in terms if share), np.zeros(1)
+        )
+
     def times(self, values: np.ndarray, clock: np.ndarray) -> np.ndarray:
         """Values over (..., time) times the errors' correlation matrix at these rising times."""
         total = np.zeros(values.shape)

@@ -6,8 +6,8 @@ side information is the stations, however many hours each one has.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -144,32 +144,59 @@ class Basis:
 @archived("KnownSites")
 @dataclass(frozen=True)
 class KnownSites:
-    """The sites that have readings of their own, and their coefficients' posterior."""
+    """The sites that have readings of their own, and their coefficients' posterior.
+
+    The training stations come first. Each row of `campaigns` has the number of a later site, and
+    the first and last time of some readings that it has learned from.
+    """
 
     labels: tuple[str, ...]
     descriptions: np.ndarray
     mean: np.ndarray
     covariance: np.ndarray
+    campaigns: np.ndarray = field(default_factory=lambda: np.empty((0, 3)))
+
+    @cached_property
+    def _named(self) -> dict[str, list[int]]:
+        named: dict[str, list[int]] = {}
+        for row, label in enumerate(self.labels):
+            named.setdefault(label, []).append(row)
+        return named
+
+    @cached_property
+    def _rounding(self) -> np.ndarray:
+        return 1e-3 * np.ptp(self.descriptions, axis=0) + 1e-6 * np.abs(self.descriptions)
 
     def find(self, sites: Sites) -> np.ndarray:
         """Each site's row, or -1. It needs both the name and the description."""
-        rows = self.rows(sites.labels.tolist())
-        room = 1e-3 * np.ptp(self.descriptions, axis=0) + 1e-6 * np.abs(self.descriptions[rows])
-        same = (np.abs(self.descriptions[rows] - _raw(sites)) <= room).all(axis=1)
-        return np.where(same, rows, -1)
+        rows, raw = np.full(len(sites), -1), _raw(sites)
+        for site, label in enumerate(sites.labels.tolist()):
+            for row in self._named.get(label, ()):
+                if (np.abs(self.descriptions[row] - raw[site]) <= self._rounding[row]).all():
+                    rows[site] = row
+        return rows
 
     def rows(self, labels: Sequence[str]) -> np.ndarray:
-        """The rows that have these names."""
-        return pd.Index(self.labels).get_indexer(list(labels))
+        """The first rows that have these names, or -1."""
+        return np.array([self._named.get(label, [-1])[0] for label in labels], int)
 
-    def including(self, sites: Sites, mean: np.ndarray, covariance: np.ndarray) -> "KnownSites":
-        """With these sites too, in place of any that have their names."""
-        kept = ~np.isin(self.labels, sites.labels)
-        old = np.array(self.labels), self.descriptions, self.mean, self.covariance
-        labels, *rest = join(
-            [tuple(own[kept] for own in old), (sites.labels, _raw(sites), mean, covariance)]
+    def including(
+        self, sites: Sites, mean: np.ndarray, covariance: np.ndarray, spans: Sequence[np.ndarray]
+    ) -> "KnownSites":
+        """With these sites' posteriors, which have learned from these spans of time."""
+        rows = self.find(sites)
+        new = rows < 0
+        rows[new] = len(self.labels) + np.arange(new.sum())
+        old = self.descriptions, self.mean, self.covariance
+        descriptions, means, covariances = join(
+            [old, (_raw(sites)[new], mean[new], covariance[new])]
         )
-        return KnownSites(tuple(labels.tolist()), *rest)
+        means[rows], covariances[rows] = mean, covariance
+        added = [np.insert(own, 0, row, axis=1) for row, own in zip(rows, spans, strict=True)]
+        labels = (*self.labels, *sites.labels[new].tolist())
+        return KnownSites(
+            labels, descriptions, means, covariances, np.vstack([self.campaigns, *added])
+        )
 
 
 @archived("StationEffect")
@@ -239,6 +266,9 @@ class StationEffect(Predictor):
 
     def has_distribution(self, period: str | None) -> bool:
         return True
+
+    def had_campaign(self, site: Sites) -> bool:
+        return self.known.find(site).item() in self.known.campaigns[:, 0]
 
     def distribution(self, rows: Rows, periods: Periods) -> SiteDistribution:
         (shared, basis), (coef,) = self.parts(rows), self.coefficients(rows.sites)

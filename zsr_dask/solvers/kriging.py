@@ -48,24 +48,29 @@ def inverse_distance(
 
 
 def kriging_weights(
-    present: np.ndarray, between: np.ndarray, to_site: np.ndarray, at_site: float
+    present: np.ndarray,
+    between: np.ndarray,
+    to_site: np.ndarray,
+    at_site: float,
+    ordinary: bool = True,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Ordinary kriging's weights over (neighbour, time), and its variance at each time.
+    """Kriging's weights over (neighbour, time), and its variance at each time.
 
-    `between`, `to_site` and `at_site` are covariances. Hours with the same neighbours up share one
-    solution, which comes from the inverse for all of them by taking out those that are down.
+    `between`, `to_site` and `at_site` are covariances. Ordinary kriging's weights sum to 1, and
+    simple kriging's are for values of mean 0. Hours with the same neighbours up share one solution,
+    which comes from the inverse for all of them by taking out those that are down.
     """
     count = len(to_site)
     _, first, pattern = np.unique(2.0 ** np.arange(count) @ present, True, True)
-    system = np.pad(between, (0, 1), constant_values=1)
-    system[-1, -1] = 0
-    inverse, wanted = np.linalg.inv(system), np.append(to_site, 1)
+    system = np.pad(between, (0, 1), constant_values=ordinary)
+    system[-1, -1] = not ordinary
+    inverse, wanted = np.linalg.inv(system), np.append(to_site, ordinary)
     weights, down = np.tile(inverse @ wanted, (len(first), 1)), ~present.T[first]
     missing = down.sum(axis=1)
     for size in np.unique(missing[missing > 0]):
         own = np.flatnonzero(missing == size)
         if size == count:
-            weights[own] = np.nan
+            weights[own] = np.nan if ordinary else 0
             continue
         out = down[own].nonzero()[1].reshape(-1, size)
         excess = np.take_along_axis(weights[own], out, axis=1)[..., None]

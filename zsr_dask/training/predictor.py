@@ -136,6 +136,10 @@ class Predictor(ABC):
         """The distribution in each period, from the rows of one site."""
         raise NotImplementedError
 
+    def had_campaign(self, site: Sites) -> bool:
+        """Whether it has learned from one site's own readings since it was trained."""
+        return self.inner is not None and self.inner.had_campaign(site)
+
     def widening(self, rows: Rows) -> np.ndarray:
         """How many times as large as usual each row's error is, for lack of some input."""
         return np.ones(len(rows))
@@ -290,7 +294,7 @@ class Calibrated(Predictor):
         return period is None or self.fit.has_distribution(period)
 
     def distribution(self, rows: Rows, periods: Periods) -> Distribution:
-        if not periods.are_times:
+        if not periods.are_times or self.had_campaign(rows.sites):
             return self.fit.distribution(rows, periods)
         values = np.array([self.mean(rows), self.calibration.units(rows)])
         mean, spread = rows.series(values, periods)

@@ -1,0 +1,308 @@
+"""Learning a new site's effect from a short campaign, or from the means that tubes give.
+
+Either is a few weighted sums of the site's hours, which update its posterior. Their noise comes
+from how long the stations' errors last, so two weeks count for far less than 336 readings would.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Self
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from sklearn.base import clone
+
+from zsr_dask._checks import listing, unknown_name, warn
+from zsr_dask.data.features import hours_of
+from zsr_dask.data.plausible import NOT_CODES, code_error, find_codes, is_customary
+from zsr_dask.data.problem import Problem, as_grid, over_grid
+from zsr_dask.data.sites import find_variable
+from zsr_dask.data.units import check_units
+from zsr_dask.models.errors import mean_and_deviation
+from zsr_dask.models.station_effect import StationEffect, posterior
+from zsr_dask.training.estimator import Estimator
+from zsr_dask.training.fitted import FittedModel, SiteColumns
+from zsr_dask.training.predictor import Rows
+from zsr_dask.training.response import Limited
+
+# A mean is compared with the model's only if this share of its period can be predicted.
+_LEAST_COVERED = 0.5
+
+
+class Campaigns(Estimator):
+    """Gives `update` to the models that have a station effect."""
+
+    def update(
+        self,
+        data: xr.Dataset | Problem,
+        means: pd.DataFrame | None = None,
+        *,
+        readings: xr.Dataset | None = None,
+    ) -> Self:
+        """Learn from readings taken at new sites, without reading the training rows again.
+
+        Parameters
+        ----------
+        data : the sites' side information and weather, with their readings unless `means` is given
+        means : a table of means over periods, as diffusion tubes give
+            Its columns are `target`, `start`, `end` and the output. A period runs from its start
+            up to its end, which are in UTC unless they carry a zone. A column `uncertainty` may
+            give each mean's standard error.
+        readings : as for `predict`
+
+        Returns
+        -------
+        A new model, with better predictions and narrower intervals at those sites. It knows a site
+        by its name together with its side information. Training stations in `data`, and times that
+        a site has already learned from, teach it nothing more.
+
+        Examples
+        --------
+        >>> import zsr_dask as zsr
+        >>> data = zsr.synthetic_network(n_targets=7, days=28)
+        >>> stations, site = data.isel(target=slice(6)), data.isel(target=[6])
+        >>> model = zsr.DSIL(loss="squared").fit(zsr.Problem(stations, "NO2", ["wind_speed"]))
+        >>> tubes = pd.DataFrame(
+        ...     {"target": site.target, "start": "2021-01-01", "end": "2021-01-29", "NO2": 90}
+        ... )
+        >>> bool(model.update(site, means=tubes).predict(site).mean() > model.predict(site).mean())
+        True
+        """
+        data = as_grid(data.data if isinstance(data, Problem) else data)
+        if not isinstance(means, pd.DataFrame | None):
+            raise TypeError(f"means must be a DataFrame, not a {type(means).__name__}.")
+        if not hasattr(self, "outputs_"):
+            return clone(self)._adopt(_updated(self._state, data, means, readings))
+        names = {_folded(name) for name in (data if means is None else means)}
+        measured = [y for y in self.outputs_ if _folded(y) in names] or list(self.outputs_)
+        return clone(self)._adopt_all(
+            [
+                one.update(data, means, readings=readings) if y in measured else one
+                for y, one in self.outputs_.items()
+            ]
+        )
+
+
+@dataclass(frozen=True)
+class _Record:
+    """What was measured at a site: `values` over spans from `start` up to `end`.
+
+    A record without `uncertainty` is one of single readings.
+    """
+
+    start: np.ndarray
+    end: np.ndarray
+    values: np.ndarray
+    uncertainty: np.ndarray | None
+
+    def without(self, spans: np.ndarray) -> "_Record":
+        """Less its gaps, and what lies mostly inside these (start, end) spans."""
+        middle = (self.start + self.end)[:, None] / 2
+        kept = ~((spans[:, 0] <= middle) & (middle < spans[:, 1])).any(axis=1) & ~np.isnan(
+            self.values
+        )
+        return _Record(*(None if own is None else own[kept] for own in vars(self).values()))  # type: ignore[arg-type]
+
+    def spans(self) -> np.ndarray:
+        """The stretches of time that it covers, as (start, end)."""
+        order = np.argsort(self.start)
+        start, end = self.start[order], np.maximum.accumulate(self.end[order])
+        breaks = start[1:] > end[:-1] + 1e-6
+        return np.column_stack([start[np.append(True, breaks)], end[np.append(breaks, True)]])
+
+
+def _updated(
+    state: FittedModel, data: xr.Dataset, means: pd.DataFrame | None, readings: xr.Dataset | None
+) -> FittedModel:
+    if not isinstance(state.fit, Limited) or not isinstance(effect := state.fit.fit, StationEffect):
+        raise ValueError(
+            "This model has no station effect to update. Fit AutoDSIL, or DSIL without a "
+            "side_scale, to two stations or more."
+        )
+    y, known, time = str(state.inputs.y), effect.known, data.get_index("time")
+    labels, step = data.get_index("target").astype(str), effect.persistence.step
+    rows = known.find(state.describe(data))
+    new = (rows < 0) | (rows >= len(state.targets))
+    if means is None:
+        records = _of_readings(state, data.isel(target=new), step)
+    else:
+        records = _of_means(means, y, labels, time)
+    for label, row in zip(labels, rows, strict=True):
+        if label in records:
+            records[label] = records[label].without(
+                known.campaigns[known.campaigns[:, 0] == row, 1:]
+            )
+    chosen = new & [label in records and len(records[label].values) > 0 for label in labels]
+    if not chosen.any():
+        raise ValueError(
+            f"There is no new reading of {y!r} to learn from: the model knows these sites' "
+            "readings already, or they have none. To add to the training stations' records, refit."
+        )
+    # A Dataset that holds the network as well as the new sites supplies its own readings.
+    network = data if readings is None and state.inputs.network else readings
+    given = state.at(data.isel(target=chosen), network)
+    size, clock = known.mean.shape[1], hours_of(time)
+    width = size + size**2 + max(len(records[label].values) for label in labels[chosen])
+    found = np.asarray(given.map(partial(_learn_each, state.fit, records, clock, width), width))
+    mean, covariance, used = np.split(found, [size, size + size**2], axis=1)
+    spans, unused = [], []
+    for label, own in zip(given.sites.labels.tolist(), used, strict=True):
+        record = records[label]
+        own = own[: len(record.values)] > 0
+        if not own.any() or (record.uncertainty is not None and not own.all()):
+            unused.append(label)
+        record = replace(record, values=np.where(own, record.values, np.nan))
+        spans.append(record.without(np.empty((0, 2))).spans() if own.any() else np.empty((0, 2)))
+    lack = f"the model's inputs are missing for most of that time at {listing(unused)}"
+    if not (taught := used.any(axis=1)).any():
+        raise ValueError(f"Nothing can be learned: {lack}. Give weather that covers the campaign.")
+    if unused:
+        warn(f"Some of what was measured is left out, since {lack}.")
+    known = known.including(
+        given.sites[taught],
+        mean[taught],
+        covariance[taught].reshape(-1, size, size),
+        [own for own in spans if len(own)],
+    )
+    return replace(state, fit=replace(state.fit, fit=replace(effect, known=known)))
+
+
+def _of_readings(state: FittedModel, data: xr.Dataset, step: float) -> dict[str, _Record]:
+    y, labels = str(state.inputs.y), data.get_index("target").astype(str).tolist()
+    if y not in data:
+        raise ValueError(
+            f"The data has no {y!r} to learn from. Add the campaign's readings to it, or give "
+            "means over periods as means=table."
+        )
+    values, clock = (
+        output_of(state, data).to_numpy().astype(float),
+        hours_of(data.get_index("time")),
+    )
+    refuse_bad_readings(y, values, data[y].attrs.get(NOT_CODES, ()))
+    return {
+        label: _Record(clock, clock + step, own, None)
+        for label, own in zip(labels, values, strict=True)
+    }
+
+
+def output_of(state: FittedModel, data: xr.Dataset) -> xr.Variable:
+    """The model's output in a Dataset, over (target, time), once its units are checked."""
+    y = str(state.inputs.y)
+    variable = find_variable(data, y)
+    if variable.dtype.kind not in "iuf" or set(variable.dims) != {"target", "time"}:
+        raise ValueError(f"{y!r} must hold numbers over both target and time.")
+    check_units(y, state.inputs.units.get(y), variable.attrs.get("units"), "the model")
+    return over_grid(variable)
+
+
+def refuse_bad_readings(name: str, values: np.ndarray, not_codes: Iterable[float] = ()) -> None:
+    """Refuse an infinity, or a code for a gap that is not among `not_codes`."""
+    if np.isinf(values).any():
+        raise ValueError(f"{name!r} holds an infinite value. Replace it with NaN.")
+    ends = [end.reduce(values, axis=None, initial=np.nan) for end in (np.fmin, np.fmax)]
+    for code in find_codes(values, not_codes) if is_customary(np.array(ends)).any() else ():
+        raise code_error(name, code)
+
+
+def _folded(name: object) -> str:
+    return str(name).strip().casefold()
+
+
+def _of_means(means: pd.DataFrame, y: str, labels: pd.Index, time: pd.Index) -> dict[str, _Record]:
+    table = means.reset_index().rename(columns=_folded)
+    for name in "target", "start", "end", y:
+        if _folded(name) not in table:
+            raise ValueError(f"means needs a column {name!r}, but has {listing(means.columns)}.")
+    table = table.dropna(subset=_folded(y))
+    values, errors = (_numbers(table, name) for name in (y, "uncertainty"))
+    refuse_bad_readings(y, values)
+    start, end = (_clock(table[name], time) for name in ("start", "end"))
+    if (backwards := ~(start < end)).any():
+        row = table[backwards].iloc[0]
+        raise ValueError(
+            f"A period at {row['target']!r} runs from {row['start']} to {row['end']}. Each must "
+            "end after it starts: one day runs up to the next day's date."
+        )
+    names, spelt = table["target"].astype(str), {_folded(label): label for label in labels}
+    sites = names.where(names.isin(labels), names.map(_folded).map(spelt))
+    for name in names[sites.isna()]:
+        raise unknown_name("site", name, labels)
+    rows = sites.reset_index(drop=True).groupby(sites.to_numpy()).indices
+    return {
+        str(site): _Record(start[at], end[at], values[at], np.nan_to_num(errors[at]))
+        for site, at in rows.items()
+    }
+
+
+def _numbers(table: pd.DataFrame, name: str) -> np.ndarray:
+    cells = table.get(_folded(name), pd.Series(np.nan, table.index))
+    values = pd.to_numeric(cells, errors="coerce").to_numpy(float)
+    if (wrong := ~np.isfinite(values) & cells.notna().to_numpy()).any():
+        raise ValueError(
+            f"{name!r} holds {listing(cells[wrong], 3)}. Give numbers, or leave them empty."
+        )
+    return values
+
+
+def _clock(cells: pd.Series, time: pd.Index) -> np.ndarray:
+    if time.dtype.kind != "M":
+        return cells.to_numpy(float)
+    stamps = pd.to_datetime(cells.astype(str), errors="coerce", utc=True, format="ISO8601")
+    if stamps.isna().any():
+        raise ValueError(
+            f"{cells.name!r} holds {listing(cells[stamps.isna()], 3)}. Give dates as 2024-03-31, "
+            "or convert them with pandas.to_datetime."
+        )
+    return hours_of(pd.DatetimeIndex(stamps))
+
+
+def _learn_each(
+    fit: Limited, records: dict[str, _Record], clock: np.ndarray, width: int, given: SiteColumns
+) -> np.ndarray:
+    """A row for each site: its posterior mean and covariance, then which values were used."""
+    found = np.zeros((len(given.sites), width))
+    for site, label in enumerate(given.sites.labels.tolist()):
+        rows = fit.clipped(given.rows(slice(site, site + 1)))
+        order = np.argsort(clock[rows.times])
+        parts = _learn(
+            fit.find(StationEffect), rows[order], clock[rows.times][order], records[label]
+        )
+        row = np.concatenate(parts, axis=None)
+        found[site, : len(row)] = row
+    return found
+
+
+def _learn(
+    effect: StationEffect, rows: Rows, clock: np.ndarray, record: _Record
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """One site's posterior, from its complete rows at these rising times."""
+    (prior,), spread = effect.coefficients(rows.sites), effect.covariance(rows.sites)
+    first, stop = (np.searchsorted(clock, edge - 1e-6) for edge in (record.start, record.end))
+    used = stop - first >= _LEAST_COVERED * (record.end - record.start) / effect.persistence.step
+    if record.uncertainty is None:
+        used &= np.isin(record.start, clock)
+    if not used.any():
+        return prior, spread, used
+    first, stop, values = first[used], stop[used], record.values[used]
+    if record.uncertainty is None:
+        rows, clock = rows[np.sort(first)], clock[np.sort(first)]
+    (shared, basis), widening = effect.parts(rows), effect.widening(rows)
+    if record.uncertainty is None:
+        weights, own = basis.T / len(basis), np.zeros(basis.shape[1])
+        seen = weights @ values[np.argsort(first)]
+    else:
+        at = np.arange(len(rows))
+        weights = ((first[:, None] <= at) & (at < stop[:, None])) / (stop - first)[:, None]
+        seen, own = values, record.uncertainty[used] ** 2
+    mean, design = prior, weights @ basis
+    # Errors grow with the site's level, which the first round finds.
+    for _ in range(2):
+        centre = effect.floored(shared + basis @ mean)
+        bias, deviation = mean_and_deviation(effect.errors["time"], centre) * widening
+        scaled = weights * deviation
+        noise = effect.persistence.times(scaled, clock) @ scaled.T + np.diag(own)
+        surprise = seen - weights @ (centre + bias) + design @ mean
+        mean, covariance = posterior(prior, spread, design, noise, surprise)
+    return mean, covariance, used

@@ -397,16 +397,24 @@ class RunningMeans(Feature):
         order: Any = slice(None) if time.is_monotonic_increasing else np.argsort(clock)
         back: Any = order if isinstance(order, slice) else np.argsort(order)
         scales, means, history = np.array(self.half_lives) / np.log(2), [], []
+        # Columns with the same gaps, such as the wind's, share their weights.
+        by_gaps: dict[bytes, tuple[np.ndarray, np.ndarray]] = {}
         for feature in _features(self.variables):
             for column in feature.derive(columns, time):
                 values = np.broadcast_to(column, (len(column), len(clock)))[:, order].astype(float)
-                present = ~np.isnan(values)
-                terms, shares = np.array([np.where(present, values, 0), present]), []
-                for scale in scales:
-                    total, weight = decayed_sums(terms, clock[order], scale)
-                    means.append(total / np.where(weight > 1e-30, weight, np.nan))
-                    shares.append(weight * -np.expm1(-(self.step or 1) / scale))
-                history.append(sum(shares) / len(shares))
+                gaps = np.isnan(values)
+                values[gaps] = 0
+                present = ~gaps if gaps.any() else ~gaps[:1]
+                if (key := present.tobytes()) not in by_gaps:
+                    weights = np.array([decayed_sums(present, clock[order], one) for one in scales])
+                    share = np.tensordot(-np.expm1(-(self.step or 1) / scales), weights, 1)
+                    weights[weights <= 1e-30] = np.nan
+                    by_gaps[key] = weights, share / len(scales)
+                weights, share = by_gaps[key]
+                history.append(share)
+                for scale, weight in zip(scales, weights, strict=True):
+                    total = decayed_sums(values, clock[order], scale)
+                    means.append(np.divide(total, weight, out=total))
         return [column[:, back] for column in (*means, sum(history) / len(history))]
 
 

@@ -82,8 +82,8 @@ def _squared_distances(a: np.ndarray, b: np.ndarray, factor: float) -> np.ndarra
     """`factor` ‖a − b‖², as one matrix product. Centring keeps it accurate far from the origin."""
     center = b.mean(axis=0)
     a, b = a - center, b - center
-    left = np.column_stack([a, np.einsum("ij,ij->i", a, a), np.ones(len(a))])
-    right = np.column_stack([-2 * b, np.ones(len(b)), np.einsum("ij,ij->i", b, b)])
+    left = np.column_stack([a, np.einsum("ij,ij->i", a, a), np.ones(len(a), a.dtype)])
+    right = np.column_stack([-2 * b, np.ones(len(b), b.dtype), np.einsum("ij,ij->i", b, b)])
     return left @ (factor * right.T)
 
 

@@ -16,7 +16,14 @@ from zsr_dask.data.features import Feature, RunningMeans, Variable, Wind
 from zsr_dask.data.periods import group_sums, step_of
 from zsr_dask.data.problem import Problem
 from zsr_dask.data.rows import TrainingSet
-from zsr_dask.kernels.features import FeatureMap, Scaling, distinct_sample, strips, thinning
+from zsr_dask.kernels.features import (
+    FeatureMap,
+    Landmarks,
+    Scaling,
+    distinct_sample,
+    strips,
+    thinning,
+)
 from zsr_dask.kernels.functions import Kernel
 from zsr_dask.models.campaigns import Campaigns
 from zsr_dask.models.dsil import DSIL
@@ -26,10 +33,11 @@ from zsr_dask.models.station_effect import (
     Basis,
     Departures,
     label_offsets,
+    neutral_columns,
+    on_neutral,
     time_steps,
-    with_neutral,
 )
-from zsr_dask.solvers.blocks import Arrays, Pass, Program, RowBlock, join
+from zsr_dask.solvers.blocks import Arrays, Cells, Moments, Pass, Program, RowBlock, join, measure
 from zsr_dask.training.estimator import Estimator
 from zsr_dask.training.fitting import FitTask
 from zsr_dask.training.kernels import influence
@@ -41,6 +49,8 @@ from zsr_dask.training.search import describe
 _ROWS, _TRIAL_ROWS, _TRIAL_LANDMARKS = 40_000, 8_000, 128
 # Landmarks² × rows is the time of a fit.
 _MOST_PRODUCTS = 1e10
+# With more rows than this, their errors are worth computing in single precision.
+_DOUBLE_ROWS = 2_000_000
 _FOLDS, _RELEVANCE = 4, 0.7
 # The ridge penalties to try, as shares of the features' total variance.
 _PENALTIES = np.logspace(0, -7, 22)
@@ -146,12 +156,12 @@ class AutoDSIL(Campaigns, Gaps, Siting):
         return FitTask(train, (self,), memory_limit, "structured", why, id(self))
 
     def _train_clean(self, task: FitTask, start: Predictor | None) -> Program[list[Outcome]]:
-        return with_neutral(task.train, self._fit_both)
+        return on_neutral(task.train, self._fit_both(task.train))
 
     def _fit_both(self, train: TrainingSet) -> Program[list[Outcome]]:
-        shared, folds = yield Pass(
-            partial(_subsample, train), partial(_choose, self.budget, self.n_components, train)
-        )
+        choose = partial(_choose, self.budget, self.n_components, train)
+        moments, shared, folds = yield Pass(partial(_subsample, train), choose)
+        train = replace(train, moments=moments)
         basis = Basis.of(train, rooted=shared.params["output_transform"] is not None)
         held_out = partial(_held_out, train, folds)
         departures = Departures(train, shared, held_out, basis, self._floor(train), centred=False)
@@ -209,7 +219,10 @@ def _held_out(train: TrainingSet, folds: tuple[list[Chosen], np.ndarray], rows: 
 
 
 def _subsample(train: TrainingSet, blocks: Sequence[RowBlock]) -> Arrays:
-    """The features, output, target and time of about equally many rows from each station."""
+    """The features, output, target and time of about equally many rows from each station.
+
+    If the rows have a neutral column, the fields of their new `Moments` follow.
+    """
     shares, offsets = _ROWS / len(train.sites) / train.moments.rows, label_offsets(train.sites)
     parts = []
     for block in blocks:
@@ -217,7 +230,7 @@ def _subsample(train: TrainingSet, blocks: Sequence[RowBlock]) -> Arrays:
         kept = thinning(block.times + offsets[targets], shares[targets])
         x = block.values[1:-1].compress(kept, axis=1).T + block.origin
         parts.append((x, block.y[kept], targets[kept], block.times[kept]))
-    return join(parts)
+    return join(parts) + (measure(blocks) if neutral_columns(train) else ())
 
 
 class _Candidate(NamedTuple):
@@ -338,6 +351,9 @@ class _Sample:
         )
         constants = level.mean() - coef @ (sizes @ means) / sizes.sum()
         shared = [_Shared(features, *own) for own in zip(coef, constants.tolist(), strict=True)]
+        negligible = 1e-7 * np.abs(coef).sum(axis=1).max() < 0.01 * np.std(rest - held_out)
+        if self.train.rows > _DOUBLE_ROWS and features.features and negligible:
+            shared[1:] = [_Single(features, one.coef, one.constant) for one in shared[1:]]
         term = float(errors.mean())
         fits: list[Predictor] = [ResponseFit(one, response, 1, term, None, True) for one in shared]
         bandwidth = None if features.features is None else features.kernel.bandwidth
@@ -357,6 +373,19 @@ class _Shared(Predictor):
         return self.constant + self.features.project(rows.x, self.coef)
 
 
+class _Single(_Shared):
+    """In single precision, for training's errors where those are far larger than its rounding."""
+
+    def mean(self, rows: Rows) -> np.ndarray:
+        at = self.features.features
+        assert isinstance(at, Landmarks)
+        x, landmarks = self.features.scaled(rows.x).astype("f4"), at.landmarks.astype("f4")
+        means, coef = np.empty(len(x)), self.coef.astype("f4")
+        for strip in strips(len(x), at.width // 2):
+            means[strip] = at.kernel(x[strip], landmarks) @ coef
+        return self.constant + means
+
+
 def _ridge_path(gram: np.ndarray, cross: np.ndarray, penalties: np.ndarray) -> np.ndarray:
     spectrum, axes = np.linalg.eigh(gram)
     return (cross @ axes / (spectrum.clip(0) + penalties[:, None])) @ axes.T
@@ -364,12 +393,15 @@ def _ridge_path(gram: np.ndarray, cross: np.ndarray, penalties: np.ndarray) -> n
 
 def _choose(
     budget: int, n_components: int, train: TrainingSet, *arrays: np.ndarray
-) -> tuple[Chosen, Any]:
+) -> tuple[Moments, Chosen, Any]:
     """Try up to `budget` candidates, each one change from the best so far, and fit the best.
 
-    Returns that fit, and what `_held_out` needs.
+    Returns the rows' moments, that fit, and what `_held_out` needs.
     """
-    sample, few = _Sample(train, *arrays), min(n_components, _TRIAL_LANDMARKS)
+    if arrays[4:]:
+        everything = Cells(np.arange(len(train.sites)), np.ones(1, bool))
+        train = replace(train, moments=Moments(*arrays[4:]).of(everything))
+    sample, few = _Sample(train, *arrays[:4]), min(n_components, _TRIAL_LANDMARKS)
     trials: dict[_Candidate, _Trial] = {}
     positive = train.limits.floor == 0 and train.moments.total().mean[0, -1] > 0
     best = _Candidate("matern", "sqrt" if positive else None, bool(sample.running.any()))
@@ -426,4 +458,4 @@ def _choose(
             replace(fit, forgetful=own, history=history, loss=loss)
             for fit, own in zip(fits, other.fits, strict=True)
         ]
-    return fits[0], (fits[1:], sample.fold_of)
+    return train.moments, fits[0], (fits[1:], sample.fold_of)

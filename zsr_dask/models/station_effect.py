@@ -331,13 +331,19 @@ def with_neutral(
     train: TrainingSet, program: Callable[[TrainingSet], Program[Any]]
 ) -> Program[Any]:
     """Run a program on a training set whose rows have `neutral_features`."""
-    if (neutral := neutral_columns(train)) is None:
+    if neutral_columns(train) is None:
         return program(train)
 
     def changed() -> Program[Any]:
         return (yield from program(replace(train, moments=(yield from measured(len(train.sites))))))
 
-    return on_changed(partial(_neutral_block, neutral), changed())
+    return on_neutral(train, changed())
+
+
+def on_neutral(train: TrainingSet, program: Program[Any]) -> Program[Any]:
+    """As `with_neutral`, for a program that measures the changed rows itself."""
+    neutral = neutral_columns(train)
+    return program if neutral is None else on_changed(partial(_neutral_block, neutral), program)
 
 
 def _neutral_block(neutral: tuple[int, int], block: RowBlock) -> RowBlock:

@@ -21,6 +21,7 @@ nav:
       - accuracy.md
       - trust.md
       - exceedance.md
+      - network.md
       - maps.md
       - report.md
       - comparison.md

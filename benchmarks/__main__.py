@@ -9,6 +9,7 @@ from pathlib import Path
 
 from benchmarks import (
     accuracy,
+    assessment,
     beijing,
     embeddings,
     exceedance,
@@ -41,6 +42,9 @@ BENCHMARKS = {
         accuracy.daily_readings,
         accuracy.catchments,
         accuracy.few_stations,
+        assessment.annual_means,
+        assessment.campaigns,
+        assessment.gaps,
         embeddings.embedding_level,
         embeddings.embedding_hyppo,
         embeddings.embedding_rows,

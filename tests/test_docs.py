@@ -48,6 +48,11 @@ CLAIMS = {
         lambda names: (names["chance"].diff("threshold").fillna(0) <= 0).all(),
         lambda names: names["result"].exceedance_scores(40).skill["overall"] > 0.15,
     ],
+    "docs/network.md": [
+        lambda names: names["checked"].query("suspect").index.tolist() == ["synthetic-002"],
+        lambda names: names["picks"].remaining.is_monotonic_decreasing,
+        lambda names: names["losses"].index[0] not in names["after_closing"].index,
+    ],
     "docs/inference.md": [
         lambda names: names["chance"][0] > 0.3 > names["chance"][1],
         lambda names: abs(names["posterior"].item() - 1.5) < 0.15,

@@ -26,7 +26,9 @@ def absent(what):
 
 
 def program(name):
-    return shutil.which(name) or absent(f"{name} is not on PATH: .ci/servers or .ci/debian installs it")
+    return shutil.which(name) or absent(
+        f"{name} is not on PATH: .ci/servers or .ci/debian installs it"
+    )
 
 
 def free_ports(number):

@@ -86,7 +86,7 @@ def test_another_models_result_is_scored_with_an_embedding_on_its_folds():
     cv = zsr.ZeroShotKFold(2)
     own, other = (
         zsr.cross_validate(model, problem, cv=cv)
-        for model in (zsr.ConditionalDSIL(), zsr.DSIL(loss="squared"))
+        for model in (zsr.ConditionalDSIL(), zsr.DSIL(loss="squared", side_scale=1))
     )
     pd.testing.assert_frame_equal(other.exceedance_scores(55), own.exceedance_scores(55))
     with pytest.raises(ValueError, match="needs dates"):

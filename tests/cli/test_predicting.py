@@ -131,3 +131,13 @@ def test_a_mistake_is_explained(predict, folder, words, message):
     with pytest.raises(ValueError, match=message):
         predict(f"no2.zsr {words}")
     assert not list(folder.glob("x.*"))
+
+
+def test_a_level_gives_the_counts_their_intervals(predict):
+    given = "--weather air.zarr --threshold 25 --period day --level 0.8 --counts counts.csv"
+    predict(f"no2.zsr sites.csv out.csv {given}")
+    model, found = zsr.load_model("no2.zsr"), pd.read_csv("counts.csv").filter(like="above")
+    expected = model.expected_exceedances(listed_sites(), 25, "day", level=0.8)
+    np.testing.assert_allclose(found.T, expected.to_array())
+    predict(f"no2.zsr sites.csv out.csv {given} --start 2021-06-01 --end 2021-06-03")
+    assert pd.read_csv("counts.csv").NO2_above_25_upper.between(0, 3).all()

@@ -62,7 +62,7 @@ def test_dica_stands_in_for_the_targets_own_features():
     x, y, data = arrays()
     data = data.assign(shared=("time", shared := np.arange(30.0) % 7))
     problem = zsr.Problem(data.isel(target=slice(5)), "y", ["x0", "shared", "x1", emb.DICA(2)])
-    model = zsr.DSIL(C=1e9, loss="squared").fit(problem)
+    model = zsr.DSIL(C=1e9, loss="squared", side_scale=1).fit(problem)
     dica = emb.DICA(2).fit(np.vstack(x[:5]), y[:5].ravel(), np.repeat(np.arange(5), 30))
     rows = [np.c_[shared, dica.transform(own)] for own in x]
     expected = LinearRegression().fit(np.vstack(rows[:5]), y[:5].ravel()).predict(rows[5])
@@ -78,7 +78,7 @@ def test_kmm_gives_the_fit_with_its_sample_weights(loss):
     weights = kmm.fit(np.vstack(x[:5]), x[5]).weights_.clip(1e-3)
     assert weights.std() > 0.5
     expected = zsr.DSIL(loss=loss).fit(np.vstack(x[:5]), y[:5].ravel(), weights).predict(x[5])
-    found = zsr.DSIL(loss=loss, weights=kmm).fit(problem).predict(new)[0]
+    found = zsr.DSIL(loss=loss, side_scale=1, weights=kmm).fit(problem).predict(new)[0]
     np.testing.assert_allclose(found, expected, atol=1e-3)
 
 

@@ -29,6 +29,7 @@ from zsr_dask.cli import (
     pruning,
     reporting,
     stores,
+    updating,
 )
 
 # How long the command may take to tidy up after SIGTERM. Kubernetes allows 30 seconds.
@@ -69,6 +70,8 @@ _COMMANDS: list[Any] = [
     diagnosing.diagnose,
     modelling.fit,
     modelling.predict,
+    updating.update,
+    updating.fill,
     network.rank_sites,
     network.redundancy,
     comparing.compare,

@@ -1,8 +1,10 @@
 """What `zsr predict` makes of the options that name a limit."""
 
 from collections import defaultdict
+from itertools import product
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import typer
 import xarray as xr
@@ -12,10 +14,11 @@ from zsr_dask._archive import write_whole
 from zsr_dask.cli.tables import print_table
 from zsr_dask.data.periods import Thresholds, counted_in, limits_of
 from zsr_dask.io.export import as_text
+from zsr_dask.models.station_effect import StationEffect
 from zsr_dask.training.estimator import Estimator
 from zsr_dask.training.fitted import expected_count, together
 
-_SHOWN_SITES = 20
+SHOWN_SITES = 20
 # Up to this many probabilities are held at once, so that counting need not work them out again.
 _HELD = 2**23
 
@@ -54,16 +57,43 @@ def chances(
     for y, limits in limits_of(list(models), threshold, period).items():
         values = [limit.threshold for limit in limits]
         own = models[y].exceedance(sites, values, period, readings=readings)
-        parts |= {f"{y}_above_{v:.15g}": own.sel(threshold=v, drop=True) for v in values}
+        parts |= {_name(y, v): own.sel(threshold=v, drop=True) for v in values}
     found = together(parts).assign_attrs(period=period)
     if len(parts) * found.sizes["target"] * found.sizes["time"] <= _HELD:
         found = found.compute(scheduler=client)
     return found
 
 
-def tell_counts(found: xr.Dataset, path: str | None, client: Client | None) -> None:
+def count_bounds(
+    model: Estimator,
+    sites: xr.Dataset,
+    threshold: Thresholds,
+    period: str,
+    level: float,
+    readings: xr.Dataset | None,
+    counted: np.ndarray,
+) -> dict[str, xr.Variable]:
+    """The intervals of the counts in the times marked in `counted`, if the model can give them."""
+    states = {str(one._state.inputs.y): one._state for one in model._each_output}
+    bounds = {}
+    for y, limits in limits_of(list(states), threshold, period).items():
+        if states[y].fit.find(StationEffect):
+            values = np.array([limit.threshold for limit in limits], float)
+            found = states[y].at(sites, readings).counts(values, period, level, counted)
+            for value, end in product(values, ("lower", "upper")):
+                bounds[f"{_name(y, value)}_{end}"] = found[end].sel(threshold=value).variable
+    return bounds
+
+
+def _name(y: str, threshold: float) -> str:
+    return f"{y}_above_{threshold:.15g}"
+
+
+def tell_counts(
+    found: xr.Dataset, bounds: dict[str, xr.Variable], path: str | None, client: Client | None
+) -> None:
     """Print the first sites' expected numbers of exceedances, and write all to any CSV file."""
-    wanted = found if path else found.isel(target=slice(_SHOWN_SITES))
+    wanted = found if path else found.isel(target=slice(SHOWN_SITES))
     counts, sizes = xr.Dataset(), xr.Dataset()
     for name, own in wanted.items():
         count = expected_count(own)
@@ -72,13 +102,15 @@ def tell_counts(found: xr.Dataset, path: str | None, client: Client | None) -> N
         sizes[f"n_{str(name).rpartition('_above_')[0]}"] = count["n"].variable
     if len(sizes) == 1:
         sizes = sizes.rename(dict.fromkeys(sizes, "n"))
-    table: pd.DataFrame = counts.assign(sizes).compute(scheduler=client).to_dataframe()
-    table = table[[*sizes, *wanted, "applicable"]].reset_index()
+    table: pd.DataFrame = (
+        counts.assign(sizes).assign(bounds).compute(scheduler=client).to_dataframe()
+    )
+    table = table[[*sizes, *wanted, *bounds, "applicable"]].reset_index()
     typer.echo(f"\nExpected exceedances in n {counted_in(found.attrs['period'])}:")
-    print_table(table.head(_SHOWN_SITES).round(1).astype(dict.fromkeys(wanted, str)))
+    print_table(table.head(SHOWN_SITES).round(1).astype(dict.fromkeys(wanted, str)))
     if path:
         table = table.assign(target=table["target"].map(as_text)).rename(columns=as_text)
         write_whole(path, table.to_csv(index=False).encode())
         typer.echo(f"Wrote these for every site to {path}.")
-    elif (more := found.sizes["target"] - _SHOWN_SITES) > 0:
+    elif (more := found.sizes["target"] - SHOWN_SITES) > 0:
         typer.echo(f"And {more:,} more sites: --counts writes them all.")

@@ -140,7 +140,13 @@ def predict(
     """Predict at some sites or over a map: values, intervals and chances of exceeding a limit."""
     from zsr_dask.cli import predicting
     from zsr_dask.cli.connect import connect_for
-    from zsr_dask.cli.exceeding import chances, read_thresholds, tell_counts
+    from zsr_dask.cli.exceeding import (
+        SHOWN_SITES,
+        chances,
+        count_bounds,
+        read_thresholds,
+        tell_counts,
+    )
     from zsr_dask.data.periods import check_period
     from zsr_dask.io.export import ENDINGS, write_predictions
     from zsr_dask.io.maps import check_sites
@@ -166,16 +172,10 @@ def predict(
         sites = predicting.read_sites(paths[0], site_column, fitted)
     check_sites(sites.drop_dims("time", errors="ignore"), Path(output).suffix.lower())
     sites = predicting.with_side(sites, side or [], classes or [], fitted, bool(grid))
-    masts = predicting.open_weather(weather) if weather else None
-    network = predicting.open_weather(readings) if readings else None
-    if masts is None and "time" not in sites.dims:
-        masts = network
-    network = predicting.network_in(masts, fitted) if network is None else network
-    sites = span.with_history(predicting.with_weather(sites, masts, fitted), fitted)
+    sites, network = predicting.with_stores(sites, weather, readings, fitted)
+    sites = span.with_history(sites, fitted)
     time = sites.get_index("time")
-    nbytes = max(sites.nbytes, 8 * sites.sizes["target"] * len(time))
-    nbytes += 0 if network is None else network.nbytes
-    with connect_for(nbytes, scheduler, workers) as client:
+    with connect_for(predicting.size(sites, network), scheduler, workers) as client:
         parts = []
         if thresholds is None or level is not None:
             parts.append(predicting.values(fitted, sites, level, period, network))
@@ -188,4 +188,8 @@ def predict(
         names = ", ".join(map(str, found))
         typer.echo(f"Wrote {names} at {found.sizes['target']:,} sites × {times} to {output}.")
         if thresholds is not None:
-            tell_counts(parts[-1], counts, client)
+            wanted = sites if counts else sites.isel(target=slice(SHOWN_SITES))
+            bounds = level and count_bounds(
+                fitted, wanted, thresholds, str(period), level, network, span.marks(sites, fitted)
+            )
+            tell_counts(parts[-1], bounds or {}, counts, client)

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from zsr_dask.cli.options import Overwrite, Scheduler, Workers, check_output
+from zsr_dask.cli.options import Overwrite, Scheduler, SiteColumn, Workers, check_output
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -59,7 +59,7 @@ def rank_sites(
         str, typer.Argument(help="A table or a store of the sites to pick from.")
     ],
     count: Annotated[int, typer.Option("--count", "-n", min=1, help="How many to pick.")] = 3,
-    site_column: Annotated[str, typer.Option(help="The site table's column of names.")] = "station",
+    site_column: SiteColumn = "station",
     readings: _Readings = None,
     table: _Table = None,
     overwrite: Overwrite = False,

@@ -34,6 +34,7 @@ Period = Annotated[
         "mean)."
     ),
 ]
+SiteColumn = Annotated[str, typer.Option(help="The site table's column of names.")]
 ExperimentFile = Annotated[Path, typer.Argument(help="The experiment's TOML file.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the output if it exists.")]
 CheckpointFolder = Annotated[

@@ -1,4 +1,4 @@
-"""What `zsr predict` makes of its options: the sites, their weather, and the span of dates."""
+"""What the commands make of the options that name sites, their weather, and a span of dates."""
 
 import re
 from dataclasses import dataclass
@@ -30,6 +30,11 @@ _HALF_LIVES = 10
 
 def _inputs(model: Estimator) -> list[Inputs]:
     return [one._state.inputs for one in model._each_output]
+
+
+def outputs(model: Estimator) -> list[str]:
+    """The names of a model's outputs."""
+    return [str(inputs.y) for inputs in _inputs(model)]
 
 
 def _read_by(model: Estimator) -> list[str]:
@@ -119,39 +124,72 @@ def _as_trained(sites: xr.Dataset, model: Estimator) -> xr.Dataset:
     return sites
 
 
-def open_weather(path: str) -> xr.Dataset:
+def with_stores(
+    sites: xr.Dataset,
+    weather: str | None,
+    readings: str | None,
+    model: Estimator,
+    history: bool = False,
+) -> tuple[xr.Dataset, xr.Dataset | None]:
+    """The sites with the weather that they lack, and the network's readings if they are needed.
+
+    A store's own weather and times come first. With `history`, it gains the times before its own
+    that the model looks back on.
+    """
+    masts, network = (_open(path) if path else None for path in (weather, readings))
+    if masts is None and "time" not in sites.dims and (masts := network) is None:
+        raise ValueError("These sites have no weather. Name a store of it with --weather.")
+    if masts is None:
+        return sites, network
+    needed = {inputs.y for inputs in _inputs(model) if inputs.network}
+    if network is None and needed and needed <= set(masts):
+        network = masts
+    masts = masts.drop_vars([name for name in outputs(model) if name in masts.data_vars])
+    return _with_weather(sites, masts, model, _looks_back(model) * history), network
+
+
+def size(sites: xr.Dataset, network: xr.Dataset | None) -> int:
+    """About how many bytes predicting at these sites works through."""
+    values = 8 * sites.sizes["target"] * sites.sizes.get("time", 1)
+    return max(sites.nbytes, values) + (0 if network is None else network.nbytes)
+
+
+def _open(path: str) -> xr.Dataset:
     """A store, or a NetCDF file of stations or of a grid."""
     if path.lower().endswith(".nc"):
         return xr.open_dataset(Path(path).expanduser().resolve(), chunks={})
     return open_store(path)
 
 
-def with_weather(sites: xr.Dataset, weather: xr.Dataset | None, model: Estimator) -> xr.Dataset:
-    """The sites with the weather that they lack. A store's own weather and times come first."""
-    if weather is None:
-        if "time" not in sites.dims:
-            raise ValueError("These sites have no weather. Name a store of it with --weather.")
-        return sites
-    outputs = [inputs.y for inputs in _inputs(model)]
-    weather = weather.drop_vars([name for name in outputs if name in weather.data_vars])
+def _looks_back(model: Estimator) -> float:
+    """The hours of earlier weather that bear on a prediction."""
+    back = [0.0]
+    for feature in (feature for inputs in _inputs(model) for feature in inputs.features):
+        if isinstance(feature, Lags):
+            back += map(float, [*feature.lags, *feature.windows])
+        back += [_HALF_LIVES * hours for hours in getattr(feature, "half_lives", ())]
+    return max(back)
+
+
+def _with_weather(
+    sites: xr.Dataset, weather: xr.Dataset, model: Estimator, lead: float
+) -> xr.Dataset:
     sampled = (sample_stations if "target" in weather.dims else sample_grid)(weather, sites)
     if "time" not in sampled.dims:
         raise ValueError("--weather has no variable that changes with time.")
     if "time" in sites.dims:
-        if not sites.get_index("time").isin(sampled.get_index("time")).any():
+        own, known = sites.get_index("time"), sampled.get_index("time")
+        if not own.isin(known).any():
             raise ValueError("--weather covers none of the times of the sites' store.")
+        if lead:
+            earlier = (known < own.min()) & (known >= own.min() - pd.Timedelta(hours=lead))
+            sites = sites.reindex(time=known[earlier].append(own))
         sampled = sampled.reindex(time=sites["time"])
     sites = sites.assign({name: one for name, one in sampled.items() if name not in sites})
     attrs = sampled.attrs | sites.attrs
     if attrs.get(CLOCK) == "UTC" and (zone := _inputs(model)[0].local_zone):
         attrs = {"timezone": zone} | attrs
     return sites.assign_coords(time=sampled["time"]).assign_attrs(attrs)
-
-
-def network_in(weather: xr.Dataset | None, model: Estimator) -> xr.Dataset | None:
-    """The weather's store, if the model needs the network's readings and that store has them."""
-    needed = [inputs.y for inputs in _inputs(model) if inputs.network]
-    return weather if needed and weather is not None and set(needed) <= set(weather) else None
 
 
 @dataclass(frozen=True)
@@ -184,7 +222,7 @@ class Span:
         """The sites in the span, and in as much time before it as the model looks back on."""
         if self == Span(None, None):
             return sites
-        local = _local(sites, sites.attrs.get("timezone") or _inputs(model)[0].local_zone)
+        local = _local(sites, _zone(sites, model))
         if not self._holds(local).any():
             raise ValueError(
                 f"The weather runs from {local.min():%Y-%m-%d} to {local.max():%Y-%m-%d}, and has "
@@ -192,12 +230,13 @@ class Span:
             )
         if any(inputs.learned_side for inputs in _inputs(model)):
             return sites  # It may describe a site by all its weather.
-        back = [0.0]
-        for feature in (feature for inputs in _inputs(model) for feature in inputs.features):
-            if isinstance(feature, Lags):
-                back += map(float, [*feature.lags, *feature.windows])
-            back += [_HALF_LIVES * hours for hours in getattr(feature, "half_lives", ())]
-        return sites.isel(time=_as_slice(self._holds(local, max(back))))
+        return sites.isel(time=_as_slice(self._holds(local, _looks_back(model))))
+
+    def marks(self, sites: xr.Dataset, model: Estimator) -> np.ndarray:
+        """Which of the sites' times are in the span."""
+        if self == Span(None, None):
+            return np.ones(sites.sizes["time"], bool)
+        return self._holds(_local(sites, _zone(sites, model)))
 
     def of(self, found: xr.Dataset, time: pd.Index, period: str | None) -> xr.Dataset:
         """The results that begin in the span, less months and years that `time` hardly covers."""
@@ -212,6 +251,10 @@ class Span:
                 f"{PERIODS[period or 'hour']}. Choose other dates, or a shorter --period."
             )
         return found.isel(time=_as_slice(kept))
+
+
+def _zone(sites: xr.Dataset, model: Estimator) -> str | None:
+    return sites.attrs.get("timezone") or _inputs(model)[0].local_zone
 
 
 def _as_slice(kept: np.ndarray) -> slice | np.ndarray:
@@ -253,10 +296,10 @@ def values(
     """The prediction for each time or period, with its interval if a level is given."""
     if level is not None:
         return model.predict_interval(sites, level, period, readings=readings)
-    outputs = [str(inputs.y) for inputs in _inputs(model)]
+    names = outputs(model)
     if period == "max8h":  # The peak of the predictions is less than the peak to expect.
         found = model.predict_interval(sites, period=period, readings=readings)
-        return found.rename({"prediction": outputs[0]} if len(outputs) == 1 else {})[outputs]
+        return found.rename({"prediction": names[0]} if len(names) == 1 else {})[names]
     found = model.predict(sites, readings=readings)
     zone = {key: value for key, value in found.attrs.items() if key == "timezone"}
     found = found.to_dataset().assign_attrs(zone) if isinstance(found, xr.DataArray) else found

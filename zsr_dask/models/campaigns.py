@@ -4,6 +4,7 @@ Either is a few weighted sums of the site's hours, which update its posterior. T
 from how long the stations' errors last, so two weeks count for far less than 336 readings would.
 """
 
+import os
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -29,6 +30,10 @@ from zsr_dask.training.response import Limited
 
 # A mean is compared with the model's only if this share of its period can be predicted.
 _LEAST_COVERED = 0.5
+NO_EFFECT = (
+    "This model has no station effect to update. Fit AutoDSIL, or DSIL without a side_scale, to "
+    "two stations or more."
+)
 
 
 class Campaigns(Estimator):
@@ -37,7 +42,7 @@ class Campaigns(Estimator):
     def update(
         self,
         data: xr.Dataset | Problem,
-        means: pd.DataFrame | None = None,
+        means: pd.DataFrame | str | os.PathLike[str] | None = None,
         *,
         readings: xr.Dataset | None = None,
     ) -> Self:
@@ -46,7 +51,7 @@ class Campaigns(Estimator):
         Parameters
         ----------
         data : the sites' side information and weather, with their readings unless `means` is given
-        means : a table of means over periods, as diffusion tubes give
+        means : a DataFrame or a file of means over periods, as diffusion tubes give
             Its columns are `target`, `start`, `end` and the output. A period runs from its start
             up to its end, which are in UTC unless they carry a zone. A column `uncertainty` may
             give each mean's standard error.
@@ -71,18 +76,27 @@ class Campaigns(Estimator):
         True
         """
         data = as_grid(data.data if isinstance(data, Problem) else data)
-        if not isinstance(means, pd.DataFrame | None):
-            raise TypeError(f"means must be a DataFrame, not a {type(means).__name__}.")
+        states = {str(one._state.inputs.y): one._state for one in self._each_output}
+        if means is not None:
+            # Imported here, since the readers of files are no use to a worker that only fits.
+            from zsr_dask.io.ingest.means import read_means
+
+            if not isinstance(means, pd.DataFrame | str | os.PathLike):
+                raise TypeError(f"means is a DataFrame or a path, not a {type(means).__name__}.")
+            means = read_means(means, list(states))
+        measured = [y for y in states if y in (data if means is None else means)] or list(states)
+        taught = {y: own for y in measured if (own := _updated(states[y], data, means, readings))}
+        if not taught:
+            raise ValueError(
+                f"There is no new reading of {listing(measured)} to learn from: the model knows "
+                "these sites' readings already, or they have none. To add to the training "
+                "stations' records, refit."
+            )
+        states |= taught
         if not hasattr(self, "outputs_"):
-            return clone(self)._adopt(_updated(self._state, data, means, readings))
-        names = {_folded(name) for name in (data if means is None else means)}
-        measured = [y for y in self.outputs_ if _folded(y) in names] or list(self.outputs_)
-        return clone(self)._adopt_all(
-            [
-                one.update(data, means, readings=readings) if y in measured else one
-                for y, one in self.outputs_.items()
-            ]
-        )
+            return clone(self)._adopt(*states.values())
+        each = zip(self._each_output, states.values(), strict=True)
+        return clone(self)._adopt_all([clone(one)._adopt(state) for one, state in each])
 
 
 @dataclass(frozen=True)
@@ -115,12 +129,10 @@ class _Record:
 
 def _updated(
     state: FittedModel, data: xr.Dataset, means: pd.DataFrame | None, readings: xr.Dataset | None
-) -> FittedModel:
+) -> FittedModel | None:
+    """The model of one output once it has learned, or None if there is nothing new."""
     if not isinstance(state.fit, Limited) or not isinstance(effect := state.fit.fit, StationEffect):
-        raise ValueError(
-            "This model has no station effect to update. Fit AutoDSIL, or DSIL without a "
-            "side_scale, to two stations or more."
-        )
+        raise ValueError(NO_EFFECT)
     y, known, time = str(state.inputs.y), effect.known, data.get_index("time")
     labels, step = data.get_index("target").astype(str), effect.persistence.step
     rows = known.find(state.describe(data))
@@ -128,7 +140,7 @@ def _updated(
     if means is None:
         records = _of_readings(state, data.isel(target=new), step)
     else:
-        records = _of_means(means, y, labels, time)
+        records = _of_means(state, means, labels, time)
     for label, row in zip(labels, rows, strict=True):
         if label in records:
             records[label] = records[label].without(
@@ -136,10 +148,7 @@ def _updated(
             )
     chosen = new & [label in records and len(records[label].values) > 0 for label in labels]
     if not chosen.any():
-        raise ValueError(
-            f"There is no new reading of {y!r} to learn from: the model knows these sites' "
-            "readings already, or they have none. To add to the training stations' records, refit."
-        )
+        return None
     # A Dataset that holds the network as well as the new sites supplies its own readings.
     network = data if readings is None and state.inputs.network else readings
     given = state.at(data.isel(target=chosen), network)
@@ -206,56 +215,30 @@ def refuse_bad_readings(name: str, values: np.ndarray, not_codes: Iterable[float
         raise code_error(name, code)
 
 
-def _folded(name: object) -> str:
-    return str(name).strip().casefold()
-
-
-def _of_means(means: pd.DataFrame, y: str, labels: pd.Index, time: pd.Index) -> dict[str, _Record]:
-    table = means.reset_index().rename(columns=_folded)
-    for name in "target", "start", "end", y:
-        if _folded(name) not in table:
-            raise ValueError(f"means needs a column {name!r}, but has {listing(means.columns)}.")
-    table = table.dropna(subset=_folded(y))
-    values, errors = (_numbers(table, name) for name in (y, "uncertainty"))
+def _of_means(
+    state: FittedModel, means: pd.DataFrame, labels: pd.Index, time: pd.Index
+) -> dict[str, _Record]:
+    y = str(state.inputs.y)
+    if not isinstance(time, pd.DatetimeIndex):
+        raise ValueError("Means over periods need a Dataset whose time holds dates.")
+    check_units(y, state.inputs.units.get(y), means.attrs["units"].get(y), "the model")
+    table = means.dropna(subset=y).reset_index(drop=True)
+    values, errors = table.reindex(columns=[y, "uncertainty"]).to_numpy(float).T
     refuse_bad_readings(y, values)
-    start, end = (_clock(table[name], time) for name in ("start", "end"))
-    if (backwards := ~(start < end)).any():
-        row = table[backwards].iloc[0]
+    start, end = (hours_of(pd.DatetimeIndex(table[name])) for name in ("start", "end"))
+    for _, row in table[end <= start].iterrows():
         raise ValueError(
             f"A period at {row['target']!r} runs from {row['start']} to {row['end']}. Each must "
             "end after it starts: one day runs up to the next day's date."
         )
-    names, spelt = table["target"].astype(str), {_folded(label): label for label in labels}
-    sites = names.where(names.isin(labels), names.map(_folded).map(spelt))
+    names, spelt = table["target"], {label.casefold(): label for label in labels}
+    sites = names.where(names.isin(labels), names.str.casefold().map(spelt))
     for name in names[sites.isna()]:
         raise unknown_name("site", name, labels)
-    rows = sites.reset_index(drop=True).groupby(sites.to_numpy()).indices
     return {
         str(site): _Record(start[at], end[at], values[at], np.nan_to_num(errors[at]))
-        for site, at in rows.items()
+        for site, at in sites.groupby(sites).indices.items()
     }
-
-
-def _numbers(table: pd.DataFrame, name: str) -> np.ndarray:
-    cells = table.get(_folded(name), pd.Series(np.nan, table.index))
-    values = pd.to_numeric(cells, errors="coerce").to_numpy(float)
-    if (wrong := ~np.isfinite(values) & cells.notna().to_numpy()).any():
-        raise ValueError(
-            f"{name!r} holds {listing(cells[wrong], 3)}. Give numbers, or leave them empty."
-        )
-    return values
-
-
-def _clock(cells: pd.Series, time: pd.Index) -> np.ndarray:
-    if time.dtype.kind != "M":
-        return cells.to_numpy(float)
-    stamps = pd.to_datetime(cells.astype(str), errors="coerce", utc=True, format="ISO8601")
-    if stamps.isna().any():
-        raise ValueError(
-            f"{cells.name!r} holds {listing(cells[stamps.isna()], 3)}. Give dates as 2024-03-31, "
-            "or convert them with pandas.to_datetime."
-        )
-    return hours_of(pd.DatetimeIndex(stamps))
 
 
 def _learn_each(

@@ -167,5 +167,5 @@ def _picture(plot: Plot) -> str:
         # Laid out here, it is drawn once. Left to `savefig`, it would be drawn twice.
         cast(Any, figure.get_layout_engine()).execute(figure)
         figure.set_layout_engine(None)
-        figure.savefig(svg, format="svg", dpi=200, metadata={"Date": None, "Creator": None})
+        figure.savefig(svg, format="svg", dpi=150, metadata={"Date": None, "Creator": None})
     return f"data:image/svg+xml;base64,{b64encode(svg.getvalue()).decode()}"

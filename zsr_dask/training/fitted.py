@@ -232,10 +232,12 @@ class SiteData:
         found = self.labelled(values, periods, **{dim: labels.ravel()})
         return found if labels.ndim else found.squeeze(dim)
 
-    def counts(self, thresholds: np.ndarray, period: str, level: float) -> xr.Dataset:
+    def counts(
+        self, thresholds: np.ndarray, period: str, level: float, counted: Any = True
+    ) -> xr.Dataset:
         """Each site's expected count of exceedances as `prediction`, with `lower` and `upper`."""
         periods, flat = self.periods(period), thresholds.ravel()
-        values = self.read(partial(_count_interval, flat, level), periods, (len(flat), 4))
+        values = self.read(partial(_count_interval, flat, level), periods, (len(flat), 4), counted)
         coords = self._site_coords() | {
             "threshold": flat,
             "n": ("target", values[:, 0, 3].astype(int)),

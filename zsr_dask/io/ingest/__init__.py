@@ -14,6 +14,7 @@ every file has been read, the stations and the time axis are known, and each sta
 | catalogue | what all the files say between them |
 | series | the second pass, over each station |
 | summary | the account that is returned |
+| means | a table of means over periods, which goes to a model and not into a store |
 """
 
 from zsr_dask.io.ingest.run import ingest

@@ -29,3 +29,14 @@ def test_calendar_follows_the_local_clock_through_its_changes(zone):
 def test_an_unsigned_speed_keeps_its_components_signs():
     columns = {"speed": np.array([3], "u1"), "from": np.array([90], "u2")}
     assert zsr.Wind("speed", "from").derive(columns, pd.RangeIndex(1))[1] == -3
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_running_means_match_pandas_across_gaps_and_in_any_order(seed):
+    rng = np.random.default_rng(seed)
+    time = pd.date_range("2021", periods=300, freq="h")[rng.random(300) < 0.8]
+    values = np.where(rng.random((2, len(time))) < 0.2, np.nan, rng.normal(size=(2, len(time))))
+    values[:, 0], order = 1, rng.permutation(len(time))
+    found = zsr.RunningMeans("x", [5]).derive({"x": values[:, order]}, time[order])[0]
+    expected = pd.DataFrame(values.T).ewm(halflife="5h", times=time).mean()
+    np.testing.assert_allclose(found, expected.to_numpy().T[:, order])

@@ -237,7 +237,8 @@ def _merged(
     for chunk, length in enumerate(lengths):
         key, merge = (name, chunk, 0, 0), partial(_merge, (length, *shape[1:]), pieces[chunk])
         tasks[key] = Task(key, merge, *keys[chunk])
-    graph = HighLevelGraph.from_collections(name, tasks, [array for array, _, _ in blocks])
+    arrays: list[Any] = [array for array, _, _ in blocks]
+    graph = HighLevelGraph.from_collections(name, tasks, arrays)
     return da.Array(graph, name, (tuple(lengths), shape[1:2], shape[2:]), meta=np.empty((0, 0, 0)))
 
 
@@ -348,7 +349,8 @@ def _calibrate(run: CrossValidationRun, client: Client | None) -> None:
     Folds that differ by only a few stations, as when one is left out at a time, share the
     calibration on the stations that they all train on.
     """
-    problem, groups = run._problem(client), defaultdict(list)
+    problem = run._problem(client)
+    groups: dict[Any, list[tuple[Any, set[str], list[Estimator]]]] = defaultdict(list)
     _, times = distinct_times([fold.train_times for fold in run._folds], len(problem.time))
     for fold, model, number in zip(run._folds, run.models, times, strict=True):
         if not model._state.predictor.has_distribution(None):

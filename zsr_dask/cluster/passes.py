@@ -8,7 +8,7 @@ import logging
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 from uuid import uuid4
 
 import cloudpickle
@@ -55,7 +55,9 @@ def split_by_chunk(
     Work that several subgraphs need is done once, by the executor, and passed to them.
     """
     graph = {key: task for array in arrays.values() for key, task in array.__dask_graph__().items()}
-    keys = {name: [row[0] for row in array.__dask_keys__()] for name, array in arrays.items()}
+    keys = {
+        name: [row[0] for row in cast(Any, array).__dask_keys__()] for name, array in arrays.items()
+    }
     graph, needs = cull(graph, list(keys.values()))
     outputs = [{name: own[i % len(own)] for name, own in keys.items()} for i in range(count)]
     shared = _shared_keys(graph, needs, [list(wanted.values()) for wanted in outputs])

@@ -281,7 +281,8 @@ class Lags(Feature):
         order = np.argsort(clock)
         ticks, back = clock[order], np.argsort(order)
         step = np.median(np.diff(ticks)) if len(ticks) > 1 else hour
-        derived, directions = [], self._circular()
+        derived: list[np.ndarray] = []
+        directions = self._circular()
         for variable, feature in zip(self.variables, _features(self.variables), strict=True):
             circular = variable in directions
             for column in feature.derive(columns, time):
@@ -415,7 +416,9 @@ class RunningMeans(Feature):
                 for scale, weight in zip(scales, weights, strict=True):
                     total = decayed_sums(values, clock[order], scale)
                     means.append(np.divide(total, weight, out=total))
-        return [column[:, back] for column in (*means, sum(history) / len(history))]
+        return [
+            column[:, back] for column in (*means, sum(history, np.zeros((1, 1))) / len(history))
+        ]
 
 
 def decayed_sums(values: np.ndarray, clock: np.ndarray, scale: float) -> np.ndarray:

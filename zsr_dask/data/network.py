@@ -406,12 +406,9 @@ def _learn_kriging(network: Network, readings: np.ndarray, order: np.ndarray) ->
         distances(places, places, network.geographic), network.kriging.differences(side, side)
     )
     covariance = Covariance.fit(((readings - levels[:, None]) / gains[:, None])[used], apart)
-    learned = {
-        "adjustment": np.column_stack([levels, gains]),
-        "covariance": covariance,
-        "usual": usual,
-    }
-    return replace(network, kriging=replace(network.kriging, **learned))
+    adjustment = np.column_stack([levels, gains])
+    learned = replace(network.kriging, adjustment=adjustment, covariance=covariance, usual=usual)
+    return replace(network, kriging=learned)
 
 
 @dataclass(frozen=True)

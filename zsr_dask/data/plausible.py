@@ -113,6 +113,7 @@ class Extremes:
 
 def code_error(name: str, code: float) -> ValueError:
     """The error for a Dataset that holds a code for a gap."""
+    name = str(name)  # A NumPy string would be shown with its type.
     return ValueError(
         f"{name!r} holds {code:g}, which looks like a code for a gap. Make it NaN, as in "
         f"data.assign({{{name!r}: data[{name!r}].where(data[{name!r}] != {code:g})}}). If it is a "

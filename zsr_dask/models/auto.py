@@ -196,7 +196,8 @@ class Chosen(Predictor):
     def _lacking(self, rows: Rows) -> np.ndarray:
         if self.forgetful is None or rows.extra is None:
             return np.zeros(len(rows))
-        return np.clip(1 - rows.extra[self.history] / _FULL_HISTORY, 0, 1)
+        # A mean of the first few hours swings far more than a true running mean would.
+        return np.clip(1 - (rows.extra[self.history] / _FULL_HISTORY) ** 2, 0, 1)
 
     def mean(self, rows: Rows) -> np.ndarray:
         means, lacking = self.fit.mean(rows), self._lacking(rows)

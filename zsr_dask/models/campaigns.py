@@ -77,15 +77,16 @@ class Campaigns(Estimator):
         """
         data = as_grid(data.data if isinstance(data, Problem) else data)
         states = {str(one._state.inputs.y): one._state for one in self._each_output}
+        table = None
         if means is not None:
             # Imported here, since the readers of files are no use to a worker that only fits.
             from zsr_dask.io.ingest.means import read_means
 
             if not isinstance(means, pd.DataFrame | str | os.PathLike):
                 raise TypeError(f"means is a DataFrame or a path, not a {type(means).__name__}.")
-            means = read_means(means, list(states))
-        measured = [y for y in states if y in (data if means is None else means)] or list(states)
-        taught = {y: own for y in measured if (own := _updated(states[y], data, means, readings))}
+            table = read_means(means, list(states))
+        measured = [y for y in states if y in (data if table is None else table)] or list(states)
+        taught = {y: own for y in measured if (own := _updated(states[y], data, table, readings))}
         if not taught:
             raise ValueError(
                 f"There is no new reading of {listing(measured)} to learn from: the model knows "
@@ -133,7 +134,7 @@ def _updated(
     """The model of one output once it has learned, or None if there is nothing new."""
     if not isinstance(state.fit, Limited) or not isinstance(effect := state.fit.fit, StationEffect):
         raise ValueError(NO_EFFECT)
-    y, known, time = str(state.inputs.y), effect.known, data.get_index("time")
+    known, time = effect.known, data.get_index("time")
     labels, step = data.get_index("target").astype(str), effect.persistence.step
     rows = known.find(state.describe(data))
     new = (rows < 0) | (rows >= len(state.targets))

@@ -251,7 +251,8 @@ def _pick(fields: Sequence[_Field], n: int) -> pd.DataFrame:
     covariances = [field.covariance(sites, some) for field in fields]
     # Each field's covariance is its first one, less the product of these columns.
     factors = [np.empty((count, 0)) for _ in fields]
-    total, rows = max(variance.sum(), 1e-100), {}
+    total = max(variance.sum(), 1e-100)
+    rows: dict[Any, Any] = {}
     for _ in range(n):
         gains = variance.sum(axis=0)
         for own, covariance in zip(variance, covariances, strict=True):

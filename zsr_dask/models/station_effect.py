@@ -296,7 +296,7 @@ class StationEffect(Predictor):
         else:
             window = np.minimum(length, 8 / self.persistence.step) if kind == "max8h" else length
             deviation = np.sqrt(variance * self.persistence.of_mean(window))
-        shape = calibration and (calibration, centre)
+        shape = (calibration, centre) if calibration else None
         return SiteDistribution(
             self.floored(mean),
             centre + bias,
@@ -525,10 +525,13 @@ class Departures:
             (1 - left.mean(axis=0) / between) * (1 + relative.mean()), 0.1, 1
         )
 
+        column = self._spread_column
         errors = {
-            name: Calibration.of(*sample.T, self.floor).in_units_of(self._spread_column, spreads)
-            for name, sample in zip(("time", *_PERIODS), samples, strict=True)
-            if name == "time" or len(sample) >= 50
+            name: Calibration.of(fitted, left, at, self.floor).in_units_of(column, spreads)
+            for name, (fitted, left, at) in zip(
+                ("time", *_PERIODS), map(np.transpose, samples), strict=True
+            )
+            if name == "time" or len(at) >= 50
         }
         return StationEffect(
             self.shared,

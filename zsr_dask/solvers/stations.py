@@ -113,7 +113,7 @@ class StationProcess:
             points, values, noise, chosen, np.array(columns)[used], weights[used], values[0], values
         )
         posteriors = list(blank._solve(variance=False))
-        level = sum((one.weights * one.level).sum(axis=0) for one in posteriors)
+        level = np.vstack([one.weights * one.level for one in posteriors]).sum(axis=0)
         coef = np.array([np.einsum("rc,rlc->lc", one.weights, one.coef) for one in posteriors])
         return replace(blank, level=level, coef=coef)
 

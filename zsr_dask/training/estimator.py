@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
 from inspect import get_annotations, isgenerator, signature
 from numbers import Real
-from typing import Any, Self, dataclass_transform
+from typing import Any, Self, cast, dataclass_transform
 
 import numpy as np
 import pandas as pd
@@ -151,7 +151,7 @@ class Estimator(RegressorMixin, BaseEstimator):
 
     standardize = True
     # For plain rows: how many of the last columns are side information.
-    n_side = None
+    n_side = cast(int | None, None)  # An annotation would make it every model's parameter.
     # Whether `_solve` takes `kernel_x` itself, rather than being given its features.
     _has_own_kernel = False
     # Whether it chooses its parameters while it is fitted, and tells them in `tuning_`.
@@ -525,7 +525,7 @@ class Estimator(RegressorMixin, BaseEstimator):
             Response.of(train, self.output_transform, self.kriged_offset),
             weight.mean() / weight if self._weighs_targets else None,
             min(1.0, (self.max_rows or np.inf) / train.rows),
-            wanted and train.weighers[wanted],
+            train.weighers[wanted] if wanted else None,
         )
 
     def _keeps_rows(self) -> bool:

@@ -342,7 +342,8 @@ class _Apply:
         refuse_infinities(columns, sites.labels.tolist(), self.time)
         derived = self.inputs.derive(columns, self.time)
         if self.limits is not None:
-            for column in np.flatnonzero(self.inputs.marks(lambda feature: feature.is_measured)):
+            measured = self.inputs.marks(lambda feature: feature.is_measured)
+            for column in np.flatnonzero(measured).tolist():
                 self.limits.check(column, self.inputs.feature_names[column], derived[column])
         with one_blas_thread():
             count = len(self.inputs.feature_names)

@@ -82,7 +82,8 @@ def fit_many(
 ) -> list[list[Outcome]]:
     """For each training set, the predictor or the error of each of its candidates."""
     outcomes: dict[tuple[TrainingSet, int], Outcome] = {}
-    checkpoint, sequences, solvers = rows.checkpoint, [], {}
+    solvers: dict[Any, Any] = {}
+    checkpoint, sequences = rows.checkpoint, []
 
     def record(task: FitTask, results: Sequence[Outcome]) -> None:
         for candidate, result in zip(task.candidates, results, strict=True):

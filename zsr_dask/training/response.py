@@ -156,9 +156,7 @@ class Limited(Predictor):
 
     def means(self, family: Sequence[Self], rows: Rows) -> np.ndarray:
         values = self.fit.means([one.fit for one in family], self.clipped(rows))
-        return (
-            values if self.floor is self.ceiling is None else values.clip(self.floor, self.ceiling)
-        )
+        return np.clip(values, -np.inf if self.floor is None else self.floor, self.ceiling)
 
     def squared_errors(self, test: TrainingSet, family: Sequence[Self]) -> Program[np.ndarray]:
         least, most = test.extremes[[0, -1], :-1]

@@ -87,7 +87,8 @@ class SearchStrategy:
         """The point with the lowest error, and among ties the simplest. NaN marks a failure."""
         mse = scores["mse"]
         tied = np.flatnonzero(mse <= mse.min() * (1 + _TIE) + 1e-14 * scores["baseline_mse"].max())
-        return int(min(list(tied) or self.usable, key=lambda at: self.models[at]._complexity()))
+        among: list[int] = tied.tolist() or list(self.usable)
+        return int(min(among, key=lambda at: self.models[at]._complexity()))
 
     def edges(self, position: int) -> list[str]:
         """The parameters for which a better value may lie beyond the grid."""

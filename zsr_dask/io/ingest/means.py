@@ -72,7 +72,7 @@ class _Table:
         sheet, (codes, names) = self.sheet, labels([block.columns[self.key]])
         ends = self._times(block)
         cells = self.numbers.read(block, list(self.columns.values()))
-        measured = ~np.isnan([own.values for own in cells.values()]).all(axis=0)
+        measured = np.isfinite([own.values for own in cells.values()]).sum(axis=0) > 0
         dated = ~np.isnat(list(ends.values()))
         # A row with neither a date nor a number is a second header, a note or empty.
         if self.top and len(codes) and not (measured[0] or dated[:, 0].any()):
@@ -83,7 +83,7 @@ class _Table:
         for reader, known in zip(self.ends.values(), dated, strict=True):
             wrong.append((reader.columns[0], measured & ~known, "a date"))
         for column, rows, wanted in wrong:
-            for row in np.flatnonzero(rows):
+            for row in np.flatnonzero(rows).tolist():
                 raise ValueError(
                     f"{sheet.at(block.lines[row], column)}: {block.row(row)[column]!r} is not "
                     f"{wanted}. Correct it, or delete the row."
@@ -92,7 +92,8 @@ class _Table:
         return pd.DataFrame({"target": targets, **ends, **values})[measured]
 
     def _times(self, block: Block) -> dict[str, np.ndarray]:
-        found, undecided = {}, None
+        found: dict[str, np.ndarray] = {}
+        undecided = None
         # Periods that all start on the 1st leave the order of day and month to their ends.
         for name in *_ENDS, _ENDS[0]:
             reader = self.ends[name]

@@ -221,6 +221,7 @@ def run_together(cache: BatchCache, programs: Sequence[tuple[Cells, Program[Any]
 def _as_one_pass(
     cache: BatchCache, passes: dict[int, Pass], cells: Sequence[Cells]
 ) -> dict[int, Any]:
+    """Answer several programs' passes in one trip over the batches, by the program's number."""
     maps: dict[Cells, dict[int, Callable[..., Arrays]]] = defaultdict(dict)
     for number, one in passes.items():
         maps[cells[number]][number] = one.map

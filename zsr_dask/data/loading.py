@@ -72,7 +72,11 @@ class Source:
 
 @dataclass(frozen=True)
 class _Loader:
-    """`kept` holds the blocks to load, as masks of the source's targets and of the times."""
+    """Reads one batch, and returns its complete rows as blocks.
+
+    `kept` limits it to the two sides of a fold, each as masks of the source's targets and of the
+    times. If it is empty, every row is loaded. `first` is as for `problem_batches`.
+    """
 
     source: Source
     groups: Runs
@@ -120,10 +124,11 @@ def problem_batches(
     first: int = 0,
     fold: Fold | None = None,
 ) -> list[Batch]:
-    """The problem's rows, or a fold's, given the time group of each time.
+    """The batches that load the problem's rows, or a fold's, given the time group of each time.
 
-    To the solvers each series is a target. Output j of k at target t has the number
-    `first` + k t + j, so several outputs, or several folds' features, can share one pass.
+    To the solvers each output at each station is a target of its own. Output j of k at target t
+    has the number `first` + k t + j, so several outputs, or several folds' features, can share one
+    pass.
     """
     variables, labels = _variables(problem), Runs.of(groups)
     held = not any(variable.chunks for variable in variables.values())

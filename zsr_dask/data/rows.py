@@ -65,7 +65,7 @@ class TimeGroups:
 
 @dataclass(frozen=True, eq=False)
 class TrainingSet:
-    """One side of a fold, as a model sees it: everything about its rows but the rows.
+    """The training or the test side of a fold. It describes the rows, and holds none of them.
 
     Attributes
     ----------
@@ -129,7 +129,11 @@ class TrainingSet:
 
 @dataclass(frozen=True, eq=False)
 class _Series:
-    """One output under one set of inputs. `numbers` has what the solvers call each target."""
+    """One output under one set of inputs.
+
+    `numbers` has each target's number in the blocks and moments. It differs from the target's
+    position when several outputs, or several folds' learned features, are read together.
+    """
 
     problem: Problem
     numbers: np.ndarray
@@ -208,6 +212,7 @@ class RowSource:
         self._pooled: dict[bytes, Moments] = {}
 
     def _check(self, output: str) -> None:
+        """Refuse an output without rows and codes for a gap. Warn if most rows are incomplete."""
         series = self._series[output]
         own, problem = np.isin(self._moments.targets, series.numbers), series.problem
         if not own.any():
@@ -226,7 +231,7 @@ class RowSource:
             if 2 * rows < readings:
                 warn(
                     f"Only {rows:,} of the {readings:,} readings of {output!r} have every feature. "
-                    + _blame(problem, output, self.executor)
+                    + _why_incomplete(problem, output, self.executor)
                 )
 
     def stations(self, output: str) -> np.ndarray:
@@ -242,7 +247,7 @@ class RowSource:
         return int(self._moments.rows[self._covered(self._series[output], targets, times)[1]].sum())
 
     def for_round(self, folds_before: int, progress: bool) -> "RowSource":
-        """A copy to `split` some of the folds with. What it reads for them is freed with it."""
+        """A copy for one round of plans, so that what `split` reads for them is freed after it."""
         rows = copy(self)
         rows._folds_before, rows.progress, rows._pooled = folds_before, progress, {}
         return rows
@@ -256,10 +261,10 @@ class RowSource:
             each = self._learn(folds)
         sets = []
         for series, (_, fold) in zip(each, folds, strict=True):
-            train = self._set(series, fold.train_targets, fold.train_times, None)
+            train = self._fold_side(series, fold.train_targets, fold.train_times, None)
             if weights:
                 train = replace(train, weighers=self._weighers(weights, train, fold))
-            sets.append((train, self._set(series, fold.test_targets, fold.test_times, train)))
+            sets.append((train, self._fold_side(series, fold.test_targets, fold.test_times, train)))
         return sets
 
     def _learn(self, folds: Sequence[tuple[str, Fold]]) -> list[_Series]:
@@ -267,7 +272,9 @@ class RowSource:
         m, batches, each = len(self.problem.targets), [], []
         for number, (output, fold) in enumerate(folds, len(self._series) + self._folds_before):
             problem = self.problem._part(output)
-            trained = self._set(self._series[output], fold.train_targets, fold.train_times, None)
+            trained = self._fold_side(
+                self._series[output], fold.train_targets, fold.train_times, None
+            )
             inputs = learn_inputs(problem, trained.targets, fold.train_times, self.executor)
             seen = as_seen_by(inputs, problem, self.executor)
             batches += problem_batches(seen, self._groups.labels, self.executor, number * m, fold)
@@ -278,15 +285,20 @@ class RowSource:
     def _covered(
         self, series: _Series, targets: np.ndarray, times: np.ndarray
     ) -> tuple[Cells, np.ndarray]:
+        """The cells of these targets at these times, and a mask of them among all the moments."""
         groups = self._groups.mask(times)
         assert groups is not None, "the time groups were not made for these times"
         cells = Cells(series.numbers[targets], groups)
         return cells, cells.covers(self._moments.targets, self._moments.groups)
 
-    def _set(
+    def _fold_side(
         self, series: _Series, targets: np.ndarray, times: np.ndarray, train: TrainingSet | None
     ) -> TrainingSet:
-        """The rows of these targets at these times. A test set takes after its `train`."""
+        """The set of these targets at these times.
+
+        A test set is given its `train`, whose encoding and limits it uses. A training set is given
+        None, and learns its own.
+        """
         (cells, kept), problem = self._covered(series, targets, times), series.problem
         # Folds share a few sets of times, so each target's cells are pooled once for each set.
         if (key := cells.groups.tobytes()) not in self._pooled:
@@ -408,7 +420,7 @@ def _gaps_in(y: str, names: Sequence[str], source: Source, *needs: Any) -> list[
     return [read.sum(), *((read & pd.isna(columns[name])).sum() for name in names)]
 
 
-def _blame(problem: Problem, y: str, executor: Executor) -> str:
+def _why_incomplete(problem: Problem, y: str, executor: Executor) -> str:
     """A sentence on which variable is most often missing where there is a reading."""
     readings, *gaps = _count_gaps(problem, y, names := problem._inputs.sources, executor)
     if not readings:
@@ -423,4 +435,6 @@ def _blame(problem: Problem, y: str, executor: Executor) -> str:
 
 
 def _no_rows(problem: Problem, y: str, executor: Executor) -> ValueError:
-    return ValueError(f"No row has both {y!r} and every feature. {_blame(problem, y, executor)}")
+    return ValueError(
+        f"No row has both {y!r} and every feature. {_why_incomplete(problem, y, executor)}"
+    )

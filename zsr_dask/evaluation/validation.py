@@ -62,10 +62,10 @@ def cross_validate(
     >>> len(result.folds), result.predictions.dims
     (3, ('target', 'time'))
     """
-    points = SearchStrategy(as_estimator(model), grid)
+    strategy = SearchStrategy(as_estimator(model), grid)
     check_splitter("cv", cv)
     check_splitter("inner_cv", inner_cv)
-    given, problem = problem, posed(problem, points.candidates)
+    given, problem = problem, posed(problem, strategy.candidates)
     outer = cv or ZeroShotKFold()
 
     def tune_on(fold: Fold, name: str) -> list[Fold]:
@@ -89,12 +89,12 @@ def cross_validate(
                     f"The test or the training block of {name} is empty. Each needs some times, "
                     "and some targets with readings."
                 )
-            inner = tune_on(fold, name) if len(points.points) > 1 else []
+            inner = tune_on(fold, name) if len(strategy.points) > 1 else []
             plans.append(Plan(name, fold, inner, inner_cv is None, outer._has_narrow_tests))
         return plans
 
     with open_executor(client) as executor:
-        by_output = run_plans(problem, points, planner, executor, checkpoint, progress)
+        by_output = run_plans(problem, strategy, planner, executor, checkpoint, progress)
     fold_results = [result for own in by_output.values() for result in own]
     if edges := [result.on_edge for result in fold_results if result.on_edge]:
         warn(
@@ -143,13 +143,13 @@ def search(
     >>> search(zsr.DSIL(loss="squared"), problem, grid, progress=False).tuning.shape[0]
     3
     """
-    points = SearchStrategy(as_estimator(model), grid)
+    strategy = SearchStrategy(as_estimator(model), grid)
     check_splitter("cv", cv)
-    given, problem = problem, posed(problem, points.candidates)
+    given, problem = problem, posed(problem, strategy.candidates)
 
     def planner(targets: np.ndarray) -> list[Plan]:
         times = np.arange(len(problem.time))
-        if points.models[0]._tunes_itself:
+        if strategy.models[0]._tunes_itself:
             folds = []
         elif cv is None:
             folds = ZeroShotKFold()._inner_split(problem, targets, times)
@@ -159,7 +159,7 @@ def search(
         return [Plan("the search", everything, folds, optional=cv is None)]
 
     with open_executor(client) as executor:
-        fold_results = run_plans(problem, points, planner, executor, checkpoint, progress)
+        fold_results = run_plans(problem, strategy, planner, executor, checkpoint, progress)
     results = {}
     for output, (found,) in fold_results.items():
         if found.on_edge:
@@ -180,7 +180,7 @@ def search(
 def _result(setup: Setup, fold_results: list[FoldResult]) -> CrossValidationResult:
     tunings = {number: result.tuning for number, result in enumerate(fold_results)}
     return CrossValidationResult(
-        folds=pd.DataFrame([_row(result) for result in fold_results]).rename_axis("fold"),
+        folds=pd.DataFrame([_fold_row(result) for result in fold_results]).rename_axis("fold"),
         tuning=pd.concat(tunings, names=["fold", "point"])
         .reset_index("fold")
         .reset_index(drop=True),
@@ -190,7 +190,8 @@ def _result(setup: Setup, fold_results: list[FoldResult]) -> CrossValidationResu
     )
 
 
-def _row(result: FoldResult) -> dict[str, Any]:
+def _fold_row(result: FoldResult) -> dict[str, Any]:
+    """One fold's row of the table `CrossValidationResult.folds`."""
     assert result.scores is not None
     trained, test, fold = result.model._state, result.test, result.fold
     offered = len(fold.test_targets) * len(fold.test_times)

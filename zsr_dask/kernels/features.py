@@ -236,7 +236,7 @@ class FeatureMap(Scaling):
 def _from_basis(
     center: np.ndarray, scale: np.ndarray, kernel: Kernel, landmarks: np.ndarray | None
 ) -> FeatureMap:
-    """A feature map as format 1 stores it in a model."""
+    """A feature map as older releases stored it in a model."""
     features = None if landmarks is None else Landmarks(kernel, landmarks)
     return FeatureMap(center, scale, kernel, features)
 

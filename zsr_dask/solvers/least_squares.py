@@ -1,7 +1,8 @@
 """The objective ½‖w‖² + C Σ L(r), its design matrix Φ, and its solution for the squared loss.
 
-The rows of Φ are s̃ ⊗ x̃. Side information is constant within a target, so products with Φ come
-from each target's sums, and Φ itself is never formed.
+L is the loss of a row's residual r. With x̃ = (1, scaled features) and s̃ = (1, scaled side
+information), the rows of Φ are s̃ ⊗ x̃. Side information is constant within a target, so products
+with Φ come from each target's sums, and Φ itself is never formed.
 """
 
 from collections.abc import Sequence
@@ -155,6 +156,7 @@ class Ridge:
         self._hessian = design.hessian(self._products[:, :-1, :-1])
 
     def solve(self, C: float) -> Solution:
+        """The solution for one C, by a Cholesky factorisation."""
         penalty = 1 / (2 * C)
         factor = factorise(self._hessian, penalty)
         coef = np.zeros_like(self._design.gradient(self._products[:, 0, :-1]))

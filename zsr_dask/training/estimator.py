@@ -230,6 +230,7 @@ class Estimator(RegressorMixin, BaseEstimator):
         return self
 
     def _adopt(self, trained: FittedModel) -> Self:
+        """Become a fitted model, given the outcome of its training."""
         self._forget()
         self._trained = trained
         self.n_features_in_ = len(trained.inputs.feature_names) + trained.side.shape[1]
@@ -529,12 +530,13 @@ class Estimator(RegressorMixin, BaseEstimator):
         )
 
     def _keeps_rows(self) -> bool:
+        """Whether the solver or one of the options is likely to need the rows again."""
         options = self.weights, self.output_transform, self.floor, self.max_rows
         plain = self.kernel_x == "linear" and all(option is None for option in options)
         return self._rereads_rows() or not plain
 
-    def _plan(self, train: TrainingSet, memory_limit: int) -> FitTask:
-        """The model's own task, with what the options add to it."""
+    def _task_with_options(self, train: TrainingSet, memory_limit: int) -> FitTask:
+        """The task from `_task`, changed where an option needs the rows or prevents sharing."""
         task, kernel = self._task(train, memory_limit), self._feature_kernel
         needed = sums_bytes(len(train.sites), self.n_components)
         if kernel and not self._has_own_kernel and needed > memory_limit:
@@ -546,7 +548,12 @@ class Estimator(RegressorMixin, BaseEstimator):
         return replace(task, shared=shared, reads_rows=task.reads_rows or bool(changed))
 
     def _train(self, task: FitTask, start: Predictor | None) -> Program[list[Outcome]]:
-        """Train the task's candidates on its rows, less any that are impossible."""
+        """Train the task's candidates, and return each one's predictor or error.
+
+        Each step applies some options and calls the next. This one drops impossible rows,
+        `_train_clean` weights and transforms them, `_train_mapped` makes the kernel's features,
+        and `_solve` fits.
+        """
         cleaning = self._cleaning(task.train)
 
         def program() -> Program[list[Outcome]]:
@@ -556,7 +563,7 @@ class Estimator(RegressorMixin, BaseEstimator):
         return on_changed(cleaning, program()) if cleaning else program()
 
     def _train_clean(self, task: FitTask, start: Predictor | None) -> Program[list[Outcome]]:
-        """Fit the weighted rows' response, and wrap each fit so that it gives the output."""
+        """Weight, subsample and transform the rows. Each fit is wrapped to undo the transform."""
         preparation, sites = self._preparation(task.train), task.train.sites
         response = preparation.response
 
@@ -575,7 +582,7 @@ class Estimator(RegressorMixin, BaseEstimator):
         return on_changed(preparation, program()) if preparation else program()
 
     def _train_mapped(self, task: FitTask, start: Predictor | None) -> Program[list[Outcome]]:
-        """Solve on the features of `kernel_x`."""
+        """Call `_solve`: on the features of `kernel_x`, unless it is linear or the model's own."""
         if self._has_own_kernel or not (kernel := self._feature_kernel):
             return (yield from self._solve(task, start))
         unmapped, landmarks = yield from kernel.fit(task.train)
@@ -593,8 +600,8 @@ class Estimator(RegressorMixin, BaseEstimator):
         floor = train.limits.floor if self.floor is None else self.floor
         return None if floor == -np.inf else floor
 
-    def _limited(self, train: TrainingSet, fit: Predictor) -> Predictor:
-        """The fit, kept to training's range."""
+    def _with_limits(self, train: TrainingSet, fit: Predictor) -> Predictor:
+        """The fit, with its features clipped near training's range and its output floored."""
         if self._is_raw(train):
             return fit
         # Undoing a logarithm turns a modest extrapolation into an absurd value.
@@ -620,12 +627,12 @@ class Estimator(RegressorMixin, BaseEstimator):
         weights, cleaning = self._sample_weights, self._cleaning(train)
         parts: list[Any] = [train.weighers[weights].identity] if weights else []
         parts += [cleaning.possible, cleaning.ignored] if cleaning else []
-        # Format 1 kriged with a fixed variogram, so its fits do not suit today's columns.
+        # Older releases kriged with a fixed variogram, so their fits do not suit today's columns.
         return parts + train.inputs.extra_names
 
 
 def posed(problem: Problem, models: Sequence[Estimator]) -> Problem:
-    """The problem with any feature that these models bring along."""
+    """The problem, with any features added that these models need and it does not list."""
     if not isinstance(problem, Problem):
         raise TypeError(f"Expected a Problem, not a {type(problem).__name__}.")
     return with_features(problem, [feature for one in models for feature in one._needs(problem)])

@@ -66,7 +66,7 @@ class FittedModel:
     """A predictor with its encoders, and a record of its training.
 
     `targets`, `side` and `places` describe the training targets. `choice` has the parameters that
-    a format 1 AutoDSIL chose.
+    an older release's AutoDSIL chose.
     """
 
     fit: Predictor

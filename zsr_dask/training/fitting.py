@@ -36,10 +36,10 @@ class FitTask:
     Attributes
     ----------
     memory_limit : the bytes that the task's matrices may take
-    solver, why : for the log
-    shared : equal for candidates that share work, such as a Gram matrix or normal equations
+    solver, why : the solver's name, and the reason for it that the log gives
+    shared : a key that is equal for candidates that can share work, such as normal equations
     reads_rows : false if the moments are enough
-    warm_start : whether such candidates are instead solved in turn, each from the one before
+    warm_start : whether candidates with one key are solved in turn, each from the one before
     """
 
     train: TrainingSet
@@ -68,13 +68,15 @@ class FitTask:
 
 
 # Tasks that each start from the one before, and the outcomes that the first starts from.
-_Sequence = tuple[list[FitTask], list[Outcome]]
+_TasksInTurn = tuple[list[FitTask], list[Outcome]]
 _Finished = Callable[[FitTask, list[Outcome]], None]
 
 
 def plan_task(rows: RowSource, train: TrainingSet, candidate: Candidate) -> FitTask | Exception:
-    """How a candidate would be trained, or why it cannot be."""
-    return attempt(candidate._plan, train, int(_MEMORY_SHARE * rows.executor.capacity.memory))
+    """The `FitTask` that would train a candidate, or the error that says why none can."""
+    return attempt(
+        candidate._task_with_options, train, int(_MEMORY_SHARE * rows.executor.capacity.memory)
+    )
 
 
 def fit_many(
@@ -88,7 +90,9 @@ def fit_many(
     def record(task: FitTask, results: Sequence[Outcome]) -> None:
         for candidate, result in zip(task.candidates, results, strict=True):
             done = (
-                result if isinstance(result, Exception) else candidate._limited(task.train, result)
+                result
+                if isinstance(result, Exception)
+                else candidate._with_limits(task.train, result)
             )
             outcomes[task.train, id(candidate)] = done
 
@@ -120,7 +124,7 @@ def fit_many(
                 checkpoint.put(task.key, results)
             advance(len(results))
 
-        _run(rows.cache, sequences, finished)
+        _run_fits(rows.cache, sequences, finished)
     return [[outcomes[train, id(one)] for one in candidates] for train, candidates in requests]
 
 
@@ -140,8 +144,11 @@ def fit_each(rows: RowSource, requests: Sequence[tuple[TrainingSet, Candidate]])
     return predictors
 
 
-def _run(cache: BatchCache, sequences: Sequence[_Sequence], finished: _Finished) -> None:
-    """Run a whole fit in each Dask task or, if the rows are many, spread each over the workers."""
+def _run_fits(cache: BatchCache, sequences: Sequence[_TasksInTurn], finished: _Finished) -> None:
+    """Run a whole fit in each task or, if the rows are many, spread each over the workers.
+
+    A fit that needs only the moments always runs whole, and is given no rows.
+    """
     reading = [one for one in sequences if one[0][0].reads_rows]
     spread = reading if reading and _should_spread(cache, len(reading)) else []
     submitted: list[FitTask] = []
@@ -161,6 +168,7 @@ def _run(cache: BatchCache, sequences: Sequence[_Sequence], finished: _Finished)
 
 
 def _should_spread(cache: BatchCache, fits: int) -> bool:
+    """Whether to spread these fits over the batches. It also starts caching the rows."""
     cache.keep()
     capacity, size = cache.executor.capacity, format_bytes(cache.nbytes)
     # A worker would hold every batch, and each of its threads a copy of one fold.
@@ -227,6 +235,7 @@ def score_many(rows: RowSource, trials: Sequence[Trial]) -> list[Scores]:
 
 
 def _score_together(rows: RowSource, trials: Sequence[Trial]) -> list[Scores]:
+    """The scores of all the trials, which share one pass if any needs the rows."""
     families: dict[tuple[TrainingSet, Hashable], list[int]] = defaultdict(list)
     for number, trial in enumerate(trials):
         families[trial.test, trial.fit.family].append(number)

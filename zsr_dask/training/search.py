@@ -75,6 +75,7 @@ class SearchStrategy:
 
     @property
     def usable(self) -> list[int]:
+        """The positions of the points that have not been ruled out."""
         return [position for position in range(len(self.points)) if position not in self.errors]
 
     def fail(self, position: int, error: Exception) -> None:
@@ -124,6 +125,7 @@ def _is_number(value: Any) -> bool:
 
 
 def describe(point: Mapping[str, Any]) -> str:
+    """A grid point as text, for a message."""
     return ", ".join(f"{name}={value!r}" for name, value in point.items()) or "the model"
 
 
@@ -131,8 +133,12 @@ def describe(point: Mapping[str, Any]) -> str:
 class Plan:
     """A training set, its test block (empty for a final model), and the folds to tune on.
 
-    Inner folds that the user did not choose are `optional`: one that has no rows is passed over.
-    So is a `narrow` plan whose test block has none.
+    Attributes
+    ----------
+    name : what messages call it
+    outer, inner : the fold to fit and score on, and the folds inside its training set
+    optional : whether an inner fold without rows is passed over, as when the user did not choose it
+    narrow : whether the test block is so small that it may have no rows. The plan is then left out
     """
 
     name: str
@@ -168,8 +174,11 @@ def run_plans(
     checkpoint: PathLike | None = None,
     progress: bool = False,
 ) -> dict[str, list[FoldResult]]:
-    """For each output, the result of each plan. The plans of one round share each pass."""
-    rows, plans = _read(problem, strategy, planner, executor, checkpoint, progress)
+    """Read the rows, then tune, refit and score every plan. Returns each output's results.
+
+    Plans run in rounds, to bound the memory. Those of one round share each pass over the rows.
+    """
+    rows, plans = _plan_and_read(problem, strategy, planner, executor, checkpoint, progress)
     size = max(_ROUND_IF_LEARNED if problem._learned else _ROUND, 2 * executor.capacity.threads)
     size *= len(problem._outputs)
     results: dict[str, list[FoldResult]] = {output: [] for output in problem._outputs}
@@ -214,7 +223,7 @@ def _run_round(
     return converged + [fit.converged for fit in fits]
 
 
-def _read(
+def _plan_and_read(
     problem: Problem,
     strategy: SearchStrategy,
     planner: Planner,
@@ -222,10 +231,16 @@ def _read(
     folder: PathLike | None,
     progress: bool,
 ) -> tuple[RowSource, list[tuple[str, Plan]]]:
-    """The rows, and each output's plans, made without the targets and the folds that have none."""
+    """Make the plans and read the rows. Returns the rows, and each plan with its output.
+
+    Only reading shows which targets have no rows. If there are any, the plans are made again
+    without them.
+    """
     plans, checkpoint = planner(np.arange(len(problem.targets))), None
     if folder is not None:
-        checkpoint = Checkpoint(folder, _identity(problem, strategy, _folds(plans), executor))
+        checkpoint = Checkpoint(
+            folder, _checkpoint_identity(problem, strategy, _folds(plans), executor)
+        )
     rows = read_rows(problem, _folds(plans), strategy.candidates, executor, checkpoint, progress)
     by_output = {}
     for output in problem._outputs:
@@ -239,7 +254,7 @@ def _read(
     return rows, [
         (output, _with_usable_inner(rows, output, plan))
         for output, own in by_output.items()
-        for plan in _without_idle(rows, output, own)
+        for plan in _without_empty_tests(rows, output, own)
     ]
 
 
@@ -247,12 +262,12 @@ def _folds(plans: Sequence[Plan]) -> list[Fold]:
     return [fold for plan in plans for fold in (plan.outer, *plan.inner)]
 
 
-def _identity(
+def _checkpoint_identity(
     problem: Problem, strategy: SearchStrategy, folds: Sequence[Fold], executor: Executor
 ) -> dict[str, list[str]]:
-    """What a checkpoint belongs to. A second digest is the one that format 1 has for this work."""
+    """Digests of the work in a checkpoint: today's, then any that an older release made."""
     content, step = fingerprint(problem, executor), step_of(problem.time)
-    # Format 1 added a conditional model's clock to the features, and its side_scale was 1.
+    # Older releases put a conditional model's clock among the features, and side_scale was 1.
     clock = f"Clock(step={step and max(1, int(step.total_seconds()))})"
     bare = [type(one).__name__ == "DSIL" and one.side_scale is None for one in strategy.models]
     before = [
@@ -268,20 +283,21 @@ def _identity(
     }
 
 
-def _without_idle(rows: RowSource, output: str, plans: list[Plan]) -> list[Plan]:
-    idle = [
+def _without_empty_tests(rows: RowSource, output: str, plans: list[Plan]) -> list[Plan]:
+    """Leave out, with a warning, the narrow plans that have no test rows, unless none has any."""
+    empty = [
         plan
         for plan in plans
         if plan.narrow and not rows.count(output, plan.outer.test_targets, plan.outer.test_times)
     ]
-    if not idle or len(idle) == len(plans):
+    if not empty or len(empty) == len(plans):
         return plans
-    targets = np.unique(np.concatenate([plan.outer.test_targets for plan in idle]))
+    targets = np.unique(np.concatenate([plan.outer.test_targets for plan in empty]))
     warn(
-        f"{len(idle)} of {len(plans)} folds were left out: "
+        f"{len(empty)} of {len(plans)} folds were left out: "
         f"{listing(rows.problem.targets[targets])} had no complete row at their test times."
     )
-    return [plan for plan in plans if plan not in idle]
+    return [plan for plan in plans if plan not in empty]
 
 
 def _with_usable_inner(rows: RowSource, output: str, plan: Plan) -> Plan:
@@ -289,7 +305,7 @@ def _with_usable_inner(rows: RowSource, output: str, plan: Plan) -> Plan:
 
     def fault(fold: Fold, name: str) -> ValueError | None:
         trained = rows.count(output, fold.train_targets, fold.train_times)
-        return _empty(
+        return _empty_fold_error(
             output, trained, rows.count(output, fold.test_targets, fold.test_times), fold, name
         )
 
@@ -304,7 +320,10 @@ def _with_usable_inner(rows: RowSource, output: str, plan: Plan) -> Plan:
     return replace(plan, inner=usable)
 
 
-def _empty(output: str, trained: int, tested: int, fold: Fold, name: str) -> ValueError | None:
+def _empty_fold_error(
+    output: str, trained: int, tested: int, fold: Fold, name: str
+) -> ValueError | None:
+    """The error for a fold that lacks training or test rows, given their counts, or else None."""
     if trained and (tested or not fold.test_targets.size):
         return None
     return ValueError(
@@ -325,7 +344,7 @@ def _split(
         for fold, (train, test) in zip(_folds([plan]), own, strict=True):
             name = plan.name if fold is plan.outer else f"an inner fold of {plan.name}"
             # Features fitted in the fold can have gaps of their own.
-            if error := _empty(output, train.rows, test.rows, fold, name):
+            if error := _empty_fold_error(output, train.rows, test.rows, fold, name):
                 raise error
         # A point that could be tuned but not refitted is ruled out before any fit.
         for position in strategy.usable:
@@ -339,7 +358,11 @@ def _split(
 def _tune(
     rows: RowSource, strategy: SearchStrategy, inner: Sequence[Sequence[Split]]
 ) -> tuple[list[pd.DataFrame], list[bool]]:
-    """For each plan, every point's mean scores or its error. Then whether each fit converged."""
+    """Fit and score every candidate on every inner fold.
+
+    Returns a table for each plan, with each point's mean scores or its error, and a list of
+    whether each fit converged.
+    """
     flat = [(plan, train, test) for plan, folds in enumerate(inner) for train, test in folds]
     outcomes = fit_many(rows, [(train, strategy.candidates) for _, train, _ in flat], "Tuning")
     errors, trials, owners = [dict(strategy.errors) for _ in inner], [], []

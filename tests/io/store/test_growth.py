@@ -130,6 +130,17 @@ def test_keep_spares_the_version_that_was_newest_back_then(network, store):
     xr.testing.assert_equal(opened.NO2.compute(), network.NO2 * 2)
 
 
+def test_keep_spares_a_version_that_was_rolled_back(network, store):
+    for factor in 1, 2:
+        zsr.write_store(network[["NO2"]] * factor, store, append=True, on_conflict="replace")
+    opened = zsr.open_store(store)
+    repository = icechunk.Repository.open(icechunk.local_filesystem_storage(str(store)))
+    repository.reset_branch("main", list(repository.ancestry(branch="main"))[1].id)
+    assert zsr.prune_store(store, keep="30minutes").bytes == 0
+    xr.testing.assert_equal(opened.NO2.compute(), network.NO2 * 2)
+    assert zsr.prune_store(store).bytes > 0
+
+
 def test_only_our_stale_partial_files_are_pruned(network, store, tmp_path):
     zsr.write_store(network, store)
     stale = ["model.zsr.0123abcd.partial", "p.zarr.0123abcd.partial/NO2/c/0", "store/staging/x/0"]
@@ -145,7 +156,7 @@ def test_only_our_stale_partial_files_are_pruned(network, store, tmp_path):
     assert zsr.prune_store(tmp_path / "out").partial_files == 1
 
 
-@pytest.mark.parametrize("keep", ["7", "soon", "-1d", "3 fortnights", 7])
+@pytest.mark.parametrize("keep", ["7", "soon", "-1d", "3 fortnights", "3m", "3M", 7])
 def test_an_unclear_keep_is_refused(store, keep):
     with pytest.raises(ValueError, match="such as '12h'"):
         zsr.prune_store(store, keep)

@@ -165,6 +165,14 @@ def test_what_is_no_store_is_named_and_not_created(tmp_path, file):
     assert not (tmp_path / "absent").exists()
 
 
+def test_a_store_that_has_lost_its_branch_is_damaged_and_not_absent(network, store):
+    write_store(network, store)
+    (store / "refs/branch.main/ref.json").unlink()
+    for action in open_store, prune_store, lambda at: write_store(network, at, append=True):
+        with pytest.raises(ValueError, match=r"is damaged.*Restore a copy"):
+            action(store)
+
+
 def test_a_process_that_cannot_see_the_store_says_so(network, store):
     write_store(network, store)
     sent = pickle.dumps(open_store(store).NO2.data)

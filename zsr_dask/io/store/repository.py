@@ -44,6 +44,8 @@ _ICECHUNK_1 = icechunk.__version__.startswith("1.")
 _PORTABLE: dict[str, Any] = {} if _ICECHUNK_1 else {"spec_version": 1}
 # What a repository in the second version has at its top, by Icechunk's specification.
 _MARKS_OF_FORMAT_2 = {"repo", "snapshots"}
+# What one of any version has there once it holds data.
+_MARKS_OF_A_WRITE = {"manifests", "snapshots"}
 
 # Icechunk passes on the error code in S3's reply, in one of two ways, but not the status.
 _S3_REPLY = re.compile(
@@ -255,11 +257,17 @@ def find_repository(location: str) -> icechunk.Repository | None:
         return icechunk.Repository.open(storage, _config()) if exists else None
 
     try:
-        return attempt(location, find)
+        found = attempt(location, find)
     except UnusableStoreError:
         if _never_written(location):
             return None
         raise
+    if found is None and names >= _MARKS_OF_A_WRITE:
+        raise UnusableStoreError(
+            f"{location} is damaged: it has lost the file that names its newest version. "
+            "Restore a copy, or ingest the files into a new store."
+        )
+    return found
 
 
 def open_repository(location: str) -> icechunk.Repository:

@@ -197,7 +197,7 @@ def prune_store(store: StorePath, keep: str | timedelta | None = None) -> PruneS
     if repository := find_repository(location):
         find_snapshot(location)  # Another program's repository, or a newer format, is left alone.
         with claim(location):
-            versions, freed = _delete_versions(location, repository, datetime.now(UTC) - age)
+            versions, freed = _delete_versions(location, repository, age)
     elif not files.exists(path):
         raise FileNotFoundError(f"There is no store or folder at {location}.")
     found = {name: facts for name, facts in _listing(files, path).items() if ".partial" in name}
@@ -211,11 +211,12 @@ def prune_store(store: StorePath, keep: str | timedelta | None = None) -> PruneS
 
 def _duration(keep: str | timedelta | None) -> timedelta:
     with suppress(KeyError, ValueError, IndexError, OverflowError):
-        if isinstance(keep, str) and re.fullmatch(r"0|[\d. ]+[a-zA-Z]+", keep):
+        # Dask would take 3m and 3M for minutes, where months may be meant.
+        if isinstance(keep, str) and re.fullmatch(r"0|[\d. ]+(?![mM]$)[a-zA-Z]+", keep):
             keep = timedelta(seconds=dask.utils.parse_timedelta(keep))
     if keep is None or (isinstance(keep, timedelta) and keep >= timedelta(0)):
         return min(keep or timedelta(0), timedelta(days=365_000))
-    raise ValueError(f"keep must be a length of time, such as '12h' or '7d', not {keep!r}.")
+    raise ValueError(f"keep is a length of time, such as '12h', '7d' or '30minutes', not {keep!r}.")
 
 
 def _listing(files: Any, path: str) -> dict[str, tuple[int, float]]:
@@ -227,9 +228,10 @@ def _listing(files: Any, path: str) -> dict[str, tuple[int, float]]:
 
 
 def _delete_versions(
-    location: str, repository: icechunk.Repository, since: datetime
+    location: str, repository: icechunk.Repository, age: timedelta
 ) -> tuple[int, int]:
-    """Delete the versions that were out of date by `since`. Returns their number and bytes."""
+    """Delete the versions that were out of date `age` ago. Returns their number and bytes."""
+    since = datetime.now(UTC) - age
     files, path = filesystem(location)
     before = _listing(files, path)
     run = partial(attempt, location, overlap=False, lengthy=True)
@@ -238,9 +240,10 @@ def _delete_versions(
     with synced(location):
         run(partial(repository.expire_snapshots, oldest.written_at))
     cutoff = time.time()
-    if is_remote(location) or oldest is not history[0]:
+    if is_remote(location) or age:
         # S3 has no lock, and a write under way has files that no version points at yet. If it can
         # still commit, then they are younger than the files that are named after any version.
+        # So are those of a version that was rolled back, which a job may still have open.
         cutoff = min(changed for name, (_, changed) in before.items() if name.endswith(oldest.id))
     run(partial(repository.garbage_collect, datetime.fromtimestamp(cutoff, UTC)))
     for name, (_, changed) in before.items():

@@ -32,15 +32,20 @@ def _pairs(given: Several) -> dict[str, str]:
     return {old.strip(): (new or old).strip() for old, _, new in halves}
 
 
-def _by_column(given: Several) -> dict[str, list[str]]:
+def _by_column(option: str, given: Several) -> dict[str, list[str]]:
     """Marks such as -999 for every column, and such as wd=999 for one."""
     marks: dict[str, list[str]] = {}
     for text in given or ():
         name = "*"
-        # A comma before a digit is a decimal mark.
-        for part in re.split(r",(?!\d)", text):
+        # A comma between digits is the decimal mark in a word such as <0,5.
+        for part in re.split(r"(?<!\d),|,(?!\d)", text):
             if re.match(r"[^<>=]+=", part):
                 name, _, part = part.partition("=")
+            if re.fullmatch(r"[-+]?[\d.]+(,[\d.]+)+", part := part.strip()):
+                raise ValueError(
+                    f"In {option}, {part} may be one number or several. Repeat {option} for each "
+                    "number, and write a decimal mark as a point."
+                )
             marks.setdefault(name.strip(), []).append(part)
     return marks
 
@@ -151,8 +156,8 @@ def ingest(
             wide=wide,
             hours=_split(hours) or None,
             units=units[0] if units and "=" not in units[0] else _pairs(units),
-            skip=[{name: cells} for name, cells in _by_column(skip).items()] or None,
-            missing=_by_column(missing) or None,
+            skip=[{name: cells} for name, cells in _by_column("--skip", skip).items()] or None,
+            missing=_by_column("--missing", missing) or None,
             replace=_replacements(replace),
             valid_range=_ranges(valid_range),
             directions={

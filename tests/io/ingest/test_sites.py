@@ -72,6 +72,15 @@ def test_names_and_categories_that_look_like_notes_or_units(read):
     }
 
 
+def test_a_site_named_like_a_note_is_kept_and_one_commented_out_is_not(read):
+    more = "*Elm,1,2,,\nNewly Created Park,3,4,,\n#Old,5,6,,\n* closed in,2020,,,\n"
+    data = read(READINGS, sites=SITES + more)
+    assert data.lon.drop_sel(target=["007", "North Road", "Unmonitored"]).to_series().to_dict() == {
+        "*Elm": 1,
+        "Newly Created Park": 3,
+    }
+
+
 def test_sites_can_be_described_later(file, store, load):
     ingest(file(READINGS), store, sites=file(SITES))
     with pytest.warns(IngestWarning, match="'new' came with no side information"):

@@ -4,7 +4,9 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
+from typer.testing import CliRunner
 
+from zsr_dask.cli import app
 from zsr_dask.io.ingest import ingest
 
 GAP = np.nan
@@ -24,6 +26,7 @@ def test_every_row_counts_in_a_mean_but_not_its_copy_in_another_file(read):
         rows(rain=rain).assign(time="2021-03-13 01:00") for rain in ([0, 0, 0, 9], [0, 6])
     )
     assert read(first, duplicates="mean").rain.item() == 2.25
+    assert read.summary.readings_dropped == {"merged into a mean": 3}
     assert read(first, first.copy(), second, duplicates="mean").rain.item() == 3
 
 
@@ -69,6 +72,23 @@ def test_corrections_go_by_the_variable_in_any_layout(read, layout):
     expected = [[0, 2.5, GAP, GAP], [999, 1001, GAP, GAP], [0, 2, 0, 3]]
     np.testing.assert_array_equal(data.to_array()[:, 0], expected)
     assert read.summary.readings_dropped == {"outside the valid range": 1}
+
+
+def test_a_gap_in_one_column_outranks_a_replacement_in_all(read):
+    data = read(rows(rain=["NR"], RH=["NR"]), missing={"RH": "NR"}, replace={"NR": 0})
+    np.testing.assert_array_equal(data.to_array()[:, 0, 0], [0, GAP])
+
+
+def test_lists_of_numbers_on_the_command_line(file, store, load):
+    def run(*options):
+        return CliRunner().invoke(app, ["ingest", str(path), str(store), *options])
+
+    table = rows(NO2=[88, 77, 66, "<0,5", 5, 6, 7], kind=[1, 1, 1, 1, 2, 3, 1])
+    path = file(table.to_csv(index=False))
+    for options in ["--missing", "NO2=88,77"], ["--skip", "kind=2,3"]:
+        assert "one number or several" in str((result := run(*options)).exception) + result.output
+    assert run("--missing", "NO2=88, 77", "--missing", "<0,5,x,66", "--skip", "kind=2, 3").output
+    assert load(store).NO2.to_series().dropna().tolist() == [7]
 
 
 @pytest.mark.parametrize(

@@ -92,11 +92,10 @@ class NumberReader:
         """
         options = self._options
         swaps: dict[str, float] = {}
-        for pattern, marks in options.missing.items():
-            swaps |= dict.fromkeys(marks, np.nan) if matches(pattern, names) else {}
+        gaps = [(key, dict.fromkeys(marks, np.nan)) for key, marks in options.missing.items()]
         # What is said of one column outranks what is said of all.
-        for pattern in sorted(options.replace, key=lambda pattern: pattern != "*"):
-            swaps |= options.replace[pattern] if matches(pattern, names) else {}
+        for pattern, said in sorted([*gaps, *options.replace.items()], key=lambda r: r[0] != "*"):
+            swaps |= said if matches(pattern, names) else {}
         if swaps:
             self._swap(block.columns[column], cells, swaps, rows)
         ranges = [span for key, span in options.valid_range.items() if matches(key, names)]

@@ -219,8 +219,11 @@ class _Rows:
         rule = rules.duplicates
         if differs.any() and rule == "error":
             raise self._conflict(kept[starts[group[differs]]], kept[differs])
-        tally.readings_dropped["exact duplicate"] += int((~fresh & ~differs).sum())
-        tally.readings_dropped["conflicting duplicate"] += int(differs.sum())
+        if rule == "mean":
+            tally.readings_dropped["merged into a mean"] += int((~fresh).sum())
+        else:
+            tally.readings_dropped["exact duplicate"] += int((~fresh & ~differs).sum())
+            tally.readings_dropped["conflicting duplicate"] += int(differs.sum())
         chosen = values[np.append(starts[1:], len(values)) - 1 if rule == "last" else starts]
         if rule == "mean" and differs.any():
             counts = self._counts(group, kept)

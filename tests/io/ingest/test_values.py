@@ -42,6 +42,14 @@ def test_a_code_is_judged_against_all_the_files_and_before_any_mean(read):
     assert read(rows(freq="15min", NO2=[1, 2, -999, 3]), step="1h").NO2.item() == 2
 
 
+def test_a_code_in_a_small_append_is_judged_against_the_store_too(store, load):
+    ingest(rows(NO2=[20, 45, 31], PM=[20, 870, 400], flux=[-160, -80, 90]), store)
+    with pytest.raises(ValueError, match="'NO2' is 999, far above"):
+        ingest(rows("2021-03-14", NO2=[999] * 3), store, append=True)
+    ingest(rows("2021-03-14", NO2=[-99, 20], PM=[999, 20], flux=[-99, GAP]), store, append=True)
+    np.testing.assert_array_equal(load(store).to_array()[:, 0, -2], [GAP, 999, -99])
+
+
 def test_a_high_code_is_settled_either_way(read, store, load):
     table = rows(NO2=[20, 9999, 31])
     with pytest.raises(ValueError, match=r"row 1: 'NO2' is 9999.*missing=.*valid_range="):

@@ -8,7 +8,7 @@ import xarray as xr
 
 from zsr_dask._checks import listing, unknown_name
 from zsr_dask.data.compass import IS_DIRECTION, is_direction
-from zsr_dask.data.plausible import NOT_CODES, Extremes
+from zsr_dask.data.plausible import NOT_CODES, Extremes, is_customary
 from zsr_dask.data.units import check_units, looks_like_units, normal_form
 from zsr_dask.io.ingest.numbers import settle_codes
 from zsr_dask.io.ingest.options import Options, matches
@@ -24,6 +24,7 @@ from zsr_dask.io.store.schema import (
     INTERPOLATED,
     check_direction,
     check_movable,
+    fullest_stretches,
     hour_start,
     mixed_steps,
     nothing_between,
@@ -33,6 +34,8 @@ from zsr_dask.io.store.schema import (
 
 # Other units of direction, which are converted so that every stored direction is in degrees.
 _DEGREES_IN = {"10sdeg": 10.0} | dict.fromkeys(["rad", "radian", "radians"], 180 / np.pi)
+# How many chunks of a stored variable are read to judge a code.
+_STRETCHES = 4
 
 SiteTable = tuple[list[str], list[Fact]]
 
@@ -114,7 +117,7 @@ def catalogue(
     series, treatments = {}, {}
     for name, variable in found.items():
         stored = base.series.get(name) if base else None
-        attrs, treatment = _describe(name, variable, stored, options)
+        attrs, treatment = _describe(name, variable, base, options)
         treatments[name] = replace(treatment, moved=moved.get(name, 0))
         attrs |= {INTERPOLATED: 1} if name in moved else {}
         shared = stored.shared if stored and not files else options.shared
@@ -158,10 +161,10 @@ def _check_named(found: dict[str, _Variable], others: list[Any], options: Option
 
 
 def _describe(
-    name: str, variable: _Variable, stored: Series | None, options: Options
+    name: str, variable: _Variable, base: Snapshot | None, options: Options
 ) -> tuple[dict[str, Any], Treatment]:
     """A variable's attributes in the store, and what is done to its values on the way there."""
-    before = stored.attrs if stored else {}
+    before = base.series[name].attrs if base and name in base.series else {}
     said = dict.fromkeys(options.wind[1:], True) | options.directions
     answers = [yes for key, yes in said.items() if matches(key, variable.aliases)]
     stated = next((units for key, units in options.units.items() if fold(key) == fold(name)), None)
@@ -173,7 +176,8 @@ def _describe(
 
     attrs: dict[str, Any] = {"units": units} if units else {}
     ranges = [span for key, span in options.valid_range.items() if matches(key, variable.aliases)]
-    gaps, doubtful, real = settle_codes(variable.extremes, ranges, before.get(NOT_CODES, []))
+    extremes = variable.extremes if direction else _with_stored(name, variable.extremes, base)
+    gaps, doubtful, real = settle_codes(extremes, ranges, before.get(NOT_CODES, []))
     if direction:
         check_direction(name, variable.extremes.values * degrees)
         doubtful, attrs = [], attrs | ({} if degrees == 1 else {"units": "degree"})
@@ -182,6 +186,19 @@ def _describe(
     if real:
         attrs[NOT_CODES] = real
     return attrs, Treatment(degrees if direction else None, tuple(gaps), tuple(doubtful))
+
+
+def _with_stored(name: str, extremes: Extremes, base: Snapshot | None) -> Extremes:
+    """Add some stored readings, if the new values alone leave doubt about a code.
+
+    A small append may hold nothing but 999, or too little to show that a 999 is usual.
+    """
+    only_codes = len(extremes.values) and is_customary(extremes.values).all()
+    if base is None or name not in base.series or not (only_codes or extremes.codes()):
+        return extremes
+    for _, values in fullest_stretches(base, name, _STRETCHES):
+        extremes += Extremes.of(values[~is_customary(values)])
+    return extremes
 
 
 def _check_steps(found: dict[str, _Variable], base: Snapshot | None, options: Options) -> None:

@@ -3,7 +3,7 @@
 Times are whole seconds since 1970, here called stamps, or positions on a plain index.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -284,17 +284,32 @@ def is_daily(stamps: np.ndarray) -> bool | None:
     return True if whole_days and enough else None
 
 
+def fullest_stretches(
+    base: Snapshot, name: str, most: int
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """A sample of a stored variable: the stamps and the readings where a row has the most."""
+    counts = base.counts[name]
+    for at in np.argsort(-counts, axis=None, kind="stable")[:most]:
+        row, number = map(int, np.unravel_index(at, counts.shape))
+        if counts[row, number]:
+            yield stretch(base, name, SHARED if base.series[name].shared else row, number)
+
+
+def stretch(base: Snapshot, name: str, row: int, number: int) -> tuple[np.ndarray, np.ndarray]:
+    """The stamps and the readings in one chunk, in order of time and without the gaps."""
+    values = base.read_chunks(name, row, range(number, number + 1))
+    present = np.flatnonzero(~np.isnan(values))
+    stamps = base.stamps[number * base.length + present]
+    order = np.argsort(stamps, kind="stable")
+    return stamps[order], values[present[order]]
+
+
 def stored_daily(base: Snapshot | None, names: Collection[str]) -> dict[str, bool | None]:
     """`is_daily` for each of these variables that the store has, by its fullest stretch."""
     found = {}
     for name in set(names) & set(base.series) if base and base.dated else ():
         assert base is not None
-        counts = base.counts[name]
-        row, number = map(int, np.unravel_index(counts.argmax(), counts.shape))
-        start = number * base.length
-        stop = min(start + base.length, len(base.time))
-        values = base.read_span(name, SHARED if base.series[name].shared else row, start, stop)
-        found[name] = is_daily(base.time[start:stop][~np.isnan(values)])
+        found[name] = next((is_daily(at) for at, _ in fullest_stretches(base, name, 1)), None)
     return found
 
 

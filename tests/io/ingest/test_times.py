@@ -127,6 +127,26 @@ def test_hours_numbered_by_their_end(read, day, hours, start):
     assert data.NO2[0].values.tolist() == [0, 1, 2, 3]
 
 
+def test_too_few_stamps_to_show_their_step_end_that_of_their_series(file, store, load):
+    def rows(station, *stamps):
+        lines = (f"{station},2021-01-01 {stamp},{stamp.replace(':', '')}\n" for stamp in stamps)
+        return file("station,time,NO2\n" + "".join(lines))
+
+    def starts(station):
+        return (
+            load(store).NO2.sel(target=station).to_series().dropna().rename(lambda t: f"{t:%H:%M}")
+        )
+
+    options = {"hour_ending": True, "timezone": "UTC", "append": True}
+    quarters = rows("a", "01:15", "01:30", "01:45", "02:00")
+    ingest([quarters, rows("A", "02:30", "03:00"), rows("b", "03:00")], store, **options)
+    ingest([quarters, rows("hourly", "03:00", "04:00")], store, **options)
+    ingest([rows("a", "05:00"), rows("hourly", "05:00")], store, **options)
+    assert starts("a")[-3:].to_dict() == {"02:15": 230, "02:45": 300, "04:45": 500}
+    assert starts("b").to_dict() == {"02:45": 300}
+    assert starts("hourly").to_dict() == {"02:00": 300, "03:00": 400, "04:00": 500}
+
+
 def test_a_repeated_hour_cut_by_a_block_or_given_once(read, monkeypatch):
     monkeypatch.setattr(files, "BLOCK_CHARACTERS", 5)
     monkeypatch.setattr(staging, "BATCH_BYTES", 1)

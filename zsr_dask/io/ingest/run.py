@@ -11,13 +11,20 @@ from zsr_dask._checks import warn
 from zsr_dask.cluster.executor import Executor, open_executor
 from zsr_dask.data.periods import MIN_COVERAGE
 from zsr_dask.io.ingest.catalogue import Catalogue, SiteTable, catalogue
+from zsr_dask.io.ingest.endings import shorter_periods
 from zsr_dask.io.ingest.files import Source, expand
 from zsr_dask.io.ingest.options import Duplicates, Options, as_list, read_arguments
 from zsr_dask.io.ingest.series import Averaging, Rules, place_of, write_stations
 from zsr_dask.io.ingest.sites import read_site_table
 from zsr_dask.io.ingest.staging import Piece, Staged, stage, staging_area
 from zsr_dask.io.ingest.summary import IngestSummary, IngestWarning, Tally
-from zsr_dask.io.ingest.zones import StrayStampError, merge_stamps, period_starts, time_axis
+from zsr_dask.io.ingest.zones import (
+    SeriesKey,
+    StrayStampError,
+    merge_stamps,
+    period_starts,
+    time_axis,
+)
 from zsr_dask.io.store.reading import SHARED
 from zsr_dask.io.store.repository import StorePath, locate
 from zsr_dask.io.store.schema import (
@@ -111,7 +118,8 @@ def ingest(
     dayfirst
         Whether 01/02/2020 is in February. Needed only if the file cannot settle it.
     hour_ending
-        Whether stamps mark the end of their period. They are then moved to its start.
+        Whether stamps mark the end of their period. They are then moved back an hour, or one
+        step if that is shorter.
     variables
         The variables (in a wide file of one variable, the stations) to keep, or
         a mapping from their names in the files to new names.
@@ -258,18 +266,25 @@ class Job:
         )
 
     def _stage(self, sources: list[Source], folder: str) -> list[Staged]:
-        files, tasks = {}, {}
-        for number, source in enumerate(sources):
-            arguments = source, self._layouts, self._zone, f"{folder}/{number}"
-            if isinstance(source, pd.DataFrame):  # It is here already, and stays out of the graph.
-                files[number] = stage(*arguments)
-            else:
-                tasks[number] = self._runner.submit(stage, *arguments)
-        read = collect(self._runner, list(tasks.values()), "Reading files", self._progress)
-        files |= zip(tasks, read, strict=True)
-        for number in range(len(sources)):
+        def read(steps: dict[int, dict[SeriesKey, int]]) -> dict[int, Staged]:
+            files, tasks = {}, {}
+            for number, own in steps.items():
+                arguments = sources[number], self._layouts, self._zone, own, f"{folder}/{number}"
+                if isinstance(sources[number], pd.DataFrame):  # It stays out of the graph.
+                    files[number] = stage(*arguments)
+                else:
+                    tasks[number] = self._runner.submit(stage, *arguments)
+            done = collect(self._runner, list(tasks.values()), "Reading files", self._progress)
+            return files | dict(zip(tasks, done, strict=True))
+
+        numbers = range(len(sources))
+        files = read({number: {} for number in numbers})
+        steps = shorter_periods([files[number].periods for number in numbers], self._write.base)
+        if any(steps):
+            files |= read({number: own for number, own in enumerate(steps) if own})
+        for number in numbers:
             self._tally.add(files[number].tally)
-        return [files[number] for number in range(len(sources))]
+        return [files[number] for number in numbers]
 
     def _zone_attrs(self, files: list[Staged]) -> dict[str, str]:
         """What the store is to record of the zone: its name, or else whether the times are UTC."""

@@ -1,7 +1,7 @@
 """The first pass: a file's rows of data are told from the rest, and put aside by station."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -35,7 +35,7 @@ from zsr_dask.io.ingest.sheet import (
 from zsr_dask.io.ingest.sites import Fact, facts_in, facts_in_title
 from zsr_dask.io.ingest.summary import Tally
 from zsr_dask.io.ingest.times import TimeReader, Times
-from zsr_dask.io.ingest.zones import UTC, Localiser, Records, merge_stamps
+from zsr_dask.io.ingest.zones import UTC, Localiser, Period, Records, SeriesKey, merge_stamps
 from zsr_dask.io.store.repository import STAGING, is_remote, unseen
 from zsr_dask.io.store.schema import DAY, HOUR, Stamps, is_daily
 
@@ -72,6 +72,7 @@ class Staged:
     facts: list[Fact] = field(default_factory=list)
     found: Findings = field(default_factory=Findings)
     tally: Tally = field(default_factory=Tally)
+    periods: list[tuple[SeriesKey, Period]] = field(default_factory=list)  # of all its tables
 
 
 @contextmanager
@@ -93,10 +94,16 @@ def staging_area(location: str) -> Iterator[str]:
                 files.rm(path, recursive=True)
 
 
-def stage(source: Source, layouts: list[Options], zone: str | None, path: str) -> Staged:
+def stage(
+    source: Source,
+    layouts: list[Options],
+    zone: str | None,
+    steps: Mapping[SeriesKey, int],
+    path: str,
+) -> Staged:
     """Read a file into the staging file `path`, each table by the first layout that it fits.
 
-    `zone` is the stations' zone, if it is known.
+    `zone` is the stations' zone, and `steps` are the series' own, where they are known.
     """
     if not is_remote(path) and not Path(path).parent.is_dir():
         raise unseen(str(Path(path).parents[2]))
@@ -110,11 +117,12 @@ def stage(source: Source, layouts: list[Options], zone: str | None, path: str) -
         for sheet in tables(source, Request(wanted, first.encoding, _HINT, axes), staged.tally):
             options = max(layouts, key=lambda one: _fit(sheet, one))
             reader = TimeReader(sheet, options)
-            localiser = Localiser(sheet, options, zone, reader, staged.tally)
+            localiser = Localiser(sheet, options, zone, steps, reader, staged.tally)
             for batch in localiser.convert_all(_gathered(_records(sheet, options, reader, staged))):
                 staged.pieces += [_put(out, path, sheet, records) for records in batch]
                 _survey(batch, sheet.source, reader.only_dates, staged.found)
                 stamps = merge_stamps(stamps, *(records.stamps for records in batch))
+            staged.periods += localiser.periods.items()
             staged.found.zones = (
                 dict.fromkeys(localiser.zones_met, sheet.source) | staged.found.zones
             )

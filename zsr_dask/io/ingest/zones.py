@@ -1,9 +1,9 @@
 """From stamps on a local clock to UTC, across both clock changes, and to one regular axis."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import NamedTuple, Protocol
 from zoneinfo import available_timezones
 
 import numpy as np
@@ -41,6 +41,15 @@ _IN_AMERICA = {"CST": -6, "AST": -4}
 _OFFSET = re.compile(r"(?:UTC|GMT|UT)?(?:([+-]?)(\d\d?)(?::?(\d\d)(?::00)?|(\.\d+))?)?")
 
 _MAX_GAP_YEARS = 10
+
+SeriesKey = tuple[str | None, tuple[str, ...]]  # a station, and variables that share their rows
+
+
+class Period(NamedTuple):
+    """How far `hour_ending` moved a series back, and whether its own stamps made that plain."""
+
+    seconds: int = HOUR
+    is_plain: bool = False
 
 
 def is_zone(text: str) -> bool:
@@ -125,16 +134,22 @@ class Localiser:
     """Converts one table's records. Those of a repeated hour wait until both have been seen."""
 
     def __init__(
-        self, sheet: Sheet, options: Options, zone: str | None, reader: Stamped, tally: Tally
+        self,
+        sheet: Sheet,
+        options: Options,
+        zone: str | None,
+        steps: Mapping[SeriesKey, int],
+        reader: Stamped,
+        tally: Tally,
     ) -> None:
-        """`zone` is the stations' zone, if it is known."""
+        """`zone` is the stations' zone, and `steps` are the series' own, where they are known."""
         self._sheet, self._reader, self._tally = sheet, reader, tally
         self._ending = options.hour_ending and not sheet.stamps_are_starts
         self._clock = options.clock or options.timezone or zone or ""
         # An agency that converts its hours to one clock leaves its days as the station had them.
         self._day_clock = self._clock if "clock" in options.given else zone or self._clock
         self.zones_met: set[str] = set()  # with "" for stamps whose zone nothing gives
-        self._periods: dict[object, int] = {}
+        self.periods = {key: Period(step) for key, step in steps.items()}
         self._waiting: dict[object, list[tuple[Records, np.ndarray]]] = {}
         self._forward = self._backward = 0
         self._last: tuple[tuple[int, str], np.ndarray, np.ndarray] | None = None
@@ -149,8 +164,11 @@ class Localiser:
         # A date stands for its day, and has no hour to end.
         days = self._reader.only_dates or (len(wall) > 2 and not (wall % DAY).any())
         if self._ending and not self._reader.only_dates:
-            found = usual_step(wall) or HOUR
-            period = self._periods[key] = min(found, self._periods.get(key, HOUR))
+            found, before = usual_step(wall) or HOUR, self.periods.get(key, Period())
+            period = min(found, before.seconds)
+            repeats = np.count_nonzero(np.diff(merge_stamps(wall)) == found)
+            plain = bool(repeats > 2 or (repeats and found == HOUR))
+            self.periods[key] = Period(period, before.is_plain or plain)
         options = np.tile(wall - period, (3, 1))
         zones = {
             code: self._reader.zones[code] for code in np.flatnonzero(np.bincount(records.zones))

@@ -14,23 +14,26 @@ extra_css: [site/style.css, site/code.css]
 nav:
   - Overview: index.md
   - tutorial.md
+  - assessment.md
   - How to:
       - ingest.md
       - store.md
-      - modelling.md
-      - accuracy.md
+      - maps.md
+      - campaigns.md
+      - network.md
       - trust.md
       - exceedance.md
-      - network.md
-      - maps.md
       - report.md
-      - comparison.md
-      - embeddings.md
-      - inference.md
+      - modelling.md
+      - accuracy.md
       - deployment.md
   - Background:
       - method.md
       - performance.md
+  - Research:
+      - comparison.md
+      - embeddings.md
+      - inference.md
   - Reference:
       - reference.md
       - api/zsr_dask.md

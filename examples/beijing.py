@@ -1,4 +1,4 @@
-"""Predict hourly NO2 at an unmonitored site in Beijing.
+"""Assess NO2 in Beijing: from the stations' files to a report, a table of sites and a map.
 
 Usage: python examples/beijing.py FOLDER
 
@@ -9,18 +9,28 @@ https://archive.ics.uci.edu/dataset/501
 The stations' positions and settings are from the KDD Cup 2018 station list. Put them in
 FOLDER/stations.csv, a row per station, under the header: station,lon,lat,setting
 
-It writes beijing.zarr, no2.zsr and no2-new-site.csv in the current folder.
+It writes beijing.zarr, report.html, no2.zsr, sites.csv and no2-2016.tif in the current folder, and
+needs the `maps` extra.
 """
 
 import sys
 from pathlib import Path
 
+import pandas as pd
+import xarray as xr
 from dask.distributed import Client
 
 import zsr_dask as zsr
 
+WEATHER = ["TEMP", "PRES", "DEWP", "RAIN"]
+# Two made-up places that have never had a monitor.
+SITES = pd.DataFrame(
+    {"lon": [116.38, 116.50], "lat": [39.91, 40.18], "setting": ["urban", "suburban"]},
+    pd.Index(["Central school", "Northern clinic"], name="target"),
+)
 
-def main(folder: Path, client: Client) -> None:
+
+def read(folder: Path) -> xr.Dataset:
     zsr.ingest(
         str(folder / "PRSA_*.csv"),
         "beijing.zarr",
@@ -28,37 +38,47 @@ def main(folder: Path, client: Client) -> None:
         target="station",
         time=["year", "month", "day", "hour"],
         timezone="Asia/Shanghai",
+        units={"NO2": "µg/m³"},
         append=True,  # so that running this again changes nothing
     )
-    data = zsr.open_store("beijing.zarr")
-    problem = zsr.Problem(
-        data,
-        y="NO2",
-        side=["lon", "lat", "setting"],
-        features=["TEMP", "PRES", "DEWP", "RAIN", zsr.Wind("WSPM", "wd"), zsr.Calendar()],
-    )
+    return zsr.open_store("beijing.zarr")
 
-    grid = {"C": [1e-3, 1e-2, 1e-1, 1, 10, 100, 1000]}
-    print(zsr.cross_validate(zsr.DSIL(), problem, grid=grid, client=client))
 
-    # Twelve stations say little about how a site's description matters, so tune the trust in it.
-    model, grid = zsr.DSIL(loss="squared"), grid | {"side_scale": [0, 0.01, 0.03, 0.1, 0.3, 1]}
-    print("\nWith the squared loss and side_scale tuned:")
-    print(zsr.cross_validate(model, problem, grid=grid, client=client))
-    zsr.search(model, problem, grid=grid, client=client).best_model.save("no2.zsr")
+def with_weather(sites: xr.Dataset, stations: xr.Dataset) -> xr.Dataset:
+    """The sites with the nearest masts' weather in 2016, Beijing time."""
+    masts = stations[[*WEATHER, "WSPM", "wd", "lon", "lat"]]
+    year = masts.sel(time=slice("2015-12-31 16:00", "2016-12-31 15:00"))
+    return zsr.sample_stations(year, sites).merge(sites)
 
-    # A made-up site in the city centre, with the weather of the nearest station.
-    site = data.sel(target=["Dongsi"]).drop_vars("NO2").assign_coords(target=["new site"])
-    site = site.assign(
-        lon=("target", [116.40]), lat=("target", [39.92]), setting=("target", ["urban"])
-    )
-    predictions = zsr.load_model("no2.zsr").predict(site)
-    zsr.write_predictions(predictions, "no2-new-site.csv", overwrite=True)
-    print(f"\nMean NO2 predicted at the new site: {predictions.mean().values:.1f} µg/m³")
+
+def main(folder: Path) -> None:
+    stations = read(folder)
+    print(zsr.check_stations(zsr.Problem(stations, "NO2")).query("suspect"))
+
+    features = [*WEATHER, zsr.Wind("WSPM", "wd"), zsr.Calendar(), zsr.NetworkReadings()]
+    problem = zsr.Problem(stations, "NO2", features, side=["lon", "lat", "setting"])
+    # With all_pairs every hour is predicted, so the annual means that are scored are true ones.
+    result = zsr.cross_validate(zsr.AutoDSIL(), problem, cv=zsr.ZeroShotKFold(all_pairs=True))
+    print(result)
+    sites = with_weather(SITES.to_xarray(), stations)
+    result.report("report.html", new_sites=sites, threshold=40, period="year")
+
+    model = zsr.AutoDSIL().fit(problem)
+    model.save("no2.zsr")
+    year = model.predict_interval(sites, 0.9, "year", readings=stations)
+    year["above_40"] = model.exceedance(sites, 40, "year", readings=stations)
+    zsr.write_predictions(year, "sites.csv", overwrite=True)
+    print(pd.read_csv("sites.csv").round(2).to_string(index=False))
+
+    # Without a raster of land use, the map shows what a built-up site would read in each cell.
+    cells = zsr.grid_sites((116.1, 39.8, 116.7, 40.4), resolution=0.05)
+    cells = with_weather(cells.assign(setting=xr.full_like(cells.target, "urban")), stations)
+    year = model.predict_interval(cells, 0.9, "year", readings=stations)
+    zsr.write_predictions(year, "no2-2016.tif", overwrite=True)
 
 
 if __name__ == "__main__":
     if len(sys.argv) != 2 or not (Path(sys.argv[1]) / "stations.csv").is_file():
         sys.exit(__doc__)
-    with Client(n_workers=2, threads_per_worker=1, dashboard_address="127.0.0.1:0") as client:
-        main(Path(sys.argv[1]), client)
+    with Client(n_workers=2, threads_per_worker=1, dashboard_address="127.0.0.1:0"):
+        main(Path(sys.argv[1]))

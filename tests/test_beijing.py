@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import rasterio
 
 import zsr_dask as zsr
 
@@ -17,13 +18,15 @@ def example(real_data, tmp_path_factory):
     return folder, subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True)
 
 
-def test_the_example_leaves_a_model_with_skill(example):
+def test_the_example_leaves_a_report_and_a_map_that_is_highest_in_the_centre(example):
     folder, run = example
-    assert "Relative MSE" in run.stdout
-    data = zsr.open_store(folder / "beijing.zarr")
-    error = zsr.load_model(folder / "no2.zsr").predict(data) - data.NO2
-    assert error.size == 420_768
-    assert (error**2).mean() < 0.7 * data.NO2.var()
+    assert "Central school" in run.stdout
+    assert "Northern clinic" in (folder / "report.html").read_text("utf-8")
+    with rasterio.open(folder / "no2-2016.tif") as file:
+        centre, north = (bands[0] for bands in file.sample([(116.39, 39.93), (116.23, 40.33)]))
+    # The stations nearest to these read 51 and 30 that year.
+    assert 45 < centre < 65
+    assert 25 < north < centre - 5
 
 
 def test_tuning_side_scale_reaches_the_reference(example):

@@ -1,6 +1,7 @@
 """Every page's Python and every example runs. CONTRIBUTING.md gives the rules."""
 
 import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -8,9 +9,12 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import rasterio
+from typer.testing import CliRunner
 
 import zsr_dask as zsr
 from tests.pages import PAGES, ROOT, blocks, read
+from zsr_dask.cli import app
 from zsr_dask.cli.experiment import read_experiment
 
 pytestmark = pytest.mark.docs
@@ -26,9 +30,23 @@ def beats_simple_rivals(printed, ours):
     return 0 < error < min(rivals)
 
 
+def width(intervals):
+    return (intervals.upper - intervals.lower).mean()
+
+
 def experiment_on(page):
     Path("no2.toml").write_text(*blocks(page, "toml"))
     return read_experiment(Path("no2.toml"))
+
+
+def commands_give_a_map(page):
+    """Runs the page's commands on the files that its Python wrote."""
+    Path("no2.toml").write_text(*blocks(page, "toml"))
+    for line in filter(None, "".join(blocks(page, "sh")).replace("\\\n", "").splitlines()):
+        assert CliRunner().invoke(app, shlex.split(line)[1:], catch_exceptions=False).exit_code == 0
+    with rasterio.open("no2.tif") as file:
+        mean, lower, upper = file.read()[:3]
+    return ((lower < mean) & (mean < upper)).all()
 
 
 # What must hold afterwards, of a page's variables or of what an example printed.
@@ -36,6 +54,15 @@ CLAIMS = {
     "docs/tutorial.md": [
         lambda names: names["result"].relative_mse < 50,
         lambda names: 0.8 < names["inside"].sum() / names["known"].sum() < 0.97,
+    ],
+    "docs/assessment.md": [
+        lambda names: names["year"].prediction.isel(time=0).notnull().all(),
+        lambda _: commands_give_a_map("docs/assessment.md"),
+        lambda _: "synthetic-009" in Path("report.html").read_text("utf-8"),
+    ],
+    "docs/campaigns.md": [
+        lambda names: width(names["after"]) < width(names["before"]),
+        lambda names: names["filled"].prediction.notnull().all(),
     ],
     "docs/modelling.md": [
         lambda names: names["result"].relative_mse < 100,
@@ -62,6 +89,7 @@ CLAIMS = {
         lambda names: names["joint"].pvalue < 0.01,
         lambda names: "traffic" in names["kept"],
     ],
+    "examples/beijing.py": [lambda out: "Northern clinic" in out and "NaN" not in out],
     "examples/filter_after_monitor.py": [lambda out: beats_simple_rivals(out, "kernel filter")],
     "examples/fill_gaps.py": [lambda out: beats_simple_rivals(out, "neighbours then time")],
 }
@@ -69,11 +97,16 @@ CLAIMS = {
 
 @pytest.fixture(scope="module")
 def stand_in(tmp_path_factory):
-    """Synthetic files in the form of Beijing's, and their store: a day in twenty, 2014 to 2016."""
-    folder = tmp_path_factory.mktemp("stand-in")
-    data = zsr.synthetic_network(n_targets=6, days=49)
+    """A day in twenty, from 2014 to 2016."""
     days = pd.date_range("2014-01-01", periods=49, freq="20D")
     time = days.repeat(24) + pd.to_timedelta(np.tile(range(24), 49), "h")
+    return like_beijing(tmp_path_factory.mktemp("stand-in"), time)
+
+
+def like_beijing(folder, time):
+    """Writes synthetic files in the form of Beijing's, and their store."""
+    data = zsr.synthetic_network(n_targets=6, days=len(time) // 24)
+    data = data.assign(lon=data.lon + 120.1, lat=data.lat - 0.3)
     stations = ["Changping", "Dingling", "Dongsi", "Gucheng", "Shunyi", "Wanliu"]
     data = data.assign_coords(target=stations).rename(
         target="station", temperature="TEMP", rain="RAIN", wind_speed="WSPM", wind_direction="wd"
@@ -108,6 +141,8 @@ def test_a_page_runs(page, stand_in, tmp_path, monkeypatch, unrendered):
 @pytest.mark.parametrize("example", [one for one in EXAMPLES if "__main__" in read(one)])
 def test_an_example_runs(example, stand_in, tmp_path):
     usage = re.search(rf"^Usage: python {example}(.*)", read(example), re.MULTILINE)[1]
+    if example.endswith("/beijing.py"):  # It needs a whole year.
+        stand_in = like_beijing(tmp_path, pd.date_range("2016", periods=366 * 24, freq="h"))
     given = {"FOLDER": stand_in, "STORE": stand_in / "store", "[DAYS]": "7"}
     arguments = [given[word] for word in usage.split() if word in given]
     command = [sys.executable, ROOT / example, *arguments]

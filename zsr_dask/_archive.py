@@ -12,7 +12,8 @@ import numpy as np
 
 from zsr_dask._files import filesystem, replacing
 
-FORMAT = 1
+# Format 2 only adds classes and fields with defaults, so format 1 is read as it is.
+FORMAT = 2
 
 Class = TypeVar("Class", bound=type)
 PathLike = str | os.PathLike[str]

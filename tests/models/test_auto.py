@@ -49,7 +49,8 @@ def test_a_site_without_earlier_weather_gets_a_sound_prediction_and_a_wider_inte
     hours = np.arange(200, 2000, 200)  # too far apart to remember each other
     alone = xr.concat([model.predict_interval(sites.isel(time=[n])) for n in hours], "time")
     known = model.predict_interval(sites).isel(time=hours)
-    assert ((alone.prediction - sites.NO2) ** 2).mean() < 1.25 * (6.9**2 + 4**2)
+    best = 40 + 3 * (3 - sites.wind.isel(time=hours))
+    assert ((alone.prediction - sites.NO2) ** 2).mean() < 1.15 * ((best - sites.NO2) ** 2).mean()
     assert (alone.upper - alone.lower > known.upper - known.lower).all()
 
 

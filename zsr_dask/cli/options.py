@@ -30,8 +30,7 @@ Threshold = Annotated[
 Period = Annotated[
     str,
     typer.Option(
-        help="The limit's period: hour, day (the daily mean) or max8h (the daily maximum 8-hour "
-        "mean)."
+        help="The limit's period: hour, day, max8h (the daily maximum 8-hour mean), month or year."
     ),
 ]
 SiteColumn = Annotated[str, typer.Option(help="The site table's column of names.")]

@@ -46,10 +46,17 @@ def _read_by(model: Estimator) -> list[str]:
     return list(dict.fromkeys(names))
 
 
+def is_table(path: str) -> bool:
+    """Whether a path is a site table's, and not a store's."""
+    files, name = filesystem(path)
+    if path.lower().endswith(".csv") and not files.exists(name):
+        raise FileNotFoundError(f"There is no file {path}.")
+    return bool(files.isfile(name))
+
+
 def read_sites(path: str, column: str, model: Estimator) -> xr.Dataset:
     """A store, or the columns of a site table that the model reads."""
-    files, name = filesystem(path)
-    if files.isfile(name) or path.lower().endswith(".csv"):
+    if is_table(path):
         return site_table(path, column, _read_by(model) or ["lon"])
     return open_store(path)
 
@@ -144,8 +151,7 @@ def with_stores(
     needed = {inputs.y for inputs in _inputs(model) if inputs.network}
     if network is None and needed and needed <= set(masts):
         network = masts
-    masts = masts.drop_vars([name for name in outputs(model) if name in masts.data_vars])
-    return _with_weather(sites, masts, model, _looks_back(model) * history), network
+    return with_weather(sites, masts, model, _looks_back(model) * history), network
 
 
 def size(sites: xr.Dataset, network: xr.Dataset | None) -> int:
@@ -171,9 +177,11 @@ def _looks_back(model: Estimator) -> float:
     return max(back)
 
 
-def _with_weather(
-    sites: xr.Dataset, weather: xr.Dataset, model: Estimator, lead: float
+def with_weather(
+    sites: xr.Dataset, weather: xr.Dataset, model: Estimator, lead: float = 0
 ) -> xr.Dataset:
+    """The sites with the weather that they lack, from `lead` hours before their own times."""
+    weather = weather.drop_vars([name for name in outputs(model) if name in weather.data_vars])
     sampled = (sample_stations if "target" in weather.dims else sample_grid)(weather, sites)
     if "time" not in sampled.dims:
         raise ValueError("--weather has no variable that changes with time.")

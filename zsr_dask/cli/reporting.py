@@ -1,6 +1,5 @@
 """The command that writes a report."""
 
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,6 +10,7 @@ from zsr_dask.cli.options import (
     Overwrite,
     Period,
     Scheduler,
+    SiteColumn,
     Threshold,
     Workers,
     check_output,
@@ -30,8 +30,13 @@ def report(
         tuple[str, str] | None, typer.Option(help="The map's two variables, if not lon and lat.")
     ] = None,
     new_sites: Annotated[
-        str | None, typer.Option(help="A store of sites to assess against their limits.")
+        str | None,
+        typer.Option(
+            help="Sites to hold to their limits: a store, or a table. A table's sites get the "
+            "stations' weather."
+        ),
     ] = None,
+    site_column: SiteColumn = "station",
     threshold: Threshold = None,
     period: Period = "hour",
     units: Annotated[
@@ -47,6 +52,7 @@ def report(
     from zsr_dask.cli.connect import connect_for
     from zsr_dask.cli.exceeding import read_thresholds
     from zsr_dask.cli.experiment import read_experiment, run_experiment
+    from zsr_dask.cli.predicting import is_table
     from zsr_dask.data.periods import limits_of
     from zsr_dask.evaluation.results import load_result
     from zsr_dask.io.store import open_store
@@ -56,8 +62,7 @@ def report(
     given, thresholds = None, read_thresholds(threshold)
     if not source.lower().endswith(".toml"):
         result = load_result(source, open_store(store) if store else None)
-        first: Any = next(iter(result.values())) if isinstance(result, Mapping) else result
-        record = first._record
+        record = result._runs()[0]._record
         nbytes = 8 * len(record.targets) * len(record.time) * (1 + len(record.inputs.sources))
     elif store:
         raise ValueError(f"--store is for a saved result. {source} names its own store.")
@@ -66,10 +71,12 @@ def report(
         nbytes = given.nbytes
         # A mistaken limit is refused before the experiment runs.
         limits_of(given.problem._outputs, thresholds, period)
-    sites = open_store(new_sites) if new_sites else None
+    sites = open_store(new_sites) if new_sites and not is_table(new_sites) else None
     with connect_for(nbytes + (sites.nbytes if sites else 0), scheduler, workers) as client:
         if given:
             result = run_experiment(given, client)
+        if new_sites and sites is None:
+            sites = _from_table(new_sites, site_column, result, client)
         result.report(
             output,
             level=level,
@@ -81,3 +88,15 @@ def report(
             client=client,
         )
     typer.echo(f"Wrote {output}.")
+
+
+def _from_table(path: str, column: str, result: Any, client: Any) -> Any:
+    """A table's sites, with the weather of the stations that the result was made from."""
+    from zsr_dask.cli.predicting import read_sites, with_side, with_weather
+
+    first = result._runs()[0]
+    searched = hasattr(first, "best_params")
+    stations = (first._setup.problem if searched else first._problem)(client).data
+    model = first.best_model if searched else first.models[0]
+    sites = with_side(read_sites(path, column, model), [], [], model, is_map=False)
+    return with_weather(sites, stations, model)

@@ -157,3 +157,11 @@ def test_an_unknown_source_and_a_file_from_elsewhere(read):
         read(SELECTOR, source="eaa")
     with pytest.raises(ValueError, match="no column 'Start'"):
         read(SELECTOR, source="eea")
+
+
+@pytest.mark.parametrize(("period", "hour"), [("day", 22), ("hour", 23)])
+def test_one_eea_row_at_midnight_is_for_the_period_that_it_names(read, period, hour):
+    row = {"Samplingpoint": "BE/SPO-BETR740_00005_100", "Pollutant": 5, "Value": 1.5, "Validity": 1}
+    rows = pd.DataFrame([row | {"Start": pd.Timestamp("2021-07-01"), "AggType": period}])
+    data = read(rows, source="eea", timezone="Europe/Brussels")
+    assert data.PM10[0].to_series().to_dict() == {pd.Timestamp(2021, 6, 30, hour): 1.5}

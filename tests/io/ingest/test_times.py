@@ -225,3 +225,11 @@ def test_wind_is_averaged_as_a_vector(read):
     data = read(text, step="1h", wind=["ws", "wd"])
     np.testing.assert_allclose(data.ws[0], [np.cos(np.radians(10)), 2.5])
     np.testing.assert_allclose(data.wd[0], [0, np.degrees(np.arctan2(8, 6))])
+
+
+def test_a_store_whose_clock_alone_was_named_is_in_utc(file, store, load):
+    ingest(file(table(["2021-01-01 01:00"])), store)
+    ingest([], store, clock="Etc/GMT-1", append=True)
+    assert times(load(store)) == ["2021-01-01 00:00"]
+    with pytest.raises(ValueError, match="in no known zone"):
+        ingest(file(table(["2021-01-01 02:00"])), store, append=True)

@@ -151,6 +151,22 @@ def test_a_direction_by_its_cf_name_or_in_tens_of_degrees(read, tmp_path):
     assert found.units == "degree"
 
 
+def test_a_direction_in_other_units_is_never_taken_for_degrees(store, load):
+    ingest(rows(wd=[35, 3], theta=[1, 2]), store, units={"wd": "10s deg"})
+    with pytest.raises(ValueError, match="came in '10s deg'"):
+        ingest(rows("2021-03-13 02:00", wd=[9]), store, append=True)
+    ingest(rows("2021-03-13 02:00", wd=[9]), store, append=True, units={"wd": "10s deg"})
+    assert load(store).wd[0].values.tolist() == [350, 30, 90]
+    with pytest.raises(ValueError, match="cannot convert its 'theta'"):
+        ingest([], store, append=True, units={"theta": "rad"}, directions="theta")
+
+
+def test_a_correction_without_files_is_refused(store):
+    ingest(rows(NO2=[88, 3]), store)
+    with pytest.raises(ValueError, match="and not a store"):
+        ingest([], store, append=True, missing={"NO2": 88})
+
+
 def test_radiation_named_like_a_direction_is_not_erased(read):
     table = rows(DIR=range(0, 900, 20))
     with pytest.raises(ValueError, match=r"directions=\{'DIR': False\}"):

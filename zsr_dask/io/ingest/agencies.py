@@ -86,7 +86,7 @@ SOURCES: dict[str, list[Layout]] = {
     "eea": [
         _EEA
         | {"target": "Samplingpoint", "station_code": _EEA_STATION, "time": "Start"}
-        | {"variable": "Pollutant", "value": "Value"},
+        | {"variable": "Pollutant", "value": "Value", "period_column": "AggType"},
         _EEA
         | {"target": "AirQualityStationEoICode", "time": "DatetimeBegin"}
         | {"variable": "AirPollutant", "value": "Concentration"},

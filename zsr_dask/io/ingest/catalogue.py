@@ -34,6 +34,8 @@ from zsr_dask.io.store.schema import (
 
 # Other units of direction, which are converted so that every stored direction is in degrees.
 _DEGREES_IN = {"10sdeg": 10.0} | dict.fromkeys(["rad", "radian", "radians"], 180 / np.pi)
+# The attribute that keeps the units of a direction that was converted.
+_CONVERTED = "converted_from"
 # How many chunks of a stored variable are read to judge a code.
 _STRETCHES = 4
 
@@ -118,6 +120,11 @@ def catalogue(
     for name, variable in found.items():
         stored = base.series.get(name) if base else None
         attrs, treatment = _describe(name, variable, base, options)
+        if not files and treatment.degrees not in (None, 1):
+            raise ValueError(
+                f"A store holds directions in degrees, and cannot convert its {name!r}. Ingest the "
+                f"files into a new store, with units={{{name!r}: {attrs[_CONVERTED]!r}}}."
+            )
         treatments[name] = replace(treatment, moved=moved.get(name, 0))
         attrs |= {INTERPOLATED: 1} if name in moved else {}
         shared = stored.shared if stored and not files else options.shared
@@ -180,7 +187,13 @@ def _describe(
     gaps, doubtful, real = settle_codes(extremes, ranges, before.get(NOT_CODES, []))
     if direction:
         check_direction(name, variable.extremes.values * degrees)
-        doubtful, attrs = [], attrs | ({} if degrees == 1 else {"units": "degree"})
+        converted = {} if degrees == 1 else {"units": "degree", _CONVERTED: written}
+        doubtful, attrs = [], attrs | converted
+        if _CONVERTED in before and "" in variable.units and not (written or variable.compass):
+            raise ValueError(
+                f"The stored {name!r} came in {before[_CONVERTED]!r}, and {variable.units['']} "
+                f"gives no units. Pass units={{{name!r}: {before[_CONVERTED]!r}}}, or 'degree'."
+            )
     if direction or answers or is_direction(name, attrs):
         attrs[IS_DIRECTION] = int(direction)
     if real:

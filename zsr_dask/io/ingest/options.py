@@ -67,6 +67,7 @@ class Options:
     usual_units: dict[str, str] = field(default_factory=dict)  # where the file gives none
     positions: dict[str, str] = field(default_factory=dict)  # side information, where present
     station_code: str | None = None  # a regular expression that finds it in a longer name
+    period_column: str | None = None  # where present, it tells "hour" from "day" and longer
 
     def __post_init__(self) -> None:
         naming = [self.target_name, self.target_pattern, self.shared, self.wide]

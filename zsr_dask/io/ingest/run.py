@@ -181,6 +181,11 @@ def ingest(
     layouts = read_arguments(source, locals())
     sources, tally, table, options = expand(files), Tally(), None, layouts[0]
     timezone = options.timezone or _zone_of_frames(sources)
+    if not sources and sites is None and (missing or replace or valid_range):
+        raise ValueError(
+            "missing=, replace= and valid_range= correct files as they are read, and not a store. "
+            "Ingest the files into a new store with them."
+        )
     if sites is not None:
         table = read_site_table(sites, as_list(site_column) or options.target, options, tally)
     with open_executor(client) as runner, transaction(locate(store), append, on_conflict) as write:

@@ -104,14 +104,17 @@ class TimeReader:
                 found = [(int(match[1]) * unit, False) if match else None for match in whole]
             _add(times, found, codes)
         if self.only_dates and times.valid.any():
-            self.only_dates = self._are_dates(cells[0], times)
+            self.only_dates = self._are_dates(block, times)
         return times
 
-    def _are_dates(self, column: pa.Array, times: Times) -> bool:
+    def _are_dates(self, block: Block, times: Times) -> bool:
         seconds = times.seconds[times.valid]
         if (seconds % DAY).any():
             return False
-        first = column[int(times.valid.argmax())].as_py()
+        name = self._options.period_column
+        if name and (column := self._sheet.find(name)) is not None:
+            return "hour" not in map(fold, distinct(block.columns[column])[1])
+        first = block.columns[self.columns[0]][int(times.valid.argmax())].as_py()
         # One midnight may be an hour like any other, if it is written with its time.
         return np.ptp(seconds) > 0 or not split_stamp(str(first))[1]
 

@@ -188,8 +188,10 @@ class Schema:
         attrs = {key: value for key, value in new.attrs.items() if key != CLOCK} | self.attrs
         if was == UNKNOWN and not new.stored_clock:
             attrs.pop("timezone", None)
-        elif new.stored_clock or "timezone" in attrs:
+        elif "timezone" in attrs:
             attrs.pop(CLOCK, None)
+        elif new.stored_clock:
+            attrs[CLOCK] = "UTC"
         return attrs
 
 

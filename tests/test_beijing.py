@@ -24,7 +24,7 @@ def test_the_example_leaves_a_report_and_a_map_that_is_highest_in_the_centre(exa
     assert "Northern clinic" in (folder / "report.html").read_text("utf-8")
     with rasterio.open(folder / "no2-2016.tif") as file:
         centre, north = (bands[0] for bands in file.sample([(116.39, 39.93), (116.23, 40.33)]))
-    # The stations nearest to these read 51 and 30 that year.
+    # The stations nearest to these read 51 and 25 that year.
     assert 45 < centre < 65
     assert 25 < north < centre - 5
 

@@ -143,7 +143,7 @@ def test_an_example_runs(example, stand_in, tmp_path):
     usage = re.search(rf"^Usage: python {example}(.*)", read(example), re.MULTILINE)[1]
     if example.endswith("/beijing.py"):  # It needs a whole year.
         stand_in = like_beijing(tmp_path, pd.date_range("2016", periods=366 * 24, freq="h"))
-    given = {"FOLDER": stand_in, "STORE": stand_in / "store", "[DAYS]": "7"}
+    given = {"FOLDER": stand_in, "STORE": stand_in / "store", "[RESOLUTION]": "0.1"}
     arguments = [given[word] for word in usage.split() if word in given]
     command = [sys.executable, ROOT / example, *arguments]
     run = subprocess.run(command, cwd=tmp_path, capture_output=True, encoding="utf-8")

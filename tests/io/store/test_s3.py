@@ -92,6 +92,15 @@ def test_work_goes_on_when_every_kind_of_request_fails_for_a_while(s3, proxy, da
     assert read_archive(f"{url}.zsr", "model") == 7
 
 
+def test_a_new_store_is_made_though_its_branch_is_refused_at_first(s3, proxy, data, load):
+    tries, url = count(), s3.url("store")
+    proxy.fault = lambda *to: (
+        503 if to[0] == "PUT" and "/refs/" in to[1] and next(tries) < 12 else None
+    )
+    zsr.write_store(data, url)
+    xr.testing.assert_equal(load(url), data)
+
+
 def test_a_commit_whose_answer_is_lost_is_not_blamed_on_another_writer(stored, proxy, data, load):
     commits = count()
     proxy.fault = lambda *to: (

@@ -344,15 +344,17 @@ def _start_repository(location: str) -> icechunk.Repository:
     if repository := find_repository(location):
         return repository
     files, path = filesystem(location)
-    for name in _empty_repository():
-        if files.exists(f"{path}/{name}") and find_repository(location) is None:
-            files.rm_file(f"{path}/{name}")
-    create = partial(icechunk.Repository.create, _storage(location), **_PORTABLE)
+
+    def create() -> icechunk.Repository:
+        # A try that was killed or refused half-way leaves files, among which Icechunk won't start.
+        for name in _empty_repository():
+            if files.exists(f"{path}/{name}") and find_repository(location) is None:
+                files.rm_file(f"{path}/{name}")
+        return icechunk.Repository.create(_storage(location), **_PORTABLE)
+
     with suppress(UnusableStoreError):  # A rival may have been quicker.
         attempt(location, create, overlap=False)
-    if repository := find_repository(location):
-        return repository
-    return attempt(location, create, overlap=False)
+    return find_repository(location) or attempt(location, create, overlap=False)
 
 
 class Draft:

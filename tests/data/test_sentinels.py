@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from zsr_dask.data.plausible import Extremes, find_codes
+from zsr_dask.data.plausible import Extremes, find_codes, is_customary
 
 RNG = np.random.default_rng(0)
 COLUMNS = {
@@ -51,3 +51,14 @@ def test_several_codes_a_stray_value_and_a_known_reading():
 def test_the_parts_add_up_to_the_whole(values, cut):
     cut %= len(values) + 1
     assert (Extremes.of(values[:cut]) + Extremes.of(values[cut:])).codes() == find_codes(values)
+
+
+@pytest.mark.parametrize("decimals", [0, 1, 8])
+def test_the_extremes_of_many_values_are_their_tails_and_their_codes(decimals):
+    values = np.random.default_rng(0).normal(900, 200, 20_000).round(decimals)
+    values[:7] = 999, 999, -9999, 1e20, np.nan, np.inf, 9999
+    distinct, counts = np.unique(values[np.isfinite(values)], return_counts=True)
+    others = distinct[~is_customary(distinct)]
+    wanted = is_customary(distinct) | (distinct <= others[9]) | (distinct >= others[-10])
+    found = Extremes.of(values)
+    np.testing.assert_array_equal([found.values, found.counts], [distinct[wanted], counts[wanted]])

@@ -24,7 +24,7 @@ _CUSTOMARY = np.array([*_EITHER_SIGN, 65535, *np.negative([*_EITHER_SIGN, *_NEGA
 # A code may have passed through single precision.
 _CUSTOMARY = np.union1d(_CUSTOMARY, _CUSTOMARY.astype(np.float32))
 _HUGE = 9.9e19  # NetCDF fills with 9.97e36, and climate models with 1e20.
-_TAIL = 10
+_TAIL, _STRIDE = 10, 17
 
 
 # A value is impossible if it is among the most extreme few of its station, and this many times as
@@ -83,7 +83,16 @@ class Extremes:
     def of(cls, values: ArrayLike) -> "Extremes":
         """The extremes of an array of numbers."""
         numbers = np.asarray(values, float).ravel()
-        return cls._trimmed(*np.unique(numbers[np.isfinite(numbers)], return_counts=True))
+        numbers = numbers[np.isfinite(numbers)]
+        # Only values beyond a sample's tails can be in the tails, and the rest need no sorting.
+        sample = np.unique(numbers[::_STRIDE])
+        if len(sample := sample[~is_customary(sample)]) > 2 * _TAIL:
+            low, high = sample[_TAIL - 1], sample[-_TAIL]
+            kept = (numbers <= low) | (numbers >= high)
+            for code in _CUSTOMARY[(low < _CUSTOMARY) & (high > _CUSTOMARY)]:
+                kept |= numbers == code
+            numbers = numbers[kept]
+        return cls._trimmed(*np.unique(numbers, return_counts=True))
 
     @classmethod
     def _trimmed(cls, values: np.ndarray, counts: np.ndarray) -> "Extremes":

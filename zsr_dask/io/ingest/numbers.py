@@ -17,7 +17,6 @@ GAPS = {
     *["", "-", "--", "---", "----", "–", "—", ".", "..", "?", "#n/a", "#na", "<na>", "missing"],
     *["n.a.", "n/a", "na", "nan", "no data", "no_data", "nodata", "none", "null", "not available"],
 }
-_COMMONEST_GAPS = pa.array(["", "NA"])
 _PLAIN = re.compile(r"[-+.\deE]*|NA|NaN")
 
 _GROUP_MARK = {".": ",", ",": "."}  # for each decimal mark
@@ -193,7 +192,8 @@ class NumberReader:
 
 def _cast(column: pa.Array) -> np.ndarray | None:
     if _is_text(column):
-        column = pc.if_else(pc.is_in(column, _COMMONEST_GAPS), pa.scalar(None, column.type), column)
+        gaps = pc.or_(pc.equal(column, ""), pc.equal(column, "NA"))
+        column = pc.if_else(gaps, pa.scalar(None, column.type), column)
     try:
         return column.cast(pa.float64(), safe=False).to_numpy(False, writable=True)
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError):

@@ -129,9 +129,10 @@ def sample_search(checkpoint):
     return zsr.search(model, problem, GRID, cv, checkpoint=checkpoint).tuning
 
 
-def test_format_1_still_resumes(tmp_path, after_fits):
+@pytest.mark.parametrize("version", [1, 2])
+def test_each_format_still_resumes(version, tmp_path, after_fits):
     expected = sample_search(None)
-    shutil.copytree(ROOT / "tests" / "samples" / "checkpoint-1", tmp_path / "kept")
+    shutil.copytree(ROOT / "tests" / "samples" / f"checkpoint-{version}", tmp_path / "kept")
     fits = after_fits(0, None)
     pd.testing.assert_frame_equal(sample_search(tmp_path / "kept"), expected)
     assert not fits

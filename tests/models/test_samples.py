@@ -42,3 +42,15 @@ def test_a_sample_predicts_as_it_did(name):
     found, expected = predictions(name), EXPECTED.loc[name]
     assert list(found) == list(expected.index)
     np.testing.assert_allclose(list(found.values()), expected, rtol=1e-7, equal_nan=False)
+
+
+def test_a_campaign_and_a_tuning_of_format_2_are_kept():
+    model, data = zsr.load_model(SAMPLES / "network-auto-2.zsr"), sites()
+    assert len(model.tuning_) == 2
+    with pytest.raises(ValueError, match="no new reading"):
+        model.update(data.isel(time=slice(48)))
+
+
+def test_a_result_of_format_2_scores_as_it_did():
+    result = zsr.load_result(SAMPLES / "result-2.zsr", sites())
+    assert result.scores().RMSE["overall"] == pytest.approx(7.66161593, rel=1e-6)

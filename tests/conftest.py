@@ -27,6 +27,9 @@ TIER_OF_FIXTURE = {"s3": "system", "real_data": "system", "client": "cluster"}
 def pytest_configure(config):
     # Otherwise xdist starts with the files that have the most tests.
     config.option.loadscopereorder = False
+    # Each of xdist's processes has one core, and BLAS threads that wait for another spin on it.
+    if getattr(config.option, "numprocesses", None):
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 
 @pytest.hookimpl(tryfirst=True)

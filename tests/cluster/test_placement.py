@@ -51,8 +51,6 @@ def test_one_reading_of_a_batch_serves_every_fold_and_path(small_store, monkeypa
 
 
 def test_no_rows_travel_in_tasks_or_to_the_client(client, tmp_path, monkeypatch):
-    data = zsr.synthetic_network(6, 1500)
-    zsr.write_store(data, tmp_path / "long.zarr")
     sizes, submit, gather = [], client.submit, client.gather
 
     def measured(value):
@@ -61,9 +59,20 @@ def test_no_rows_travel_in_tasks_or_to_the_client(client, tmp_path, monkeypatch)
 
     monkeypatch.setattr(client, "submit", lambda *a, **k: submit(*measured(a), **k))
     monkeypatch.setattr(client, "gather", lambda *a, **k: measured(gather(*a, **k)))
-    with dask.config.set({"zsr.cache-limit": 0}):
-        zsr.search(zsr.DSIL(), no2_problem(zsr.open_store(tmp_path / "long.zarr")), client=client)
-    assert max(sizes) < data.NO2[0].nbytes / 2
+
+    def largest(model, store):
+        sizes.clear()
+        with dask.config.set({"zsr.cache-limit": 0}):
+            zsr.search(model, no2_problem(zsr.open_store(tmp_path / store)), client=client)
+        return max(sizes)
+
+    data = zsr.synthetic_network(6, 3000)
+    zsr.write_store(data, tmp_path / "longer.zarr")
+    zsr.write_store(data := data.isel(time=slice(1500 * 24)), tmp_path / "long.zarr")
+    assert largest(zsr.DSIL(side_scale=1.0), "long.zarr") < data.NO2[0].nbytes / 2
+    # A station effect holds tables of its errors' quantiles, which do not grow with the record.
+    model = zsr.DSIL(loss="squared")
+    assert largest(model, "longer.zarr") < largest(model, "long.zarr") + data.NO2[0].nbytes / 2
 
 
 def test_the_current_client_is_the_default(client):

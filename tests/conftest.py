@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -40,6 +41,10 @@ def pytest_collection_modifyitems(items):
             item.add_marker(next(needs, "unit"))
     ranks = {name: rank for rank, name in enumerate(LONGEST)}
     items.sort(key=lambda item: ranks.get(item.path.name, len(ranks)))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks all the libraries and all the tests
 
 
 @pytest.fixture(scope="session")

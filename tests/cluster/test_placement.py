@@ -70,9 +70,9 @@ def test_no_rows_travel_in_tasks_or_to_the_client(client, tmp_path, monkeypatch)
     zsr.write_store(data, tmp_path / "longer.zarr")
     zsr.write_store(data := data.isel(time=slice(1500 * 24)), tmp_path / "long.zarr")
     assert largest(zsr.DSIL(side_scale=1.0), "long.zarr") < data.NO2[0].nbytes / 2
-    # A station effect holds tables of its errors' quantiles, which do not grow with the record.
+    # A station effect holds tables of its errors' quantiles, with a limit to their size.
     model = zsr.DSIL(loss="squared")
-    assert largest(model, "longer.zarr") < largest(model, "long.zarr") + data.NO2[0].nbytes / 2
+    assert largest(model, "longer.zarr") < 1.25 * largest(model, "long.zarr")
 
 
 def test_the_current_client_is_the_default(client):

@@ -127,7 +127,7 @@ def test_blocks_and_groups_keep_repeated_rows_from_leaking():
     assert by_group.regularization_ == by_block.regularization_ > 1e4 * by_row.regularization_
 
 
-@pytest.mark.parametrize("on_workers", [False, True])
+@pytest.mark.parametrize("on_workers", [False, pytest.param(True, marks=pytest.mark.cluster)])
 def test_dask_arrays_give_the_same_answers_lazily(on_workers, request):
     client = request.getfixturevalue("client") if on_workers else None
     X, y = draw(9000)

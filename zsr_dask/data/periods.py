@@ -8,6 +8,7 @@ Annex V).
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from numbers import Real
 
 import numpy as np
@@ -55,8 +56,8 @@ def local_time(time: pd.Index, timezone: str | None) -> pd.DatetimeIndex:
 
 def time_step(time: pd.Index) -> pd.Timedelta:
     """The commonest gap between dates."""
-    gaps = time.sort_values().to_series().diff().mode()
-    return gaps.iloc[0] if len(gaps) else pd.Timedelta("1h")
+    gaps, counts = np.unique(np.diff(np.sort(time.values)), return_counts=True)
+    return pd.Timedelta(gaps[counts.argmax()] if len(gaps) else "1h")
 
 
 def group_sums(values: np.ndarray, groups: np.ndarray, count: int) -> np.ndarray:
@@ -198,25 +199,37 @@ class Periods:
             enough &= (quarters >= own(self._quarterly)).reshape(len(series), -1, 4).all(axis=2)
         return group_sums(series, codes, len(self)) / np.where(enough, counts, np.nan)
 
-    def _peaks(self, series: np.ndarray) -> np.ndarray:
-        """A window belongs to the day of its last hour, as in Directive 2008/50/EC, Annex VII."""
+    @cached_property
+    def _windows(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, "Periods"]:
+        """The order of the times, each 8-hour window's start and stop in it, and their days.
+
+        A window belongs to the day of its last hour, as in Directive 2008/50/EC, Annex VII.
+        """
         assert self.step
-        order, step = np.argsort(self.time), self.step.to_timedelta64()
-        time, series, window = self.time[order], series[:, order], _WINDOW.to_timedelta64()
+        order, window = np.argsort(self.time), _WINDOW.to_timedelta64()
+        time = self.time[order]
         # A window may end at a time that has no reading, or that the axis lacks.
-        ends = np.arange(time[0], time[-1] + window, step)
+        ends = np.arange(time[0], time[-1] + window, self.step.to_timedelta64())
         start, stop = (np.searchsorted(time, edge, "right") for edge in (ends - window, ends))
         held = stop > start
-        sums, counts = (
-            _window_sums(terms, start[held], stop[held])
-            for terms in (np.nan_to_num(series), ~np.isnan(series))
-        )
-        means = sums / np.where(counts >= max(self._share * (window / step), 1), counts, np.nan)
         options = {"step": self.step, "min_coverage": self._share}
         days = Periods("day", pd.Index(ends[held]), self.timezone, **options)
+        return order, start[held], stop[held], days
+
+    def _peaks(self, series: np.ndarray) -> np.ndarray:
+        assert self.step
+        order, start, stop, days = self._windows
+        series = series[:, order]
+        sums, counts = (
+            _window_sums(terms, start, stop) for terms in (np.nan_to_num(series), ~np.isnan(series))
+        )
+        means = sums / np.where(
+            counts >= max(self._share * (_WINDOW / self.step), 1), counts, np.nan
+        )
         peaks = np.fmax.reduceat(means, np.searchsorted(days.codes, np.arange(len(days))), axis=1)
         peaks[np.isnan(days.means(means))] = np.nan
-        return pd.DataFrame(peaks, columns=days.begin).reindex(columns=self.begin).to_numpy()
+        own = pd.Index(days.begin).get_indexer(self.begin)
+        return np.where(own >= 0, peaks[:, own], np.nan)
 
 
 def _window_sums(terms: np.ndarray, start: np.ndarray, stop: np.ndarray) -> np.ndarray:

@@ -22,7 +22,8 @@ CLEAN = "target,start,end,NO2\nA,2021-01-01,2021-01-31,41.5\nB,2021-02-01,2021-0
 def data():
     """The last two sites read 25 more than their descriptions suggest."""
     data = zsr.synthetic_network(n_targets=12, days=56)
-    return data.assign(NO2=data.NO2 + 25 * (data.target >= data.target[10]), O3=90 - data.NO2 / 3)
+    raised = data.NO2 + 25 * (data.target >= data.target[10])
+    return data.assign(NO2=raised.assign_attrs(data.NO2.attrs), O3=90 - data.NO2 / 3)
 
 
 @pytest.fixture(scope="module")
@@ -177,3 +178,34 @@ def test_the_command_brings_the_sites_their_weather(model, data, given, tmp_path
     means = tubes(campaign) if "--means" in given else None
     expected = model.update(sites.assign(NO2=campaign.NO2), means).predict(sites)
     np.testing.assert_allclose(zsr.load_model("new.zsr").predict(sites), expected, rtol=1e-3)
+
+
+def test_replicate_tubes_all_count_but_a_second_files_copies_do_not(tmp_path):
+    rows = "".join(f"A,2021-01-01,2021-01-31,{value}\n" for value in (30, 30, 60))
+    for name in "ab":
+        (tmp_path / f"{name}.csv").write_text("target,start,end,NO2\n" + rows)
+    assert read_means(str(tmp_path / "*.csv"), ["NO2"]).NO2.tolist() == [30, 30, 60]
+
+
+def test_an_uncertainty_may_be_a_percentage_but_not_a_code(model, sites):
+    table = tubes(sites)
+    absolute = model.update(sites, table.assign(uncertainty=table.NO2 / 10))
+    relative = model.update(sites, table.assign(**{"uncertainty (%)": 10}))
+    xr.testing.assert_allclose(relative.predict(sites), absolute.predict(sites))
+    with pytest.raises(ValueError, match="-999"):
+        model.update(sites, table.assign(uncertainty=-999))
+
+
+def test_daily_means_are_not_taken_for_midnights(model, sites):
+    with pytest.raises(ValueError, match="trained on hours"):
+        model.update(sites.isel(time=slice(None, None, 24)))
+
+
+def test_two_stations_that_are_alike_do_not_overrule_a_campaign():
+    data = zsr.synthetic_network(n_targets=12, days=59).isel(time=slice(744))
+    stations, site = data.isel(target=[0, 1]), data.isel(target=[6])
+    problem = zsr.Problem(stations, "NO2", ["wind_speed", zsr.NetworkReadings()], ["traffic"])
+    model = zsr.AutoDSIL(1, 30).fit(problem).update(site, readings=stations)
+    found = model.predict_interval(site, period="month", readings=stations).isel(time=0, target=0)
+    assert found.lower < site.NO2.mean() < found.upper
+    assert float(found.prediction) == pytest.approx(float(site.NO2.mean()), rel=0.05)

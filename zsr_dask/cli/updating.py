@@ -36,19 +36,18 @@ def update(
     """Teach a model a short campaign at new sites, or the means that diffusion tubes give."""
     from zsr_dask.cli import predicting
     from zsr_dask.cli.connect import connect_for
-    from zsr_dask.io.ingest.means import read_means
     from zsr_dask.models.campaigns import NO_EFFECT, Campaigns
     from zsr_dask.models.saving import load_model
 
     check_output(updated, overwrite)
     if not isinstance(fitted := load_model(model), Campaigns):
         raise ValueError(NO_EFFECT)
-    table = read_means(means, predicting.outputs(fitted), dayfirst, encoding) if means else None
     data = predicting.read_sites(sites, site_column, fitted)
     data = predicting.with_side(data, [], [], fitted, is_map=False)
     data, network = predicting.with_stores(data, weather, readings, fitted, history=True)
     with connect_for(predicting.size(data, network), scheduler, workers):
-        fitted.update(data, table, readings=network).save(updated)
+        taught = fitted.update(data, means, readings=network, dayfirst=dayfirst, encoding=encoding)
+    taught.save(updated)
     typer.echo(f"Saved {updated}, which knows these sites by their names and side information.")
 
 

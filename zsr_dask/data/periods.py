@@ -147,16 +147,16 @@ class Periods:
         starts, codes = np.unique(local.astype(f"M8[{_UNITS[period]}]"), return_inverse=True)
         self.begin, self._codes = starts.astype("M8[s]") - self._offset, Runs.of(codes)
         self._share = MIN_COVERAGE if min_coverage is None else min_coverage
-        lengths = self._lengths(starts, starts + 1)[None]
+        lengths = self._lengths(starts, starts + np.timedelta64(1, _UNITS[period]))[None]
         self._needed = self._share * lengths
         if period != "year":
             return
         if min_coverage is None:
             self._needed = _YEAR_COVERAGE * lengths
-        firsts = (starts.astype("M8[M]")[:, None] + [0, 3, 6, 9]).ravel()
+        firsts = (starts.astype("M8[M]")[:, None] + np.array([0, 3, 6, 9], "m8[M]")).ravel()
         quarters = np.searchsorted(firsts, local.astype("M8[M]"), side="right") - 1
         self._quarters, share = Runs.of(quarters), MIN_COVERAGE * (self._share >= MIN_COVERAGE)
-        self._quarterly = share * self._lengths(firsts, firsts + 3)[None]
+        self._quarterly = share * self._lengths(firsts, firsts + np.timedelta64(3, "M"))[None]
         if tested is not None:
             self._needed = _of_tested(self._needed, _LEAST_OF_A_YEAR / self.step, codes, *tested)
             least = _LEAST_OF_A_QUARTER / self.step

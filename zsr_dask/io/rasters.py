@@ -132,7 +132,7 @@ class Cells:
         if not np.isfinite(width + height) or touching.mean() < 0.5 or empty:
             raise ValueError(
                 "A GeoTIFF needs sites at the centres of a regular grid of longitude and latitude, "
-                "as grid_sites makes them, and these are not. Write other sites to .geojson."
+                "as grid_sites makes them, with two cells or more. Write other sites to .geojson."
             )
         if len(np.unique(numbers)) < len(numbers):
             raise ValueError("Two sites lie in one cell of the grid. Keep one, or write .geojson.")

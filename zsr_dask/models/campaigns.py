@@ -13,10 +13,12 @@ from typing import Self
 import numpy as np
 import pandas as pd
 import xarray as xr
+from scipy.linalg import orth
 from sklearn.base import clone
 
 from zsr_dask._checks import listing, unknown_name, warn
 from zsr_dask.data.features import hours_of
+from zsr_dask.data.periods import step_of
 from zsr_dask.data.plausible import NOT_CODES, code_error, find_codes, is_customary
 from zsr_dask.data.problem import Problem, as_grid, over_grid
 from zsr_dask.data.sites import find_variable
@@ -30,6 +32,8 @@ from zsr_dask.training.response import Limited
 
 # A mean is compared with the model's only if this share of its period can be predicted.
 _LEAST_COVERED = 0.5
+# How much likelier a campaign must be under a wider prior, for that one to be taken.
+_ODDS = 20
 NO_EFFECT = (
     "This model has no station effect to update. Fit AutoDSIL, or DSIL without a side_scale, to "
     "two stations or more."
@@ -45,6 +49,8 @@ class Campaigns(Estimator):
         means: pd.DataFrame | str | os.PathLike[str] | None = None,
         *,
         readings: xr.Dataset | None = None,
+        dayfirst: bool | None = None,
+        encoding: str = "utf-8",
     ) -> Self:
         """Learn from readings taken at new sites, without reading the training rows again.
 
@@ -54,8 +60,9 @@ class Campaigns(Estimator):
         means : a DataFrame or a file of means over periods, as diffusion tubes give
             Its columns are `target`, `start`, `end` and the output. A period runs from its start
             up to its end, which are in UTC unless they carry a zone. A column `uncertainty` may
-            give each mean's standard error.
+            give each mean's standard error, in its units or in per cent.
         readings : as for `predict`
+        dayfirst, encoding : how to read a file of means, as for `ingest`
 
         Returns
         -------
@@ -84,7 +91,7 @@ class Campaigns(Estimator):
 
             if not isinstance(means, pd.DataFrame | str | os.PathLike):
                 raise TypeError(f"means is a DataFrame or a path, not a {type(means).__name__}.")
-            table = read_means(means, list(states))
+            table = read_means(means, list(states), dayfirst, encoding)
         measured = [y for y in states if y in (data if table is None else table)] or list(states)
         taught = {y: own for y in measured if (own := _updated(states[y], data, table, readings))}
         if not taught:
@@ -136,6 +143,11 @@ def _updated(
         raise ValueError(NO_EFFECT)
     known, time = effect.known, data.get_index("time")
     labels, step = data.get_index("target").astype(str), effect.persistence.step
+    if step < 24 and len(time) > 2 and (own := step_of(time)) and own >= pd.Timedelta("1D"):
+        raise ValueError(
+            "The model was trained on hours, and the data has one time a day or fewer. Give hourly "
+            "weather, with daily readings as means=table, a row for each day."
+        )
     rows = known.find(state.describe(data))
     new = (rows < 0) | (rows >= len(state.targets))
     if means is None:
@@ -225,7 +237,10 @@ def _of_means(
     check_units(y, state.inputs.units.get(y), means.attrs["units"].get(y), "the model")
     table = means.dropna(subset=y).reset_index(drop=True)
     values, errors = table.reindex(columns=[y, "uncertainty"]).to_numpy(float).T
-    refuse_bad_readings(y, values)
+    if (own := means.attrs["units"].get("uncertainty")) == "%" != state.inputs.units.get(y):
+        errors = errors * np.abs(values) / 100
+    else:
+        check_units("uncertainty", state.inputs.units.get(y), own, "the model")
     start, end = (hours_of(pd.DatetimeIndex(table[name])) for name in ("start", "end"))
     for _, row in table[end <= start].iterrows():
         raise ValueError(
@@ -288,5 +303,26 @@ def _learn(
         scaled = weights * deviation
         noise = effect.persistence.times(scaled, clock) @ scaled.T + np.diag(own)
         surprise = seen - weights @ (centre + bias) + design @ mean
-        mean, covariance = posterior(prior, spread, design, noise, surprise)
+        wide = _widened(spread, design, noise, surprise - design @ prior, effect.basis.scale[0])
+        mean, covariance = posterior(prior, wide, design, noise, surprise)
     return mean, covariance, used
+
+
+def _widened(
+    spread: np.ndarray, design: np.ndarray, noise: np.ndarray, errors: np.ndarray, scale: float
+) -> np.ndarray:
+    """The prior covariance, with more added if that makes the errors far likelier.
+
+    A few stations may be alike by chance, which must not overrule what a site has measured.
+    """
+    expected, extra = design @ spread @ design.T + noise, design @ design.T
+    # Only the directions in which the site's effect shows can tell about its size.
+    seen = orth(design, 1e-5)
+    expected, extra, errors = seen.T @ expected @ seen, seen.T @ extra @ seen, errors @ seen
+    if not (np.linalg.eigvalsh(expected) > 0).all():
+        return spread
+    added = scale**2 * np.append(0, np.logspace(-4, 1, 11))
+    each = expected + added[:, None, None] * extra
+    deviance = np.linalg.slogdet(each)[1] + np.linalg.inv(each) @ errors @ errors
+    best = (deviance + 2 * np.log(_ODDS) * (added > 0)).argmin()
+    return spread + added[best] * np.eye(len(spread))

@@ -122,7 +122,7 @@ def readings(result: CrossValidationRun, options: Options) -> Section:
         f"Against {_NAMES[name]}, its squared error is {judge(table[MODEL], table[name])[1]}."
         for name in rivals
     ]
-    beyond = int(every["n"] - summaries.density(result, client).sum(axis=None))
+    beyond = int(every["n"] - summaries.density(result, client).to_numpy().sum())
     caption = "The solid line is perfect agreement, and the dashed ones are a factor of two."
     caption += f" Pairs beyond the axes: {number(beyond)}." * (beyond > 0)
     return Section(

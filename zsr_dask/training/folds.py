@@ -134,7 +134,7 @@ class ZeroShotKFold(Splitter):
             sides = [(times[span < j], times[span == j]) for j in range(1, spans)]
         else:
             sides = _held_out(times, deal(blocks, times, k, rng), k)
-        if self.gap == 0:
+        if not self.gap:
             return sides
         return [(beyond_gap(problem.time, train, test, self.gap), test) for train, test in sides]
 

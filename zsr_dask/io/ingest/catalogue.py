@@ -65,6 +65,7 @@ class _Variable:
     units: dict[str, str] = field(default_factory=dict)  # each spelling, and where it first is
     daily: dict[bool, str] = field(default_factory=dict)
     minutes: set[int | None] = field(default_factory=set)
+    undecided: list[tuple[int, str]] = field(default_factory=list)
 
 
 def catalogue(
@@ -146,6 +147,7 @@ def _gather(files: list[Staged], names: list[str], spelling: Spellings) -> dict[
                 variable.attrs = found.attrs.get(name, {}) | variable.attrs
                 variable.compass |= name in found.compass
                 variable.extremes += found.extremes.get(name, Extremes())
+                variable.undecided += filter(None, [found.undecided.get(name)])
                 variable.minutes |= found.minutes.get(name, set())
         for (name, units), place in found.units.items():
             if variable := variables.get(spelling.of(name)):
@@ -221,6 +223,15 @@ def _check_steps(found: dict[str, _Variable], base: Snapshot | None, options: Op
         places = {True: "the files"} if options.step == DAY else variable.daily
         if (daily := stored.get(name)) is not None:
             places = {daily: "the store"} | places
+        if daily and base and variable.undecided and options.step != DAY:
+            stored_at = next(fullest_stretches(base, name, 1))[0][-1]
+            # Summer time moves a day's stamp by an hour, and nothing moves it further.
+            off = (
+                where
+                for at, where in variable.undecided
+                if (at - stored_at + HOUR) % DAY > 2 * HOUR
+            )
+            places |= dict(zip([False], off, strict=False))
         if len(places) > 1:
             raise mixed_steps(name, places[True], places[False])
 

@@ -231,6 +231,8 @@ class Findings:
     aliases: dict[str, set[str]] = field(default_factory=dict)  # a variable's names in the file
     extremes: dict[str, Extremes] = field(default_factory=dict)
     daily: dict[tuple[str, bool], str] = field(default_factory=dict)  # by variable and answer
+    # By variable, a stamp of a series that is too short to show whether it is daily, and its place.
+    undecided: dict[str, tuple[int, str]] = field(default_factory=dict)
     # The seconds past the hour at which a variable's stamps fall. None if a series has several.
     minutes: dict[str, set[int | None]] = field(default_factory=dict)
     zones: dict[str, str] = field(default_factory=dict)  # of the stamps; empty if not known

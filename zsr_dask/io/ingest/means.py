@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from zsr_dask._checks import unknown_name
+from zsr_dask.data.plausible import find_codes
 from zsr_dask.io.ingest.files import Request, expand, reading, tables
 from zsr_dask.io.ingest.numbers import NumberReader
 from zsr_dask.io.ingest.options import Options
@@ -33,12 +34,12 @@ def read_means(
     request = Request([[key, *_ENDS] for key in _KEYS], encoding, advice)
     parts: list[pd.DataFrame] = []
     units: dict[str, str] = {}
-    for source in expand(files):
+    for number, source in enumerate(expand(files)):
         with reading(source):
             for sheet in tables(source, request, tally):
                 table = _Table(sheet, outputs, options, tally)
                 for block in sheet.blocks():
-                    parts.append(table.read(block))
+                    parts.append(table.read(block).assign(_file=number))
                     if sum(map(len, parts)) > MAX_ROWS:
                         raise ValueError(
                             f"{sheet.source} has more than {MAX_ROWS:,} means. Ingest it as "
@@ -47,7 +48,11 @@ def read_means(
                 units |= table.units
     if not any(map(len, parts)):
         raise ValueError("The table of means has no row with a value.")
-    means = pd.concat(parts, ignore_index=True).drop_duplicates()
+    means = pd.concat(parts, ignore_index=True)
+    # Replicate tubes all count, even if they agree. Only another file's copy of a row does not.
+    copy = means.groupby(list(means), dropna=False).cumcount()
+    means = means.drop(columns="_file")
+    means = means[~means.assign(_copy=copy).duplicated()]
     means.attrs["units"] = units
     return means
 
@@ -80,6 +85,11 @@ class _Table:
         self.top, targets = False, np.array(names, object)[codes]
         wrong = [(self.key, measured & dated.any(axis=0) & (targets == ""), "a site's name")]
         wrong += [(at, own.text & dated.any(axis=0), "a number") for at, own in cells.items()]
+        for name, at in self.columns.items():
+            coded = np.isin(cells[at].values, find_codes(cells[at].values))
+            wrong.append((at, coded, "a reading, but a code for a gap"))
+            if name == "uncertainty":
+                wrong.append((at, cells[at].values < 0, "a standard error"))
         for reader, known in zip(self.ends.values(), dated, strict=True):
             wrong.append((reader.columns[0], measured & ~known, "a date"))
         for column, rows, wanted in wrong:

@@ -9,8 +9,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from zsr_dask.data.plausible import Extremes
+from zsr_dask.data.sites import EAST, NORTH
 from zsr_dask.io.ingest.options import Options, matches
-from zsr_dask.io.ingest.sheet import NARROW, Block, Sheet, distinct, fold
+from zsr_dask.io.ingest.sheet import NARROW, Block, Sheet, distinct, fold, split_units
 from zsr_dask.io.ingest.summary import Tally
 
 GAPS = {
@@ -186,7 +187,9 @@ class NumberReader:
         if others:  # Among smaller whole numbers it groups thousands. Alone it may be a latitude.
             return min(others) if len(others) == 1 and (whole or written == ",") else None
         if semicolons:
-            return None if whole else written
+            # Where semicolons are the custom, a point groups thousands, though not of degrees.
+            degrees = fold(split_units(self._sheet.names[column])[0]) in (*EAST, *NORTH)
+            return None if whole or (written == "." and not degrees) else written
         return "." if written == "." else None
 
 

@@ -253,7 +253,7 @@ class Job:
                 schema = Schema(found.side, self._axis(stamps, files), True, found.series, attrs)
             else:
                 schema = self._description(found, attrs, sites is not None)
-            written = self._write_stations(schema, found, usual_step(stamps))
+            written = self._write_stations(schema, found, stamps)
             write.commit(self._runner, written)
         conflicting = sum(part.conflicting for part in written)
         replaced = conflicting if write.on_conflict == "replace" else 0
@@ -338,10 +338,15 @@ class Job:
             )
         return axis
 
-    def _write_stations(self, schema: Schema, found: Catalogue, usual: int | None) -> list[Written]:
+    def _write_stations(
+        self, schema: Schema, found: Catalogue, stamps: np.ndarray
+    ) -> list[Written]:
         options, averaging = self._options, None
         if options.step:
-            zone, interval = self._zone or "UTC", usual or options.step
+            zone = self._zone or "UTC"
+            # A lone stamp at twenty past belongs to a step of twenty minutes at most.
+            late = stamps[:1] - period_starts(stamps[:1], options.step, zone)
+            interval = usual_step(stamps) or int(np.gcd.reduce([options.step, *late]))
             averaging = Averaging(options.step, options.min_coverage, zone, found.wind, interval)
         rules = Rules(found.treatments, options.duplicates, averaging)
         writer, row_of = self._write.plan(schema)

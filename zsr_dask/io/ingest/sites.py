@@ -144,10 +144,10 @@ def _site_rows(sheet: Sheet, block: Block, keys: list[int], top: bool) -> tuple[
         sentence = apart and len(filled) == 1 and " " in first
         # Beside a site's name, a word such as "average" is a category.
         total = _TOTAL.fullmatch(first) and name in ("", first)
-        # A site's name may begin as a note does, but a note has no row of numbers beside it.
-        note = _NOTE.fullmatch(first) and (
-            first.startswith("#") or sum(bool(meanings(cell)) for cell in filled.values()) < 2
-        )
+        # A site's name may begin as a note does, but a note has no row of values beside it.
+        numbers = sum(bool(meanings(cell)) for cell in filled.values())
+        full = not apart and len(filled) >= max(sum(map(bool, header)), 3)
+        note = _NOTE.fullmatch(first) and (first.startswith("#") or (numbers < 2 and not full))
         if blank or sentence or total or note or list(map(fold, row)) == header:
             continue
         if top and _is_second_header(row, rows[position + 1 : position + 200], keys):

@@ -158,6 +158,8 @@ def _survey(batch: list[Records], source: str, only_dates: bool, found: Findings
                 daily = None if daily and count < 5 else daily
             if daily is not None:
                 found.daily.setdefault((name, daily), place)
+            else:
+                found.undecided.setdefault(name, (int(records.stamps[present][0]), place))
     for name, parts in columns.items():
         extremes = Extremes.of(np.concatenate(parts))
         found.extremes[name] = (

@@ -83,6 +83,13 @@ class TimeReader:
         self._date_width = 3 if len(names) > 2 and fold(names[2])[:3] != "min" else 1
         self.only_dates &= len(names) == self._date_width
 
+    @property
+    def header(self) -> str:
+        """The names and units of the time columns."""
+        return " ".join(
+            f"{self._sheet.names[c]} {self._sheet.units.get(c, '')}" for c in self.columns
+        )
+
     def read(self, block: Block) -> Times:
         cells = [block.columns[column] for column in self.columns]
         times = _native(cells[0]) if self._date_width == 1 else None
@@ -105,6 +112,9 @@ class TimeReader:
             _add(times, found, codes)
         if self.only_dates and times.valid.any():
             self.only_dates = self._are_dates(block, times)
+            first = str(cells[0][int(times.valid.argmax())].as_py())
+            if self.only_dates and self._options.hour_ending and "24:00" in first:
+                times.seconds[times.valid] -= DAY  # The end of the day that the date names.
         return times
 
     def _are_dates(self, block: Block, times: Times) -> bool:
@@ -121,8 +131,7 @@ class TimeReader:
     def place(self, block: Block, times: Times) -> None:
         """Apply the zone that the header or a column gives to stamps with no offset, in place."""
         sheet, local = self._sheet, times.zones == CLOCK
-        words = " ".join(f"{sheet.names[c]} {sheet.units.get(c, '')}" for c in self.columns)
-        if found := _ZONE_IN_HEADER.search(fold(re.sub("(?<=[a-z])(?=[A-Z])", " ", words))):
+        if found := _ZONE_IN_HEADER.search(fold(re.sub("(?<=[a-z])(?=[A-Z])", " ", self.header))):
             self._set_zone(times, local, zone_named(found[0], None, False))
         elif self.zone_columns and "clock" not in self._options.given and local.any():
             column = self.zone_columns[0]

@@ -18,6 +18,7 @@ from zsr_dask.io.store.schema import (
     HOUR,
     MAX_STEPS,
     NEVER,
+    is_daily,
     skipped_hour,
     spell,
     to_utc,
@@ -129,6 +130,9 @@ class Stamped(Protocol):
     zones: list[str]
     only_dates: bool
 
+    @property
+    def header(self) -> str: ...
+
 
 class Localiser:
     """Converts one table's records. Those of a repeated hour wait until both have been seen."""
@@ -148,6 +152,7 @@ class Localiser:
         self._clock = options.clock or options.timezone or zone or ""
         # An agency that converts its hours to one clock leaves its days as the station had them.
         self._day_clock = self._clock if "clock" in options.given else zone or self._clock
+        self._zone, self._has_clock = zone, bool(options.clock)
         self.zones_met: set[str] = set()  # with "" for stamps whose zone nothing gives
         self.periods = {key: Period(step) for key, step in steps.items()}
         self._waiting: dict[object, list[tuple[Records, np.ndarray]]] = {}
@@ -163,7 +168,10 @@ class Localiser:
         key, period, wall = (records.target, records.names), 0, records.stamps
         # A date stands for its day, and has no hour to end.
         days = self._reader.only_dates or (len(wall) > 2 and not (wall % DAY).any())
-        if self._ending and not self._reader.only_dates:
+        ending = self._ending and not self._reader.only_dates
+        if ending and (starts := self._day_starts(records)) is not None:
+            wall = starts
+        elif ending:
             found, before = usual_step(wall) or HOUR, self.periods.get(key, Period())
             period = min(found, before.seconds)
             repeats = np.count_nonzero(np.diff(merge_stamps(wall)) == found)
@@ -180,6 +188,8 @@ class Localiser:
                 rows = records.zones == code
                 options[:, rows] = self._options(wall[rows], period, zone)
         early, late, alone = options
+        if not days and (local := (records.zones == CLOCK) & (early != NEVER)).any():
+            self._check_header(wall[local] - period - early[local])
         lost = (early == NEVER) & ~np.isnan(records.values).all(0)
         if lost.any():
             place = self._sheet.at(records.lines[lost.argmax()])
@@ -191,6 +201,41 @@ class Localiser:
             self._backward += int((np.diff(records.stamps) < 0).sum())
         records, keep = replace(records, stamps=early), ~twice & (early != NEVER)
         return records if keep.all() else records.take(keep)
+
+    def _day_starts(self, records: Records) -> np.ndarray | None:
+        """For a series of daily values that are stamped at midnight, the midnights before."""
+        if not is_daily(merge_stamps(records.stamps)):
+            return None
+        wall, utc, zone = records.stamps.copy(), records.zones == UTC, self._zone or "UTC"
+        wall[utc] = to_wall(wall[utc], zone)
+        if not (wall % DAY).any():
+            wall -= DAY
+            wall[utc] = to_utc(wall[utc], zone, skipped="shift_forward")
+            return wall
+        if utc.any() and not self._zone:
+            raise ValueError(
+                f"{self._sheet.source} has one value a day, whose stamp may end a day or an hour. "
+                "Name the stations' zone with timezone=, so that its midnights are known."
+            )
+        return None
+
+    def _check_header(self, ahead: np.ndarray) -> None:
+        """Refuse stamps taken to be this far ahead of UTC, if their header names another clock."""
+        names = [
+            word
+            for word in re.findall(r"\b[A-Z]{3,4}\b", self._reader.header)
+            if word in _HOURS_AHEAD | _IN_AMERICA
+        ]
+        if len(names) != 1 or self._has_clock or not self._clock:
+            return
+        named = zone_named(names[0], self._clock, True)
+        # People write "CET" both for standard time and for whatever the clocks show.
+        if (ahead != named).any():
+            raise ValueError(
+                f"{self._sheet.source}: the header says {names[0]}, which is not always the time "
+                f"in {self._clock}. Pass clock='Etc/GMT{-int(named) / HOUR:+g}' if the stamps keep "
+                f"it all year, or clock={self._clock!r} if they follow the local clocks."
+            )
 
     def _options(self, wall: np.ndarray, period: int, zone: str) -> np.ndarray:
         """The earlier and the later meaning of each stamp, and its meaning if it comes alone."""

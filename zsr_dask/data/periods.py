@@ -147,7 +147,7 @@ class Periods:
         starts, codes = np.unique(local.astype(f"M8[{_UNITS[period]}]"), return_inverse=True)
         self.begin, self._codes = starts.astype("M8[s]") - self._offset, Runs.of(codes)
         self._share = MIN_COVERAGE if min_coverage is None else min_coverage
-        lengths = self._lengths(starts, starts + np.timedelta64(1, _UNITS[period]))[None]
+        lengths = self._lengths(starts, starts + np.array(1, f"m8[{_UNITS[period]}]"))[None]
         self._needed = self._share * lengths
         if period != "year":
             return

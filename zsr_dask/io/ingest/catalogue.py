@@ -226,12 +226,10 @@ def _check_steps(found: dict[str, _Variable], base: Snapshot | None, options: Op
         if daily and base and variable.undecided and options.step != DAY:
             stored_at = next(fullest_stretches(base, name, 1))[0][-1]
             # Summer time moves a day's stamp by an hour, and nothing moves it further.
-            off = (
-                where
-                for at, where in variable.undecided
-                if (at - stored_at + HOUR) % DAY > 2 * HOUR
-            )
-            places |= dict(zip([False], off, strict=False))
+            for at, where in variable.undecided:
+                if (at - stored_at + HOUR) % DAY > 2 * HOUR:
+                    places[False] = where
+                    break
         if len(places) > 1:
             raise mixed_steps(name, places[True], places[False])
 

@@ -1,4 +1,3 @@
-import gc
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
@@ -151,7 +150,7 @@ class MyDSIL(zsr.DSIL):
 
 
 def own_model(held=None):
-    """A model as the docs teach it. Its classes are gone once nothing refers to them."""
+    """A model as the docs teach it, of classes that each call defines anew."""
 
     @dataclass
     class Levels(zsr.Predictor):
@@ -189,8 +188,10 @@ def test_a_result_opens_without_the_users_class_and_loses_nothing(tmp_path, unre
     result = zsr.cross_validate(own_model(), problem := sample_problem())
     result.save(path := tmp_path / "result.zsr")
     scores, predictions = result.scores(), result.predictions.compute()
-    del result
-    gc.collect()
+    # Renaming is sure to hide the classes. Whether they are collected depends on earlier tests.
+    for kind in *zsr.Estimator.__subclasses__(), *zsr.Predictor.__subclasses__():
+        if kind.__name__ in ("Level", "Levels"):
+            kind.__name__ = "Hidden"
     loaded = zsr.load_result(path, problem.data)
     pd.testing.assert_frame_equal(loaded.scores(), scores)
     loaded.report(tmp_path / "report.html")

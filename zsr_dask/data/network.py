@@ -45,7 +45,7 @@ from zsr_dask.solvers.kriging import (
 KRIGED_COLUMN = "network_kriged"
 NEUTRAL_COLUMN, SPREAD_COLUMN = "network_neutral", "network_spread"
 # Estimates that one task makes.
-_CHUNK_ROWS = 2**16
+_CHUNK_ROWS = 2**18
 # Of the stations' spacing: how far rounding may move a station's coordinates.
 _SAME_PLACE, _ONE_PLACE = 0.05, 0.01
 # Further neighbours are screened off by this many, and get almost no weight.
@@ -435,21 +435,22 @@ def _lazily(network: Network, sites: _Sites, rows: np.ndarray, series: Any) -> d
         needed = np.unique(chunks[own.near[own.near >= 0]])
         where = np.searchsorted(needed, chunks[own.near]), rows[own.near] - starts[chunks[own.near]]
         key, inputs = (name, 0, number, 0), (TaskRef((series.name, int(n), 0)) for n in needed)
-        tasks[key] = Task(
-            key, partial(_estimate, own, where, times), TaskRef(f"model-{name}"), *inputs
-        )
+        # Dask holds back only tasks with few inputs. Without one to wait for, it would make every
+        # site's estimates at once, and a map's would fill the workers' memory.
+        tasks[held] = DataNode(held := (f"sites-{name}", number), (own, where))
+        tasks[key] = Task(key, _estimate, TaskRef(held), times, TaskRef(f"model-{name}"), *inputs)
         sizes.append(len(own.near))
     shape = (len(network.sources),), tuple(sizes), (times,)
     return da.Array(tasks, name, shape, meta=np.empty((0, 0, 0)))
 
 
 def _estimate(
-    sites: _Sites,
-    where: tuple[np.ndarray, np.ndarray],
+    placed: tuple[_Sites, tuple[np.ndarray, np.ndarray]],
     times: int,
     network: Network,
     *chunks: np.ndarray,
 ) -> np.ndarray:
+    sites, where = placed
     estimates = np.empty((len(network.sources), len(sites.near), times))
     room = np.empty((sites.near.shape[1], times), np.result_type("f4", *chunks[:1]))
     for number, near in enumerate(sites.near):

@@ -215,8 +215,12 @@ class FeatureMap(Scaling):
         """z(x) @ directions, without holding z."""
         plain, coef = self.unwhitened(np.insert(directions, 0, 0, axis=0))
         projected = np.empty((len(rows), *directions.shape[1:]))
-        for strip in strips(len(rows), self.width):
-            projected[strip] = plain(rows[strip]) @ coef[1:]
+        if isinstance(at := plain.features, Landmarks):
+            for strip in strips(len(rows), 2 * self.columns):
+                projected[strip] = at.kernel.times(self.scaled(rows[strip]), at.landmarks, coef[1:])
+        else:
+            for strip in strips(len(rows), self.width):
+                projected[strip] = plain(rows[strip]) @ coef[1:]
         return projected
 
     def sums(self, rows: np.ndarray, groups: np.ndarray, count: int) -> np.ndarray:

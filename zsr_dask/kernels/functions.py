@@ -1,5 +1,6 @@
 """The kernels that DSIL and the embeddings share, on arrays with one row per instance."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,6 +13,8 @@ KERNELS = ["linear", "rbf", "laplacian", "matern", "poly", "delta"]
 
 # The median heuristic looks at no more rows than this.
 MEDIAN_ROWS = 1000
+# Kernel values that stay in the processor's cache through every step of their formula.
+_CACHED = 2**15
 
 
 @archived("Kernel")
@@ -54,21 +57,48 @@ class Kernel:
             return a @ b.T
         if self.name == "delta":
             return (cdist(a, b, "cityblock") == 0).astype(float)
-        a, b = a / self.bandwidth, b / self.bandwidth
         if self.name == "poly":
-            values = a @ b.T + 1
+            values = (a / self.bandwidth) @ (b / self.bandwidth).T + 1
             return values * values * values
         if self.name == "laplacian":
-            values = cdist(a, b, "cityblock")
+            values = cdist(a / self.bandwidth, b / self.bandwidth, "cityblock")
             return np.exp(np.negative(values, out=values), out=values)
+        left, right = self._factors(a, b)
+        values = left @ right
+        for rows in _cached(len(a), len(b)):
+            self._from_products(values[rows])
+        return values
+
+    def times(self, a: np.ndarray, b: np.ndarray, coef: np.ndarray) -> np.ndarray:
+        """`self(a, b) @ coef`, without holding the kernel's values."""
+        products = np.empty((len(a), *coef.shape[1:]))
+        if self.name not in ("rbf", "matern"):
+            for rows in _cached(len(a), len(b)):
+                products[rows] = self(a[rows], b) @ coef
+            return products
+        left, right = self._factors(a, b)
+        for rows in _cached(len(a), len(b)):
+            products[rows] = self._from_products(left[rows] @ right) @ coef
+        return products
+
+    def _factors(self, a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Two matrices whose product is −d² / 2 for rbf, and 3 d² for matern."""
+        a, b = a / self.bandwidth, b / self.bandwidth
+        # Centring keeps it accurate far from the origin.
+        center = b.mean(axis=0)
+        a, b = a - center, b - center
+        left = np.column_stack([a, np.einsum("ij,ij->i", a, a), np.ones(len(a), a.dtype)])
+        right = np.column_stack([-2 * b, np.ones(len(b), b.dtype), np.einsum("ij,ij->i", b, b)])
+        return left, np.multiply(-0.5 if self.name == "rbf" else 3.0, right.T, order="C")
+
+    def _from_products(self, values: np.ndarray) -> np.ndarray:
+        """Turn the products of `_factors` into the kernel's values, in place."""
         if self.name == "rbf":
-            values = _squared_distances(a, b, -0.5)
             return np.exp(values, out=values)
-        values = _squared_distances(a, b, 3.0)
         np.sqrt(np.abs(values, out=values), out=values)
-        decay = np.exp(-values)
+        decay = np.negative(values)
         values += 1
-        return np.multiply(values, decay, out=values)
+        return np.multiply(values, np.exp(decay, out=decay), out=values)
 
     def diagonal(self, a: np.ndarray) -> np.ndarray:
         """The kernel between each row and itself."""
@@ -78,13 +108,9 @@ class Kernel:
         return squares if self.name == "linear" else np.ones(len(a))
 
 
-def _squared_distances(a: np.ndarray, b: np.ndarray, factor: float) -> np.ndarray:
-    """`factor` ‖a − b‖², as one matrix product. Centring keeps it accurate far from the origin."""
-    center = b.mean(axis=0)
-    a, b = a - center, b - center
-    left = np.column_stack([a, np.einsum("ij,ij->i", a, a), np.ones(len(a), a.dtype)])
-    right = np.column_stack([-2 * b, np.ones(len(b), b.dtype), np.einsum("ij,ij->i", b, b)])
-    return left @ (factor * right.T)
+def _cached(rows: int, width: int) -> Iterator[slice]:
+    step = max(16, _CACHED // max(width, 1))
+    return (slice(start, start + step) for start in range(0, rows, step))
 
 
 def quadratic_kernel(a: np.ndarray, b: np.ndarray, coef0: float) -> np.ndarray:

@@ -380,11 +380,8 @@ class _Single(_Shared):
     def mean(self, rows: Rows) -> np.ndarray:
         at = self.features.features
         assert isinstance(at, Landmarks)
-        x, landmarks = self.features.scaled(rows.x).astype("f4"), at.landmarks.astype("f4")
-        means, coef = np.empty(len(x)), self.coef.astype("f4")
-        for strip in strips(len(x), at.width // 2):
-            means[strip] = at.kernel(x[strip], landmarks) @ coef
-        return self.constant + means
+        arrays = self.features.scaled(rows.x), at.landmarks, self.coef
+        return self.constant + at.kernel.times(*(own.astype("f4") for own in arrays))
 
 
 def _ridge_path(gram: np.ndarray, cross: np.ndarray, penalties: np.ndarray) -> np.ndarray:

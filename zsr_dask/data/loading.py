@@ -235,9 +235,10 @@ def _grid_blocks(
 ) -> Iterator[RowBlock]:
     """The complete rows of (target, time) arrays, given the group of each time."""
     m, n = y.shape
-    described = np.ones(y.shape, bool)
+    lacking = np.zeros(y.shape, bool)
     for feature in features:
-        described &= ~np.isnan(feature)
+        lacking |= np.isnan(feature)
+    described, columns = ~lacking, [np.broadcast_to(column, y.shape) for column in (*features, y)]
     complete = described & ~np.isnan(y)
     order = np.argsort(groups, kind="stable")
     span = -(-n // max(1, round(n / BLOCK_ROWS)))
@@ -251,7 +252,7 @@ def _grid_blocks(
             continue
         # The origin ignores y, so that not even rounding carries one fold's outputs into another.
         first = np.unravel_index(described[targets].argmax(), described[targets].shape)
-        parts = [np.broadcast_to(column, y.shape)[targets] for column in (*features, y)]
+        parts = [column[targets] for column in columns]
         origin = np.array([part[first] for part in parts[:-1]], float)
 
         # With no gaps and no groups the rows are a slice, which is far cheaper than a gather.
@@ -265,9 +266,9 @@ def _grid_blocks(
             np.subtract(picked, zero, out=row)
 
         runs = bounds_of_runs(groups[times])[:-1]
-        lengths = np.add.reduceat(kept, runs, axis=1, dtype=int)
+        lengths = np.add.reduceat(kept.view(np.uint8), runs, axis=1, dtype=np.int32)
         target, run = lengths.nonzero()
-        bounds = np.concatenate([[0], lengths[target, run].cumsum()])
+        bounds = np.concatenate([[0], lengths[target, run].cumsum(dtype=int)])
         beside = [np.broadcast_to(column, y.shape)[targets][:, times][kept] for column in extra]
         others = np.array(beside, float) if extra else None
         when = np.broadcast_to(times.astype(np.int32), kept.shape)[kept]

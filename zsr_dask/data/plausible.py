@@ -176,15 +176,25 @@ def cell_extremes(block: RowBlock, moments: Moments) -> np.ndarray:
     )
     suspect = np.stack([mean - low, high - mean], axis=-1) > reach[..., None]
     for cell, column in np.argwhere(suspect.any(axis=-1)):
-        ordered = np.sort(values[column, slice(*block.bounds[cell : cell + 2])])
+        own, gap = values[column, slice(*block.bounds[cell : cell + 2])], _gaps(len(values))[column]
         for end, sign in compress([(1, -1), (2, 1)], suspect[cell, column]):
-            own = ordered[::sign]
-            top = own[-2 - int(_FEW * len(own)) :]
-            away = sign * (top - own[len(own) // 2])
-            jumps = (away[:-1] > 0) & (away[1:] > _gaps(len(values))[column] * away[:-1])
-            if jumps.any():
-                extremes[cell, end, column] = top[jumps.argmax()]
+            extremes[cell, end, column] = sign * _last_joined(sign * own, gap)
     return extremes + origin
+
+
+def _last_joined(values: np.ndarray, gap: float) -> float:
+    """The greatest value that is not isolated."""
+    few, most = 2 + int(_FEW * len(values)), values.max()
+    # The median is below this if half the values are. An unbroken tail then needs no sorting.
+    above = values.mean() + values.std() / 2
+    below, tail = values <= above, values >= above + (most - above) / gap
+    if 2 * np.count_nonzero(below) > len(values) + 1 and np.count_nonzero(tail) >= few:
+        return float(most)
+    ordered = np.sort(values)
+    top = ordered[-few:]
+    away = top - ordered[len(values) // 2]
+    jumps = (away[:-1] > 0) & (away[1:] > gap * away[:-1])
+    return float(top[jumps.argmax()] if jumps.any() else most)
 
 
 def _gaps(columns: int) -> np.ndarray:

@@ -108,8 +108,13 @@ class TrainingSet:
         return self.moments.mean.shape[1] - 1
 
     @cached_property
+    def total(self) -> Moments:
+        """The moments of all its rows together."""
+        return self.moments.total()
+
+    @cached_property
     def _standard(self) -> Scaling:
-        total = self.moments.total()
+        total = self.total
         return Scaling.standard(total.mean[0], total.scatter[0].diagonal() / total.weight[0])
 
     def x_scaling(self, standardize: bool = True) -> Scaling:

@@ -401,7 +401,7 @@ def _choose(
         train = replace(train, moments=Moments(*arrays[4:]).of(everything))
     sample, few = _Sample(train, *arrays[:4]), min(n_components, _TRIAL_LANDMARKS)
     trials: dict[_Candidate, _Trial] = {}
-    positive = train.limits.floor == 0 and train.moments.total().mean[0, -1] > 0
+    positive = train.limits.floor == 0 and train.total.mean[0, -1] > 0
     best = _Candidate("matern", "sqrt" if positive else None, bool(sample.running.any()))
     changes: list[dict[str, Any]] = [
         {},

@@ -127,7 +127,7 @@ class Basis:
         running = train.inputs.marks(lambda feature: isinstance(feature, RunningMeans))
         most = int(np.sqrt(_ENTRIES / len(train.sites))) - 3
         columns, x = np.flatnonzero(~running)[:most], train.x_scaling()
-        center = np.append(train.moments.total().mean[0, -1], x.center[columns])
+        center = np.append(train.total.mean[0, -1], x.center[columns])
         return cls(columns, center, np.append(train.y_scale(), x.scale[columns]), rooted)
 
     def __call__(self, shared: np.ndarray, x: np.ndarray) -> np.ndarray:

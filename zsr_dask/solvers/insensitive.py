@@ -13,7 +13,7 @@ from functools import partial
 import numpy as np
 from scipy.linalg import cho_solve
 
-from zsr_dask.kernels.features import Scaling
+from zsr_dask.kernels.features import Scaling, strips
 from zsr_dask.solvers.blocks import (
     Arrays,
     Moments,
@@ -32,6 +32,7 @@ from zsr_dask.solvers.least_squares import Design, Ridge, Settings, Solution, fa
 
 _FEW_ROWS = 5000
 _NEWTON_STEPS, _ROUNDS = 25, 40
+_STRIDE = 17
 
 
 @dataclass(frozen=True)
@@ -331,7 +332,9 @@ def _squared_norms(to_x: np.ndarray, values: np.ndarray) -> np.ndarray:
     """‖x̃‖² of each row. `to_x` only shifts and scales, so x̃ need not be formed."""
     shift, factor = to_x[1:, 0], to_x.diagonal()[1:]
     x = values[1:-1]
-    norms = factor**2 @ np.square(x) + (2 * shift * factor) @ x + (1 + shift @ shift)
+    norms = (2 * shift * factor) @ x + (1 + shift @ shift)
+    for strip in strips(len(norms), 4 * len(x)):
+        norms[strip] += factor**2 @ np.square(x[:, strip])
     return np.maximum(norms, 1, out=norms)
 
 
@@ -348,4 +351,12 @@ def _kink_ahead(start: np.ndarray, end: np.ndarray, epsilon: float) -> tuple[np.
 
 
 def _smallest(scores: np.ndarray, count: int) -> np.ndarray | slice:
-    return slice(None) if count >= len(scores) else np.argpartition(scores, count)[:count]
+    if count >= len(scores):
+        return slice(None)
+    # A sample shows which few scores can be among the smallest, and the rest need no ranking.
+    sample, rank = scores[::_STRIDE], 2 * count // _STRIDE + 4
+    if rank < len(sample):
+        few = np.flatnonzero(scores <= np.partition(sample, rank)[rank])
+        if len(few) > count:
+            return few[np.argpartition(scores[few], count)[:count]]
+    return np.argpartition(scores, count)[:count]

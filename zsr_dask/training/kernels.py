@@ -35,7 +35,7 @@ class FeatureKernel:
         count, scale = max(self.n_components, MEDIAN_ROWS), scaling.scale
         sample = yield _sampling(unit.center, unit.scale, count)
         if self.relevance:
-            y_mean = train.moments.total().mean[0, -1]
+            y_mean = train.total.mean[0, -1]
             center, spread = (
                 np.append(unit.center, y_mean),
                 np.append(unit.scale, train.y_scale(True)),

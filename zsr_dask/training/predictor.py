@@ -22,6 +22,7 @@ from zsr_dask.solvers.blocks import (
     RowMap,
     bounds_of_runs,
     sum_by_target,
+    weighted_sums,
 )
 
 PROBABILITIES = np.linspace(0, 1, 1001)
@@ -178,8 +179,8 @@ def _squared_errors(
     by_cell = []
     for block in blocks:
         predicted = family[0].means(family, Rows.of(block, sites))
-        errors = (block.y[:, None] - predicted) ** 2 * block.weights()[:, None]
-        by_cell.append((np.add.reduceat(errors, block.bounds[:-1]),))
+        errors = np.square(predicted - block.y[:, None])
+        by_cell.append((weighted_sums(errors.T, block.weights(), block.bounds),))
     return sum_by_target(blocks, by_cell)
 
 
@@ -211,17 +212,20 @@ def by_site(
     rows: Rows, lines: Sequence[Callable[[np.ndarray], np.ndarray]], features: RowMap
 ) -> np.ndarray:
     """(1, features(x)) times its site's line, for each row and each function from side to lines."""
-    present, site = np.unique(rows.targets, return_inverse=True)
+    bounds = bounds_of_runs(rows.targets)
+    present, site = np.unique(rows.targets[bounds[:-1]], return_inverse=True)
     coef = np.stack([line(rows.sites.side[present]) for line in lines], axis=2)
-    products, order = np.empty((len(rows), len(lines))), np.argsort(site, kind="stable")
-    for at in (order[strip] for strip in strips(len(rows), coef.shape[1])):
+    products, site = np.empty((len(rows), len(lines))), np.repeat(site, np.diff(bounds))
+    order = None if len(present) == len(bounds) - 1 else np.argsort(site, kind="stable")
+    for strip in strips(len(rows), coef.shape[1]):
+        at = strip if order is None else order[strip]
         z, own = features(rows.x[at]), site[at]
-        if 16 * len(bounds := bounds_of_runs(own)) > len(at):
-            products[at] = np.einsum("ij,ijk->ik", z, coef[own, 1:])
+        if 16 * len(runs := bounds_of_runs(own)) > len(own):
+            products[at] = np.einsum("ij,ijk->ik", z, coef[own, 1:]) + coef[own, 0]
         else:
-            for start, stop in pairwise(bounds):
-                products[at[start:stop]] = z[start:stop] @ coef[own[start], 1:]
-    return products + coef[site, 0]
+            each = ((z[start:stop], coef[own[start]]) for start, stop in pairwise(runs))
+            products[at] = np.concatenate([part @ line[1:] + line[0] for part, line in each])
+    return products
 
 
 @archived("Calibration")

@@ -41,7 +41,7 @@ class Response:
         """With the kriged value taken off, a small C falls back on that rather than the mean."""
         names = train.inputs.feature_names
         offset = names.index(KRIGED_COLUMN) if kriged and KRIGED_COLUMN in names else None
-        mean = float(train.moments.total().mean[0, -1]) if transform else 0.0
+        mean = float(train.total.mean[0, -1]) if transform else 0.0
         if transform and (mean <= 0 or (train.extremes[1, -1] < 0 and train.limits.floor is None)):
             raise ValueError(
                 f"output_transform={transform!r} needs an output that is mostly above 0, and "
@@ -188,7 +188,7 @@ class Cleaning:
         least, low, high, most = train.extremes
         room = np.where((least < low) | (most > high), 1e-6 * (high - low), np.inf)
         possible = np.array([low - room, high + room]) if np.isfinite(room).any() else None
-        return cls(possible, tuple(unseen_annual_cycle(train.moments.total(), train.inputs)))
+        return cls(possible, tuple(unseen_annual_cycle(train.total, train.inputs)))
 
     def __bool__(self) -> bool:
         return self.possible is not None or bool(self.ignored)

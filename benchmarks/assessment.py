@@ -86,6 +86,7 @@ def _campaigns(network: Network, y: str) -> Figures:
     hours = np.flatnonzero(years.codes == first)
     edges = pd.date_range(time[hours[0]], time[hours[-1]], 13).round("h")
     parts: dict[str, list[dict[str, np.ndarray]]] = {}
+    tube_errors = np.random.default_rng(1)
 
     def add(name: str, found: dict[str, np.ndarray], year: int = first) -> None:
         parts.setdefault(name, []).append({key: own[:, year] for key, own in found.items()})
@@ -111,6 +112,10 @@ def _campaigns(network: Network, y: str) -> Figures:
         found = _annual(model.update(sites, tubes, readings=stations), sites, y, stations)
         add("twelve months", found)
         add("twelve months, the year after", found, second)
+        tubes[y] *= tube_errors.normal(1, 0.1, len(tubes))
+        tubes["uncertainty (%)"] = 10
+        updated = model.update(sites, tubes, readings=stations)
+        add("twelve months, each 10% off", _annual(updated, sites, y, stations))
     figures = {}
     for name, table in ((name, _stacked(own)) for name, own in parts.items()):
         figures |= {f"{name}: RMSE": _rmse(table), f"{name}: covered": _covered(table)}

@@ -114,6 +114,12 @@ def pin_to(core: int) -> None:
 @contextmanager
 def cluster(workers: int, memory: str = "auto", pin: bool = False) -> Iterator[Client]:
     """Workers of one thread. Pinning keeps a lone worker's I/O threads off the other cores."""
+
+    def import_all() -> None:
+        # The package loads its parts when they are first used, which no timing should include.
+        for name in zsr.__all__:
+            getattr(zsr, name)
+
     with Client(
         n_workers=workers,
         threads_per_worker=1,
@@ -123,7 +129,8 @@ def cluster(workers: int, memory: str = "auto", pin: bool = False) -> Iterator[C
         silence_logs=logging.ERROR,
         set_as_default=False,
     ) as client:
-        client.run(peak_megabytes)  # Imports the package, which no timing should include.
+        import_all()
+        client.run(import_all)
         for core, address in enumerate(client.nthreads() if pin else ()):
             client.run(pin_to, core, workers=[address])
         yield client

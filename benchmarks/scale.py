@@ -85,8 +85,9 @@ def _passes(core: int, start: Any) -> float:
 def _numpy_gain() -> float:
     """The work that two independent NumPy processes do, over what one does in the same time."""
     seconds = []
-    with get_context("spawn").Manager() as shared, get_context("spawn").Pool(2) as pool:
-        for count in 1, 2:
+    for count in 1, 2:
+        # New processes each time, since one that is pinned cannot move to another core.
+        with get_context("spawn").Manager() as shared, get_context("spawn").Pool(count) as pool:
             start = shared.Barrier(count)
             seconds.append(max(pool.starmap(_passes, [(n, start) for n in range(count)], 1)))
     return 2 * seconds[0] / seconds[1]

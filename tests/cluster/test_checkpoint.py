@@ -52,8 +52,8 @@ def test_a_killed_client_resumes_without_redoing_work(small_store, client, tmp_p
     pd.testing.assert_frame_equal(found.tuning, expected.tuning, rtol=1e-12)
 
 
-def test_spread_fits_are_kept_as_they_finish(small_store, tmp_path, after_fits):
-    problem = no2_problem(zsr.open_store(small_store))
+def test_spread_fits_are_kept_as_they_finish(small_network, tmp_path, after_fits):
+    problem = no2_problem(small_network.isel(time=slice(504)).chunk())
     after_fits(4, lambda: signal.default_int_handler(signal.SIGINT, None))
     with dask.config.set({"zsr.cache-limit": 0}), pytest.raises(KeyboardInterrupt):
         zsr.search(zsr.DSIL(), problem, GRID, checkpoint=tmp_path)
@@ -92,11 +92,12 @@ def one_reading_changed(data):
     ],
 )
 def test_another_runs_checkpoint_is_refused_and_kept(small_network, tmp_path, change, part):
-    run = {"model": zsr.DSIL(loss="squared"), "problem": no2_problem(small_network), "grid": GRID}
+    data, model = small_network.isel(time=slice(504)), zsr.DSIL(loss="squared", side_scale=1.0)
+    run = {"model": model, "problem": no2_problem(data), "grid": GRID}
     zsr.search(**run, checkpoint=tmp_path)
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
     with pytest.raises(ValueError, match=f"differs in its {part}\\. "):
-        zsr.search(**run | change(small_network), checkpoint=tmp_path)
+        zsr.search(**run | change(data), checkpoint=tmp_path)
     assert before == {path: path.read_bytes() for path in tmp_path.iterdir()}
 
 

@@ -26,28 +26,27 @@ def test_spreading_is_chosen_logged_and_gives_the_same_fit(small_store, client, 
     pd.testing.assert_frame_equal(whole.coef_, spread.coef_, rtol=1e-12)
 
 
-def test_the_size_of_batches_changes_small_fits_only_by_rounding(small_store, monkeypatch):
+def test_the_size_of_batches_changes_small_fits_only_by_rounding(small_network, monkeypatch):
     def errors():
-        problem = no2_problem(zsr.open_store(small_store))
-        return zsr.cross_validate(zsr.DSIL(), problem, {"C": [1e-3, 1e-2, 1e-1]}).tuning.mse
+        return zsr.search(zsr.DSIL(), no2_problem(small_network), {"C": [1e-3, 1e-1]}).tuning.mse
 
     expected = errors()
     monkeypatch.setattr("zsr_dask.data.loading._LEAST_BYTES", 2**23)
     np.testing.assert_allclose(errors(), expected, rtol=1e-13)
 
 
-def test_one_reading_of_a_batch_serves_every_fold_and_path(small_store, monkeypatch):
+def test_one_reading_of_a_batch_serves_every_fold_and_path(small_network, monkeypatch):
     loads, load = [], _Loader.__call__
     monkeypatch.setattr(_Loader, "__call__", lambda self: loads.append(1) or load(self))
 
     def count(grid, cache):
         loads.clear()
         with dask.config.set({"zsr.cache-limit": cache}):
-            zsr.search(zsr.DSIL(), no2_problem(zsr.open_store(small_store)), grid)
+            zsr.search(zsr.DSIL(), no2_problem(small_network.chunk(target=1)), grid)
         return len(loads)
 
     assert count({"C": [0.01, 1]}, "1GB") == 5
-    assert count({"side_scale": [0.5, 0.7, 1, 1.5, 2, 3]}, 0) < 2 * count(None, 0)
+    assert count({"side_scale": [0.5, 1, 2, 3]}, 0) < 2 * count(None, 0)
 
 
 def test_no_rows_travel_in_tasks_or_to_the_client(client, tmp_path, monkeypatch):

@@ -102,7 +102,7 @@ def test_scikit_learn_models_are_left_out_but_their_report_is_not(tmp_path, unre
 
 
 def test_several_outputs_with_network_readings(small_network, tmp_path, unrendered):
-    data = small_network.isel(target=slice(6)).rename(temperature="<b>")
+    data = small_network.isel(target=slice(6), time=slice(504)).rename(temperature="<b>")
     features = ["wind_speed", zsr.NetworkReadings()]
     problem = zsr.Problem(data, ["NO2", "<b>"], features, ["traffic"])
     result = zsr.cross_validate(zsr.DSIL(loss="squared"), problem)

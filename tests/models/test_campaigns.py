@@ -122,6 +122,7 @@ def test_an_update_is_the_same_from_lazy_data_and_after_saving(data, sites, tmp_
         "station\tend\tstart\tNO2\n\t\t\tppb\nA\t1/31/21\t1/1/21\t41.5\nB\t2/28/21\t2/1/21\t7\n",
         "target,start,end,NO2\nA,1 Jan 2021,31 Jan 2021,41.5\nB,1 Feb 2021,28 Feb 2021,7\nEnd",
         CLEAN.replace("-01,", "-01T02:00+02:00,") + "C,2021-03-01,2021-04-01,NA\n",
+        CLEAN + "Average,,,24.25\n",
         CLEAN.replace("\nB", "\ntarget,start,end,NO2\nB"),
     ],
 )
@@ -198,7 +199,9 @@ def test_an_uncertainty_may_be_a_percentage_but_not_a_code(model, sites):
 
 def test_daily_means_are_not_taken_for_midnights(model, sites):
     with pytest.raises(ValueError, match="trained on hours"):
-        model.update(sites.isel(time=slice(None, None, 24)))
+        model.update(daily := sites.isel(time=slice(None, None, 24)))
+    with pytest.raises(ValueError, match="trained on hours"):
+        model.predict_interval(daily, period="month")
 
 
 def test_two_stations_that_are_alike_do_not_overrule_a_campaign():

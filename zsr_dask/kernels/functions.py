@@ -14,7 +14,7 @@ KERNELS = ["linear", "rbf", "laplacian", "matern", "poly", "delta"]
 # The median heuristic looks at no more rows than this.
 MEDIAN_ROWS = 1000
 # Kernel values that stay in the processor's cache through every step of their formula.
-_CACHED = 2**15
+_CACHED = 2**16
 
 
 @archived("Kernel")

@@ -270,7 +270,18 @@ class StationEffect(Predictor):
     def had_campaign(self, site: Sites) -> bool:
         return self.known.find(site).item() in self.known.campaigns[:, 0]
 
+    def check_step(self, time: pd.Index, advice: str = "") -> None:
+        """Refuse daily data for a model of hours, which would take each day for its first hour."""
+        step = step_of(time) if len(time) > 2 else None
+        if self.persistence.step < 24 and step and step >= pd.Timedelta("1D"):
+            raise ValueError(
+                "The model was trained on hours, and the data has one time a day or fewer. Give "
+                f"hourly weather{advice}."
+            )
+
     def distribution(self, rows: Rows, periods: Periods) -> SiteDistribution:
+        if not periods.are_times:
+            self.check_step(pd.Index(periods.time))
         (shared, basis), (coef,) = self.parts(rows), self.coefficients(rows.sites)
         mean = self.floored(
             shared + np.einsum("ij,ij->i", basis, (coef - self.offset)[None][rows.targets])

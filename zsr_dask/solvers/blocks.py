@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from zsr_dask.kernels.features import Scaling
+from zsr_dask.kernels.features import Scaling, strips
 
 # A block this long stays in the processor's cache for the several sweeps of one pass.
 BLOCK_ROWS = 2**15
@@ -251,8 +251,13 @@ def measured(targets: int) -> Program[Moments]:
 def _measure_block(block: RowBlock) -> Moments:
     rows, first = np.diff(block.bounds), block.values[:, block.bounds[:-1]]
     first[0] = 0  # The row of ones stays, so that one product gives the weight and the sums too.
-    centred = block.values - (first if len(rows) == 1 else np.repeat(first, rows, axis=1))
-    products = outer_sums(centred, block.weight, block.bounds)
+    if len(rows) == 1 and block.weight is None:
+        # A strip at a time, so that the centred copy never leaves the processor's cache.
+        parts = (block.values[:, strip] - first for strip in strips(len(block), 4 * len(first)))
+        products = np.sum([part @ part.T for part in parts], axis=0)[None]
+    else:
+        centred = block.values - np.repeat(first, rows, axis=1)
+        products = outer_sums(centred, block.weight, block.bounds)
     weight = products[:, 0, 0].copy()
     shift = products[:, 0, 1:] / weight[:, None]
     scatter = products[:, 1:, 1:] - np.einsum("t,ti,tj->tij", weight, shift, shift)

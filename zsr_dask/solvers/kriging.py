@@ -93,11 +93,13 @@ def krige(
 
     `adjustment` has each neighbour's level and gain. The other arguments are covariances.
     """
-    patterns, (levels, gains) = 2.0 ** np.arange(len(readings)), adjustment.T
-    codes = np.concatenate([patterns @ gaps.astype(float) for _, _, gaps in _spans(readings)])
+    patterns, (levels, gains) = 1 << np.arange(len(readings)), adjustment.T
+    codes = np.zeros(readings.shape[1], int)
+    for bit, own in zip(patterns, readings, strict=True):
+        codes[np.flatnonzero(np.isnan(own))] += bit
     # Hours with the same neighbours down share one solution.
-    pattern, distinct = pd.factorize(codes.astype(int))
-    present = distinct & patterns.astype(int)[:, None] == 0
+    pattern, distinct = pd.factorize(codes)
+    present = distinct & patterns[:, None] == 0
     weights, variance = kriging_weights(present, between, to_site, at_site)
     weights = np.ascontiguousarray(weights.T)
     sums, factors = np.empty((2, len(codes))), np.array([np.ones(len(gains)), 1 / gains])

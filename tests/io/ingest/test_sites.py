@@ -87,3 +87,9 @@ def test_sites_can_be_described_later(file, store, load):
         ingest(file("station,time,NO2\nnew,2021-01-01,3\n"), store, append=True)
     ingest([], store, sites=file("station,setting\nNEW,RURAL\n"), append=True)
     assert load(store).setting.sel(target="new") == "rural"
+
+
+def test_a_first_site_with_a_gap_in_words_is_no_second_header(read):
+    data = read(READINGS, sites="station,height,kind\n007,not measured,road\nNorth Road,3,park\n")
+    np.testing.assert_array_equal(data.height, [np.nan, 3])
+    assert data.kind.values.tolist() == ["road", "park"]

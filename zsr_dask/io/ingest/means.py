@@ -13,6 +13,7 @@ from zsr_dask.io.ingest.files import Request, expand, reading, tables
 from zsr_dask.io.ingest.numbers import NumberReader
 from zsr_dask.io.ingest.options import Options
 from zsr_dask.io.ingest.sheet import Block, Sheet, labels, split_units, units_in
+from zsr_dask.io.ingest.sites import TOTAL
 from zsr_dask.io.ingest.summary import Tally
 from zsr_dask.io.ingest.times import TimeReader
 from zsr_dask.io.store.schema import to_utc
@@ -83,6 +84,8 @@ class _Table:
         if self.top and len(codes) and not (measured[0] or dated[:, 0].any()):
             sheet.units = units_in(block.row(0), self.columns.values()) | sheet.units
         self.top, targets = False, np.array(names, object)[codes]
+        totals = np.array([bool(TOTAL.fullmatch(name)) for name in names], bool)[codes]
+        measured &= ~totals | dated.any(axis=0)
         wrong = [(self.key, measured & dated.any(axis=0) & (targets == ""), "a site's name")]
         wrong += [(at, own.text & dated.any(axis=0), "a number") for at, own in cells.items()]
         for name, at in self.columns.items():

@@ -17,6 +17,7 @@ from zsr_dask.io.ingest.summary import Tally
 GAPS = {
     *["", "-", "--", "---", "----", "–", "—", ".", "..", "?", "#n/a", "#na", "<na>", "missing"],
     *["n.a.", "n/a", "na", "nan", "no data", "no_data", "nodata", "none", "null", "not available"],
+    *["not measured", "not recorded", "not reported"],
 }
 _PLAIN = re.compile(r"[-+.\deE]*|NA|NaN")
 

@@ -42,9 +42,9 @@ _KEY_LABEL = re.compile(
     r"|nom(bre|e)?|naam|nazwa|c[oó]digo|codice|kod|站点|測站|測定局|名[称稱]?|编码)"
     r"([ _]|d[aeu] |la )*)+"
 )
-_SPELT_NUMBER = re.compile(r"[-+~<>(]?\d|[NSEW] ?\d|unknown|tb[acd]", re.IGNORECASE)
+_SPELT_NUMBER = re.compile(r"[-+~<>(]?\d|[NSEW] ?\d|unknown|tb[acd]|not ", re.IGNORECASE)
 _MARKED_NUMBER = re.compile(r"([-+(]?\d[\d.,]*) ?(\D{1,5})")
-_TOTAL = re.compile(r"(total|sum|mean|average):?", re.IGNORECASE)
+TOTAL = re.compile(r"(total|sum|mean|average):?", re.IGNORECASE)
 
 
 class Fact(NamedTuple):
@@ -143,7 +143,7 @@ def _site_rows(sheet: Sheet, block: Block, keys: list[int], top: bool) -> tuple[
         first = next(iter(filled.values()), name)
         sentence = apart and len(filled) == 1 and " " in first
         # Beside a site's name, a word such as "average" is a category.
-        total = _TOTAL.fullmatch(first) and name in ("", first)
+        total = TOTAL.fullmatch(first) and name in ("", first)
         # A site's name may begin as a note does, but a note has no row of values beside it.
         numbers = sum(bool(meanings(cell)) for cell in filled.values())
         full = not apart and len(filled) >= max(sum(map(bool, header)), 3)

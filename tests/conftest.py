@@ -79,5 +79,5 @@ def small_store(small_network, tmp_path_factory):
 @pytest.fixture
 def unrendered(monkeypatch):
     """Reports make their plots but leave the pictures blank, which saves most of their time."""
-    for method in "savefig", "draw_without_rendering":
-        monkeypatch.setattr(f"matplotlib.figure.Figure.{method}", lambda *args, **kwargs: None)
+    for method in "figure.Figure.savefig", "layout_engine.ConstrainedLayoutEngine.execute":
+        monkeypatch.setattr(f"matplotlib.{method}", lambda *args, **kwargs: None)

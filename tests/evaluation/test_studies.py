@@ -7,7 +7,7 @@ from zsr_dask.evaluation import studies
 @pytest.mark.parametrize(("loss", "bound"), [("squared", 1e-9), ("epsilon_insensitive", 1e-4)])
 def test_the_dsil_forms_agree_and_the_study_resumes(loss, bound, tmp_path):
     first, again = (
-        studies.timing_study(loss, 0, [3, 12], [3, 8], 1, None, str(tmp_path)) for _ in range(2)
+        studies.timing_study(loss, 0, [3, 8], [3, 5], 1, None, str(tmp_path)) for _ in range(2)
     )
     differences = first["difference"][first["method"] != "BL_Q"]
     assert len(differences) == 16

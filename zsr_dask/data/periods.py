@@ -65,7 +65,7 @@ def group_sums(values: np.ndarray, groups: np.ndarray, count: int) -> np.ndarray
     members = csr_array(
         (np.ones(len(groups)), (groups, np.arange(len(groups)))), (count, len(groups))
     )
-    return (members @ np.nan_to_num(values).T).T
+    return (members @ np.where(np.isnan(values), 0, values).T).T
 
 
 def standard_offset(time: pd.Index, timezone: str | None) -> np.timedelta64:

@@ -113,7 +113,6 @@ def _campaigns(network: Network, y: str) -> Figures:
         add("twelve months", found)
         add("twelve months, the year after", found, second)
         tubes[y] *= tube_errors.normal(1, 0.1, len(tubes))
-        tubes["uncertainty (%)"] = 10
         updated = model.update(sites, tubes, readings=stations)
         add("twelve months, each 10% off", _annual(updated, sites, y, stations))
     figures = {}

@@ -100,6 +100,20 @@ def test_nothing_is_learned_twice(model, data, sites):
     xr.testing.assert_allclose(*(updated.update(one).predict(sites) for one in (overlapping, rest)))
 
 
+@pytest.mark.parametrize("stated", [np.nan, 0.1])
+@pytest.mark.parametrize("seed", range(3))
+def test_the_tubes_own_errors_are_not_taken_for_a_response(model, sites, seed, stated):
+    table = sites.NO2.resample(time="7D").mean().to_dataframe().reset_index()
+    table = table.assign(start=table.time, end=table.time + pd.Timedelta("7D"), uncertainty=stated)
+    noisy = table.assign(NO2=table.NO2 * np.random.default_rng(seed).normal(1, 0.15, len(table)))
+    # The level is off by the tubes' mean error, so it is the errors about it that count.
+    exact, found = (
+        (model.update(sites, one).predict(sites) - sites.NO2).std("time").mean()
+        for one in (table, noisy)
+    )
+    assert found < 1.3 * exact
+
+
 def test_an_uncertain_mean_counts_for_less(model, sites):
     sure, unsure = (model.update(sites, tubes(sites).assign(uncertainty=u)) for u in (0, 1000))
     assert (sure.predict(sites).mean() - model.predict(sites).mean()) > 15

@@ -435,9 +435,10 @@ def _lazily(network: Network, sites: _Sites, rows: np.ndarray, series: Any) -> d
         needed = np.unique(chunks[own.near[own.near >= 0]])
         where = np.searchsorted(needed, chunks[own.near]), rows[own.near] - starts[chunks[own.near]]
         key, inputs = (name, 0, number, 0), (TaskRef((series.name, int(n), 0)) for n in needed)
-        # Dask holds back only tasks with few inputs. Without one to wait for, it would make every
-        # site's estimates at once, and a map's would fill the workers' memory.
-        tasks[held] = DataNode(held := (f"sites-{name}", number), (own, where))
+        # Dask starts a task with many inputs as soon as it has them, so a map's estimates would all
+        # be made at once and fill the workers' memory. It does queue this input, which has none.
+        held = f"sites-{name}", number
+        tasks[held] = DataNode(held, (own, where))
         tasks[key] = Task(key, _estimate, TaskRef(held), times, TaskRef(f"model-{name}"), *inputs)
         sizes.append(len(own.near))
     shape = (len(network.sources),), tuple(sizes), (times,)

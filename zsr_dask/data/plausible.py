@@ -185,9 +185,9 @@ def cell_extremes(block: RowBlock, moments: Moments) -> np.ndarray:
 def _last_joined(values: np.ndarray, gap: float) -> float:
     """The greatest value that is not isolated."""
     few, most = 2 + int(_FEW * len(values)), values.max()
-    # The median is below this if half the values are. An unbroken tail then needs no sorting.
-    above = values.mean() + values.std() / 2
-    below, tail = values <= above, values >= above + (most - above) / gap
+    # With the median under `bound`, no gap can part the values of `tail`. That spares the sorting.
+    bound = values.mean() + values.std() / 2
+    below, tail = values <= bound, values >= bound + (most - bound) / gap
     if 2 * np.count_nonzero(below) > len(values) + 1 and np.count_nonzero(tail) >= few:
         return float(most)
     ordered = np.sort(values)

@@ -124,9 +124,6 @@ class ProductKernel(Kernel):
         values *= on_side if len(on_side) == 1 else on_side[changes.cumsum() - 1]
         return values
 
-    def times(self, a: np.ndarray, b: np.ndarray, coef: np.ndarray) -> np.ndarray:
-        return np.concatenate([self(a[strip], b) @ coef for strip in strips(len(a), len(b))])
-
     def diagonal(self, a: np.ndarray) -> np.ndarray:
         cut = -self.n_side
         on_side = 1 + self.weight * self.side.diagonal(a[:, cut:])

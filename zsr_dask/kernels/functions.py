@@ -72,7 +72,8 @@ class Kernel:
     def times(self, a: np.ndarray, b: np.ndarray, coef: np.ndarray) -> np.ndarray:
         """`self(a, b) @ coef`, without holding the kernel's values."""
         products = np.empty((len(a), *coef.shape[1:]))
-        if self.name not in ("rbf", "matern"):
+        # A subclass has a formula of its own.
+        if self.name not in ("rbf", "matern") or type(self) is not Kernel:
             for rows in _cached(len(a), len(b)):
                 products[rows] = self(a[rows], b) @ coef
             return products

@@ -13,7 +13,7 @@ from typing import Self
 import numpy as np
 import pandas as pd
 import xarray as xr
-from scipy.linalg import orth
+from scipy.linalg import null_space, orth
 from sklearn.base import clone
 
 from zsr_dask._checks import listing, unknown_name, warn
@@ -96,8 +96,8 @@ class Campaigns(Estimator):
         if not taught:
             raise ValueError(
                 f"There is no new reading of {listing(measured)} to learn from: the model knows "
-                "these sites' readings already, or they have none. To add to the training "
-                "stations' records, refit."
+                "these sites' readings at these times already, or they have none. To correct a "
+                "campaign, update the original model. To add to the stations' records, refit."
             )
         states |= taught
         if not hasattr(self, "outputs_"):
@@ -298,19 +298,44 @@ def _learn(
         scaled = weights * deviation
         noise = effect.persistence.times(scaled, clock) @ scaled.T + np.diag(own)
         surprise = seen - weights @ (centre + bias) + design @ mean
-        wide = _widened(spread, design, noise, surprise - design @ prior, effect.basis.scale[0])
+        errors, free = surprise - design @ prior, np.ones(len(prior))
+        if record.uncertainty is not None:
+            noise += _scatter(design @ spread @ design.T + noise, errors) * np.eye(len(noise))
+            # Long means show a site's level, but hardly its response to the weather.
+            free[1:] = 0
+        wide = _widened(spread, free, design, noise, errors, effect.basis.scale[0])
         mean, covariance = posterior(prior, wide, design, noise, surprise)
     return mean, covariance, used
 
 
+def _scatter(expected: np.ndarray, errors: np.ndarray) -> float:
+    """The variance by which a site's means differ from each other beyond the `expected` covariance.
+
+    It is the restricted maximum likelihood estimate, and 0 unless Akaike's criterion prefers it.
+    """
+    contrasts = null_space(np.ones((1, len(errors))))
+    variances, axes = np.linalg.eigh(contrasts.T @ expected @ contrasts)
+    if not (squares := (errors @ contrasts @ axes) ** 2).any():
+        return 0.0
+    added = squares.mean() * np.append(0, np.logspace(-3, 0, 25))
+    each = variances.clip(1e-6 * squares.mean()) + added[:, None]
+    deviance = (np.log(each) + squares / each).sum(axis=1)
+    return float(added[(deviance + 2 * (added > 0)).argmin()])
+
+
 def _widened(
-    spread: np.ndarray, design: np.ndarray, noise: np.ndarray, errors: np.ndarray, scale: float
+    spread: np.ndarray,
+    free: np.ndarray,
+    design: np.ndarray,
+    noise: np.ndarray,
+    errors: np.ndarray,
+    scale: float,
 ) -> np.ndarray:
-    """The prior covariance, with more added if that makes the errors far likelier.
+    """The prior covariance, with more for the `free` terms if that makes the errors far likelier.
 
     A few stations may be alike by chance, which must not overrule what a site has measured.
     """
-    expected, extra = design @ spread @ design.T + noise, design @ design.T
+    expected, extra = design @ spread @ design.T + noise, (design * free) @ design.T
     # Only the directions in which the site's effect shows can tell about its size.
     seen = orth(design, 1e-5)
     expected, extra, errors = seen.T @ expected @ seen, seen.T @ extra @ seen, errors @ seen
@@ -320,4 +345,4 @@ def _widened(
     each = expected + added[:, None, None] * extra
     deviance = np.linalg.slogdet(each)[1] + np.linalg.inv(each) @ errors @ errors
     best = (deviance + 2 * np.log(_ODDS) * (added > 0)).argmin()
-    return spread + added[best] * np.eye(len(spread))
+    return spread + added[best] * np.diag(free)

@@ -272,7 +272,7 @@ class StationEffect(Predictor):
 
     def check_step(self, time: pd.Index, advice: str = "") -> None:
         """Refuse daily data for a model of hours, which would take each day for its first hour."""
-        step = step_of(time) if len(time) > 2 else None
+        step = step_of(time)
         if self.persistence.step < 24 and step and step >= pd.Timedelta("1D"):
             raise ValueError(
                 "The model was trained on hours, and the data has one time a day or fewer. Give "

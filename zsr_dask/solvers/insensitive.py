@@ -32,6 +32,7 @@ from zsr_dask.solvers.least_squares import Design, Ridge, Settings, Solution, fa
 
 _FEW_ROWS = 5000
 _NEWTON_STEPS, _ROUNDS = 25, 40
+# Every so many rows make a sample. A prime falls in with no daily or weekly cycle.
 _STRIDE = 17
 
 
@@ -353,7 +354,7 @@ def _kink_ahead(start: np.ndarray, end: np.ndarray, epsilon: float) -> tuple[np.
 def _smallest(scores: np.ndarray, count: int) -> np.ndarray | slice:
     if count >= len(scores):
         return slice(None)
-    # A sample shows which few scores can be among the smallest, and the rest need no ranking.
+    # A sample gives a score that about twice `count` are under, and the rest need no ranking.
     sample, rank = scores[::_STRIDE], 2 * count // _STRIDE + 4
     if rank < len(sample):
         few = np.flatnonzero(scores <= np.partition(sample, rank)[rank])

@@ -44,7 +44,7 @@ _KEY_LABEL = re.compile(
 )
 _SPELT_NUMBER = re.compile(r"[-+~<>(]?\d|[NSEW] ?\d|unknown|tb[acd]|not ", re.IGNORECASE)
 _MARKED_NUMBER = re.compile(r"([-+(]?\d[\d.,]*) ?(\D{1,5})")
-TOTAL = re.compile(r"(total|sum|mean|average):?", re.IGNORECASE)
+TOTAL = re.compile(r"((annual|grand|overall) )?(total|sum|mean|average):?", re.IGNORECASE)
 
 
 class Fact(NamedTuple):

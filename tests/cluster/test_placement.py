@@ -46,7 +46,7 @@ def test_one_reading_of_a_batch_serves_every_fold_and_path(small_network, monkey
         return len(loads)
 
     assert count({"C": [0.01, 1]}, "1GB") == 5
-    assert count({"side_scale": [0.5, 1, 2, 3]}, 0) < 2 * count(None, 0)
+    assert count({"side_scale": [0.5, 0.7, 1, 1.5, 2, 3]}, 0) < 2 * count(None, 0)
 
 
 def test_no_rows_travel_in_tasks_or_to_the_client(client, tmp_path, monkeypatch):

@@ -29,8 +29,7 @@ def sample_problem():
 
 @pytest.fixture(scope="module")
 def in_memory(small_network):
-    model = zsr.DSIL(loss="squared", side_scale=1.0)
-    return zsr.cross_validate(model, no2_problem(small_network), GRID)
+    return zsr.cross_validate(zsr.DSIL(loss="squared"), no2_problem(small_network), GRID)
 
 
 def test_tables_need_no_data_and_rows_need_the_same_data(in_memory, small_network, tmp_path):

@@ -22,7 +22,7 @@ CELLS = st.dictionaries(
 )
 
 
-@settings(max_examples=6)
+@settings(max_examples=10)
 @given(cells=CELLS, daily=st.booleans())
 def test_any_split_in_any_order_gives_the_same_store(load, cells, daily):
     # Both spans cross a clock change.

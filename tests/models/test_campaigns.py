@@ -42,9 +42,9 @@ def model(data):
     return fit(data)
 
 
-def tubes(sites):
-    weeks = sites.NO2.resample(time="14D").mean().to_dataframe().reset_index()
-    return weeks.rename(columns={"time": "start"}).assign(end=weeks.time + pd.Timedelta("14D"))
+def tubes(sites, span="14D"):
+    weeks = sites.NO2.resample(time=span).mean().to_dataframe().reset_index()
+    return weeks.rename(columns={"time": "start"}).assign(end=weeks.time + pd.Timedelta(span))
 
 
 @settings(max_examples=20)
@@ -103,8 +103,7 @@ def test_nothing_is_learned_twice(model, data, sites):
 @pytest.mark.parametrize("stated", [np.nan, 0.1])
 @pytest.mark.parametrize("seed", range(3))
 def test_the_tubes_own_errors_are_not_taken_for_a_response(model, sites, seed, stated):
-    table = sites.NO2.resample(time="7D").mean().to_dataframe().reset_index()
-    table = table.assign(start=table.time, end=table.time + pd.Timedelta("7D"), uncertainty=stated)
+    table = tubes(sites, "7D").assign(uncertainty=stated)
     noisy = table.assign(NO2=table.NO2 * np.random.default_rng(seed).normal(1, 0.15, len(table)))
     # The level is off by the tubes' mean error, so it is the errors about it that count.
     exact, found = (

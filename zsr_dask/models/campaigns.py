@@ -18,6 +18,7 @@ from sklearn.base import clone
 
 from zsr_dask._checks import listing, unknown_name, warn
 from zsr_dask.data.features import hours_of
+from zsr_dask.data.periods import step_of
 from zsr_dask.data.plausible import NOT_CODES, code_error, find_codes, is_customary
 from zsr_dask.data.problem import Problem, as_grid, over_grid
 from zsr_dask.data.sites import find_variable
@@ -142,7 +143,7 @@ def _updated(
         raise ValueError(NO_EFFECT)
     known, time = effect.known, data.get_index("time")
     labels, step = data.get_index("target").astype(str), effect.persistence.step
-    effect.check_step(time, ", with daily readings as means=table, a row for each day")
+    effect.check_step(step_of(time), ", with daily readings as means=table, a row for each day")
     rows = known.find(state.describe(data))
     new = (rows < 0) | (rows >= len(state.targets))
     if means is None:

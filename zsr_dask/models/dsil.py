@@ -308,13 +308,13 @@ class DSIL(SupportVectorEstimator, Campaigns, Gaps, Siting):
         Otherwise a high station that is both cold and clean would teach that cold air is clean.
         """
         shared, moments = tuple(one._shared() for one in task.candidates), task.train.moments
-        shifts, change = moments.mean - moments.total().mean, np.eye(moments.mean.shape[1])
+        centre = task.train.total.mean[0]
+        shifts, change = moments.mean - centre, np.eye(moments.mean.shape[1])
         if self.kernel_x != "linear":
             # A curved response needs the features as they are.
             shifts[:, :-1] = 0
-        elif unseen_annual_cycle(moments.total(), task.train.inputs):
+        elif unseen_annual_cycle(task.train.total, task.train.inputs):
             change[-1, :-1] = _weather_first(task.train)
-        centre = moments.total().mean[0]
         moments = moments._replace(
             mean=moments.mean - shifts,
             scatter=change @ moments.scatter @ change.T,

@@ -270,9 +270,8 @@ class StationEffect(Predictor):
     def had_campaign(self, site: Sites) -> bool:
         return self.known.find(site).item() in self.known.campaigns[:, 0]
 
-    def check_step(self, time: pd.Index, advice: str = "") -> None:
+    def check_step(self, step: pd.Timedelta | None, advice: str = "") -> None:
         """Refuse daily data for a model of hours, which would take each day for its first hour."""
-        step = step_of(time)
         if self.persistence.step < 24 and step and step >= pd.Timedelta("1D"):
             raise ValueError(
                 "The model was trained on hours, and the data has one time a day or fewer. Give "
@@ -281,7 +280,7 @@ class StationEffect(Predictor):
 
     def distribution(self, rows: Rows, periods: Periods) -> SiteDistribution:
         if not periods.are_times:
-            self.check_step(pd.Index(periods.time))
+            self.check_step(periods.step)
         (shared, basis), (coef,) = self.parts(rows), self.coefficients(rows.sites)
         mean = self.floored(
             shared + np.einsum("ij,ij->i", basis, (coef - self.offset)[None][rows.targets])

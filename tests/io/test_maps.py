@@ -187,6 +187,17 @@ def test_a_failed_write_keeps_the_old_file(annual, tmp_path, ending):
     assert [file.read_bytes() for file in tmp_path.iterdir()] == [before]
 
 
+def test_overwriting_leaves_no_old_pyramids_or_statistics(tmp_path):
+    zsr.write_predictions(on(CELLS), path := tmp_path / "a.tif")
+    with rasterio.Env(TIFF_USE_OVR=True), rasterio.open(path, "r+") as file:
+        file.build_overviews([2])
+    with rasterio.open(path) as file:
+        file.stats(indexes=1)
+    assert len(list(tmp_path.iterdir())) == 3
+    zsr.write_predictions(on(CELLS) + 1, path, overwrite=True)
+    assert list(tmp_path.iterdir()) == [path]
+
+
 @pytest.mark.parametrize("ending", [".parquet", ".tif"])
 def test_a_map_goes_to_s3(annual, s3, tmp_path, ending):
     for path in (url := s3.url("map") + ending), tmp_path / f"a{ending}":

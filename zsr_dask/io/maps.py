@@ -21,13 +21,17 @@ import xarray as xr
 from distributed import Client
 
 from zsr_dask._checks import listing
-from zsr_dask._files import replacing
+from zsr_dask._files import filesystem, remove_files, replacing
 from zsr_dask.data.sites import positions, usual_coordinates
 from zsr_dask.io.rasters import MAX_BANDS, Cells, maps_library, write_raster
 
 # The values of one variable that are computed together, and the rows of a table made together.
 _COMPUTED, _ROWS = 2**23, 2**20
 MAX_FEATURES = 10**6
+# What a GIS keeps beside a file, and would show in place of the new one's contents: pyramids,
+# statistics, masks, and SQLite's journals.
+_SIDECARS = [".ovr", ".aux.xml", ".aux", ".ovr.aux.xml", ".msk", ".msk.ovr"]
+_SIDECARS += ["-wal", "-shm", "-journal"]
 _DEGREES = {
     "lon": {"standard_name": "longitude", "units": "degrees_east"},
     "lat": {"standard_name": "latitude", "units": "degrees_north"},
@@ -91,6 +95,8 @@ def _local_draft(location: str) -> Iterator[Path]:
         yield (draft := Path(folder, "draft"))
         with draft.open("rb") as written, replacing(location) as file:
             shutil.copyfileobj(written, file, 2**22)
+            files, path = filesystem(location)
+            remove_files(files, filter(files.isfile, (path + ending for ending in _SIDECARS)))
 
 
 def _described(attrs: dict[Any, Any]) -> dict[str, Any]:

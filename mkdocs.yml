@@ -17,6 +17,7 @@ nav:
   - assessment.md
   - How to:
       - ingest.md
+      - weather.md
       - store.md
       - maps.md
       - campaigns.md

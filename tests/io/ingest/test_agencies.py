@@ -78,6 +78,35 @@ def test_the_eeas_sampling_points_become_stations(read, tmp_path):
     assert (list(data), data.target[0]) == (["O3"], "BE/SPO-BETR740_00007_100")
 
 
+EEA_STATIONS = """\
+Year,Air Quality Station EoI Code,Sampling Point Id,Longitude,Air Quality Station Type,Inlet Height
+2023,BETR740,SPO-BETR740_00008_100,3.75,industrial,3
+2021,BETR740,SPO-BETR740_00008_100,3.7501,traffic,3
+2023,BETR740,SPO-BETR740_00007_100,3.75,industrial,4
+2023,ES0124A,SP_28079017_8_8,-3.5,background,2
+2023,GB0566A,GB_SamplingPoint_61,-0.25,background,2
+2023,MT00002,SPO-MT00002_00008_100,14.1972,background,2
+2023,MT00002,SPO-MT00002_00007_100,14.1971,background,2
+"""
+
+
+def test_the_eeas_station_table_describes_stations_as_the_readings_name_them(read, tmp_path):
+    points = ["ES/SP_28079017_8_8", "BE/SPO-BETR740_00008_100", "GB/GB_SamplingPoint_61"]
+    files = [eea(tmp_path / f"{point[:2]}.parquet", point, 8, ["30"]) for point in points]
+    data = read(*files, source="eea", sites=EEA_STATIONS)
+    assert data.Longitude.to_series().to_dict() == {
+        "28079017": -3.5,
+        "BETR740": 3.75,
+        "GB/GB_SamplingPoint_61": -0.25,
+    }
+    assert data["Air Quality Station Type"][1] == "industrial"
+    with pytest.warns(UserWarning, match="instruments at 'BETR740' differently"):
+        assert "Longitude" not in read(
+            *files, source="eea", sites=EEA_STATIONS, side="Inlet Height"
+        )
+    assert read(files[1], source="eea", sites="code,lon\nBETR740,3\n").lon == 3
+
+
 def test_the_eeas_days_are_local_and_stay_apart_from_its_hours(read, tmp_path):
     daily = eea(tmp_path / "a.parquet", "PT/SPO-PT03075_00005_1", 5, ["1", "2", "3"], kind="day")
     hourly = eea(tmp_path / "b.parquet", "PT/SPO-PT03072_00005_1", 5, ["7", "8"])

@@ -37,7 +37,7 @@ _EEA_POLLUTANTS = {
 }
 # 2 and 3 are below the detection limit, and 4 is ozone measured with the cross section of 2019.
 _EEA: Layout = {"flag": "Validity", "valid": [1, 2, 3, 4], "clock": "Etc/GMT-1"}
-_EEA |= {"names": _EEA_POLLUTANTS | {"NOX as NO2": "NOx"}}
+_EEA |= {"names": _EEA_POLLUTANTS | {"NOX as NO2": "NOx"}, "eea_stations": True}
 # A sampling point measures one pollutant. Most hold their station's European code, as
 # BE/SPO-BETR740_00005_100 does, and Spain's its national one, as in ES/SP_28079017_8_8.
 _EEA_STATION = (

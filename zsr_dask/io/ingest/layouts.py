@@ -267,10 +267,7 @@ class Reshaper:
         if not self._columns.target:
             return np.zeros(len(block.lines), np.int64), [*self._columns.station_of.values()][:1]
         codes, names = labels([block.columns[column] for column in self._columns.target])
-        if pattern := self._options.station_code:
-            found = (re.search(pattern, name) for name in names)
-            names = [m[m.lastindex or 0] if m else n for m, n in zip(found, names, strict=True)]
-        return codes, names
+        return codes, [self._options.station_name(name) for name in names]
 
     def finish(self) -> None:
         """Note the variables for which the whole table gave no units."""

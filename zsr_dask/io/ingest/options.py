@@ -67,6 +67,7 @@ class Options:
     usual_units: dict[str, str] = field(default_factory=dict)  # where the file gives none
     positions: dict[str, str] = field(default_factory=dict)  # side information, where present
     station_code: str | None = None  # a regular expression that finds it in a longer name
+    eea_stations: bool = False  # whether sites= may be the EEA's table of stations
     period_column: str | None = None  # where present, it tells "hour" from "day" and longer
 
     def __post_init__(self) -> None:
@@ -121,6 +122,11 @@ class Options:
     def required(self) -> list[str]:
         """The names by which a header is recognised."""
         return [*self.time, *self.target_columns, *filter(None, [self.variable, self.value])]
+
+    def station_name(self, name: str) -> str:
+        """What to call a station that a file calls `name`."""
+        match = re.search(self.station_code, name) if self.station_code else None
+        return match[match.lastindex or 0] if match else name
 
     def stored_name(self, name: str) -> str | None:
         """What to call a variable that a file calls `name`. None if it is not asked for."""

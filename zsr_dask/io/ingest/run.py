@@ -11,10 +11,12 @@ from zsr_dask._checks import warn
 from zsr_dask.cluster.executor import Executor, open_executor
 from zsr_dask.data.periods import MIN_COVERAGE
 from zsr_dask.io.ingest.catalogue import Catalogue, SiteTable, catalogue
+from zsr_dask.io.ingest.eea import STATION, StationTable
 from zsr_dask.io.ingest.endings import shorter_periods
 from zsr_dask.io.ingest.files import Source, expand
 from zsr_dask.io.ingest.options import Duplicates, Options, as_list, read_arguments
 from zsr_dask.io.ingest.series import Averaging, Rules, place_of, write_stations
+from zsr_dask.io.ingest.sheet import fold
 from zsr_dask.io.ingest.sites import read_site_table
 from zsr_dask.io.ingest.staging import Piece, Staged, stage, staging_area
 from zsr_dask.io.ingest.summary import IngestSummary, IngestWarning, Tally
@@ -179,20 +181,28 @@ def ingest(
     Readings: 1 added, 1 dropped (1 coded -999)
     """
     layouts = read_arguments(source, locals())
-    sources, tally, table, options = expand(files), Tally(), None, layouts[0]
+    sources, tally, options = expand(files), Tally(), layouts[0]
     timezone = options.timezone or _zone_of_frames(sources)
     if not sources and sites is None and (missing or replace or valid_range):
         raise ValueError(
             "missing=, replace= and valid_range= correct files as they are read, and not a store. "
             "Ingest the files into a new store with them."
         )
-    if sites is not None:
-        table = read_site_table(sites, as_list(site_column) or options.target, options, tally)
+    table = None if sites is None else _site_table(sites, site_column, options, tally)
     with open_executor(client) as runner, transaction(locate(store), append, on_conflict) as write:
         summary = Job(runner, write, layouts, timezone, tally, progress).run(sources, table)
     for message in summary.warnings:
         warn(message, IngestWarning)
     return summary
+
+
+def _site_table(
+    sites: Any, site_column: str | None, options: Options, tally: Tally
+) -> SiteTable | StationTable:
+    by_code = site_column is None or fold(site_column) == fold(STATION)
+    if options.eea_stations and by_code and (eea := StationTable.recognise(sites, options, tally)):
+        return eea
+    return read_site_table(sites, as_list(site_column) or options.target, options, tally)
 
 
 def _zone_of_frames(sources: Sequence[Any]) -> str | None:
@@ -237,7 +247,7 @@ class Job:
         if write.base and not write.base.dated:
             raise ValueError(f"{write.location} has a plain index for time, and takes no dates.")
 
-    def run(self, sources: list[Source], sites: SiteTable | None) -> IngestSummary:
+    def run(self, sources: list[Source], sites: SiteTable | StationTable | None) -> IngestSummary:
         """Read the sources, write them and commit. Returns the account of it."""
         write, tally = self._write, self._tally
         if sources and self._unknown and (self._zone or self._options.clock):
@@ -245,6 +255,9 @@ class Job:
         with staging_area(write.location) as folder:
             files = self._stage(sources, folder)
             attrs = self._zone_attrs(files)
+            if isinstance(sites, StationTable):
+                read = [piece.target for file in files for piece in file.pieces if piece.target]
+                sites = sites.describe([*read, *(write.base.targets if write.base else ())])
             found = catalogue(files, sites, write.base, self._options, self._zone, tally)
             stamps = _all_stamps(files, found)
             if not len(stamps) and not write.base:

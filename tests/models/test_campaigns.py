@@ -10,12 +10,10 @@ from typer.testing import CliRunner
 
 import zsr_dask as zsr
 from zsr_dask.cli import app
-from zsr_dask.io.ingest.means import read_means
 from zsr_dask.models.errors import Persistence
 from zsr_dask.models.station_effect import posterior
 
 pytestmark = pytest.mark.filterwarnings("ignore:Outside the area")
-CLEAN = "target,start,end,NO2\nA,2021-01-01,2021-01-31,41.5\nB,2021-02-01,2021-02-28,7\n"
 
 
 @pytest.fixture(scope="module")
@@ -129,24 +127,6 @@ def test_an_update_is_the_same_from_lazy_data_and_after_saving(data, sites, tmp_
 
 
 @pytest.mark.parametrize(
-    "text",
-    [
-        "Tubes\n\nSite;Start;End;no2\nA;01/01/2021;31/01/2021;41,5\n;;;\nB;01/02/2021;28/02/2021;7",
-        "station\tend\tstart\tNO2\n\t\t\tppb\nA\t1/31/21\t1/1/21\t41.5\nB\t2/28/21\t2/1/21\t7\n",
-        "target,start,end,NO2\nA,1 Jan 2021,31 Jan 2021,41.5\nB,1 Feb 2021,28 Feb 2021,7\nEnd",
-        CLEAN.replace("-01,", "-01T02:00+02:00,") + "C,2021-03-01,2021-04-01,NA\n",
-        CLEAN + "Average,,,24.25\n",
-        CLEAN.replace("\nB", "\ntarget,start,end,NO2\nB"),
-    ],
-)
-def test_a_table_of_means_may_be_written_in_any_usual_way(text, tmp_path):
-    (path := tmp_path / "tubes.csv").write_text(text)
-    found = read_means(path, ["NO2"]).astype(str).to_numpy().tolist()
-    expected = [["A", "2021-01-01", "2021-01-31", "41.5"], ["B", "2021-02-01", "2021-02-28", "7.0"]]
-    assert found == expected
-
-
-@pytest.mark.parametrize(
     ("change", "message"),
     [
         ({"NO2": "high"}, "'high' is not a number"),
@@ -192,13 +172,6 @@ def test_the_command_brings_the_sites_their_weather(model, data, given, tmp_path
     means = tubes(campaign) if "--means" in given else None
     expected = model.update(sites.assign(NO2=campaign.NO2), means).predict(sites)
     np.testing.assert_allclose(zsr.load_model("new.zsr").predict(sites), expected, rtol=1e-3)
-
-
-def test_replicate_tubes_all_count_but_a_second_files_copies_do_not(tmp_path):
-    rows = "".join(f"A,2021-01-01,2021-01-31,{value}\n" for value in (30, 30, 60))
-    for name in "ab":
-        (tmp_path / f"{name}.csv").write_text("target,start,end,NO2\n" + rows)
-    assert read_means(str(tmp_path / "*.csv"), ["NO2"]).NO2.tolist() == [30, 30, 60]
 
 
 def test_an_uncertainty_may_be_a_percentage_but_not_a_code(model, sites):

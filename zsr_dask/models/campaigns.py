@@ -91,7 +91,22 @@ class Campaigns(Estimator):
 
             if not isinstance(means, pd.DataFrame | str | os.PathLike):
                 raise TypeError(f"means is a DataFrame or a path, not a {type(means).__name__}.")
-            table = read_means(means, list(states), dayfirst, encoding)
+            table = read_means(
+                means,
+                {y: state.inputs.units.get(y) or "" for y, state in states.items()},
+                timezone=data.attrs.get("timezone")
+                or self._each_output[0]._state.inputs.timezone
+                or "UTC",
+                amounts=[
+                    y
+                    for y, state in states.items()
+                    if isinstance(state.fit, Limited) and state.fit.limits.floor == 0
+                ],
+                dayfirst=dayfirst,
+                encoding=encoding,
+            ).table
+            if table["start"].isna().any():
+                raise ValueError("The means need periods. Add columns 'start' and 'end'.")
         measured = [y for y in states if y in (data if table is None else table)] or list(states)
         taught = {y: own for y in measured if (own := _updated(states[y], data, table, readings))}
         if not taught:
@@ -230,19 +245,10 @@ def _of_means(
     y = str(state.inputs.y)
     if not isinstance(time, pd.DatetimeIndex):
         raise ValueError("Means over periods need a Dataset whose time holds dates.")
-    check_units(y, state.inputs.units.get(y), means.attrs["units"].get(y), "the model")
     table = means.dropna(subset=y).reset_index(drop=True)
-    values, errors = table.reindex(columns=[y, "uncertainty"]).to_numpy(float).T
-    if (own := means.attrs["units"].get("uncertainty")) == "%" != state.inputs.units.get(y):
-        errors = errors * np.abs(values) / 100
-    else:
-        check_units("uncertainty", state.inputs.units.get(y), own, "the model")
+    values = table[y].to_numpy()
+    errors = table["absolute_error"].fillna(table["relative_error"] * np.abs(values)).to_numpy()
     start, end = (hours_of(pd.DatetimeIndex(table[name])) for name in ("start", "end"))
-    for _, row in table[end <= start].iterrows():
-        raise ValueError(
-            f"A period at {row['target']!r} runs from {row['start']} to {row['end']}. Each must "
-            "end after it starts: one day runs up to the next day's date."
-        )
     names, spelt = table["target"], {label.casefold(): label for label in labels}
     sites = names.where(names.isin(labels), names.str.casefold().map(spelt))
     for name in names[sites.isna()]:

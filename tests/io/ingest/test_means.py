@@ -91,6 +91,7 @@ def test_columns_of_months_are_the_local_months(year, spelling, zone):
     ("text", "start"),
     [
         (ONE.format("NO2", 30), "2021-01-05 16:00"),
+        ("site,year,month,day,NO2\nA,2021,1,6,30\nA,2021,1,7,31", "2021-01-05 16:00"),
         ("site,date,NO2\nA,2021-01-06,30\nA,2021-01-07,31", "2021-01-05 16:00"),
         ("site,start,end,NO2\nA,2021-01-06T00:00Z,2021-01-07T00:00Z,30", "2021-01-06 00:00"),
         ("site,start,end,NO2\nA,2021-01-06 16:00,2021-01-07 16:00,30", "2021-01-06 16:00"),
@@ -204,6 +205,7 @@ def test_defras_monthly_sheet(read):
         ("site,2021\nA,30\n,31\n", "site's name"),
         ("site,year,NO2\nA,2021/22,30\n", "calendar year"),
         ("site,date,NO2\nA,2021-01-01,30\nA,2021-02-01,30\n", "how long"),
+        ("site,year,quarter,NO2\nA,2021,1,30\n", "'quarter'"),
         ("site,start,NO2\nA,2021-01-01,30\n", "both ends"),
         ("site,start,end,NO2\nA,2021-01-01,2021-01-01,30\n", "end after it starts"),
         ("site,start,end,NO2\n", "no row with a value"),
@@ -218,3 +220,12 @@ def test_the_limit_counts_every_column_of_means(read, monkeypatch):
     monkeypatch.setattr(module, "MAX_ROWS", 3)
     with pytest.raises(ValueError, match="more than 3 means"):
         read("site,2020,2021\nA,1,2\nB,3,4\n")
+
+
+def test_a_workbook_has_a_sheet_for_each_year_and_others(tmp_path):
+    with pd.ExcelWriter(path := tmp_path / "tubes.xlsx") as book:
+        for name, column in [("2020", "Dec"), ("2021", "Jan"), ("Sites", "height")]:
+            pd.DataFrame({"Site": ["A"], column: 30}).to_excel(book, sheet_name=name, index=False)
+    with pytest.warns(IngestWarning, match="'Sites'"):
+        table = read_means(path, NO2).table
+    assert table.start.astype(str).tolist() == ["2020-12-01", "2021-01-01"]

@@ -1,7 +1,7 @@
 """Tables of means over periods, such as diffusion tubes give, as councils keep them."""
 
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -31,6 +31,7 @@ from zsr_dask.io.ingest.numbers import GAPS, NumberReader
 from zsr_dask.io.ingest.options import Options
 from zsr_dask.io.ingest.sheet import (
     Block,
+    NoHeaderError,
     Sheet,
     Spellings,
     distinct,
@@ -115,8 +116,8 @@ def read_means(
     facts: list[Fact] = []
     for number, source in enumerate(expand(files)):
         with reading(source):
-            for sheet in tables(source, request, tally):
-                header = Header(sheet, list(outputs), describe, dayfirst)
+            sheets = tables(source, request, tally)
+            for sheet, header in _with_means(sheets, outputs, describe, dayfirst, tally):
                 room = (MAX_ROWS - sum(map(len, parts))) // len(header.values)
                 if (block := _all_rows(sheet, room)) is not None:
                     table = _Table(sheet, header, block, names, options, tally)
@@ -136,6 +137,29 @@ def read_means(
     for message in tally.warnings.values():
         warn(message, IngestWarning)
     return Means(means.reset_index(drop=True), sites)
+
+
+def _with_means(
+    sheets: Iterable[Sheet],
+    outputs: Collection[str],
+    describe: Sequence[str],
+    dayfirst: bool | None,
+    tally: Tally,
+) -> Iterator[tuple[Sheet, Header]]:
+    """The tables of one file that have a column of means. A workbook may hold others too."""
+    errors, count = [], 0
+    for sheet in sheets:
+        count += 1
+        try:
+            header = Header(sheet, outputs, describe, dayfirst)
+        except NoHeaderError as error:
+            errors.append(error)
+        else:
+            yield sheet, header
+    if len(errors) == count:
+        raise errors[0]
+    if errors:
+        tally.warn("skipped", f"A part of a workbook or an archive was not read. {errors[0]}")
 
 
 def _all_rows(sheet: Sheet, most: int) -> Block | None:
@@ -324,8 +348,11 @@ class _Table:
     def _read_stamps(self) -> list[tuple[TimeReader, Times]]:
         """Each row's start and end, or its date, as they are written. Empty if it has neither."""
         header, ends = self.header, list(self.header.ends.values())
-        if not (ends or header.is_wide) and header.day is not None and header.month is None:
+        if not (ends or header.is_wide) and header.day is not None:
             ends = [[header.day]]
+            if header.year is not None and header.month is not None:
+                numbered = self._where(header.day, r"\d\d?").any()
+                ends = [[header.year, header.month, header.day]] if numbered else ends
         readers = [
             TimeReader(self.sheet, replace(self.options, time=[self.sheet.names[c] for c in end]))
             for end in ends
@@ -348,7 +375,18 @@ class _Table:
 
     def _span_of_rows(self) -> Span:
         header = self.header
-        if self.stamps:
+        if len(self.stamps) == 1:
+            reader, times = self.stamps[0]
+            days = np.unique(times.seconds[self.measured & times.valid])
+            # Monthly means are often stamped with one day too.
+            if np.diff(days).min(initial=2 * DAY) == DAY:
+                self.stamps.append((reader, replace(times, seconds=times.seconds + DAY)))
+            elif header.month is None or len(reader.columns) > 1:
+                raise ValueError(
+                    f"{self.sheet.source}: {self.sheet.names[reader.columns[-1]]!r} does not say "
+                    "how long each period is. Give columns 'start' and 'end', or name it 'month'."
+                )
+        if len(self.stamps) == 2:
             return self._span_of_stamps()
         if header.month is not None:
             years, months = self._periods(header.month)
@@ -371,15 +409,6 @@ class _Table:
     def _span_of_stamps(self) -> Span:
         for reader, times in self.stamps:
             self._refuse(reader.columns[0], self.measured & ~times.valid, "a date")
-        if len(self.stamps) == 1:
-            reader, times = self.stamps[0]
-            # Monthly means are often stamped with one day too.
-            if np.diff(np.unique(times.seconds[self.measured])).min(initial=2 * DAY) != DAY:
-                raise ValueError(
-                    f"{self.sheet.source}: {self.sheet.names[reader.columns[0]]!r} does not say "
-                    "how long each period is. Give columns 'start' and 'end', or name it 'month'."
-                )
-            self.stamps.append((reader, replace(times, seconds=times.seconds + DAY)))
         # A stamp with a time of day is in UTC, as a Dataset's is, unless the time has a column.
         local = any(len(reader.columns) > 1 for reader, _ in self.stamps) or not any(
             (times.seconds[self.measured & (times.zones == CLOCK)] % DAY).any()

@@ -13,7 +13,7 @@ import numpy as np
 from zsr_dask._checks import listing, unknown_name, warn
 from zsr_dask.data.sites import EAST, NORTH
 from zsr_dask.data.units import is_unit
-from zsr_dask.io.ingest.sheet import Sheet, fold
+from zsr_dask.io.ingest.sheet import NoHeaderError, Sheet, fold
 from zsr_dask.io.ingest.summary import IngestWarning
 from zsr_dask.io.ingest.times import parse_date
 
@@ -230,6 +230,11 @@ class Header:
         self._warn_of_bias()
         if self.is_wide or not all(self.ends.values()):
             self.ends = {}
+            if (column := self._named("week|fortnight|quarter|season|hour")) is not None:
+                raise ValueError(
+                    f"{sheet.source} does not give the dates of each {sheet.names[column]!r}. "
+                    "Add columns 'start' and 'end'."
+                )
         if self.pollutant is None and not all(value.output for value in self.values):
             output = self._only_output()
             self.values = [replace(value, output=value.output or output) for value in self.values]
@@ -367,7 +372,7 @@ class Header:
         ]
         if not (named or unnamed):
             error = unknown_name("column", next(iter(self._outputs)), self._sheet.names)
-            raise ValueError(f"{self._sheet.source}: {error}")
+            raise NoHeaderError(f"{self._sheet.source}: {error}")
         return named or unnamed
 
     def _without_summaries(self, values: list[Heading]) -> list[Heading]:

@@ -34,6 +34,13 @@ Period = Annotated[
     ),
 ]
 SiteColumn = Annotated[str, typer.Option(help="The site table's column of names.")]
+Crs = Annotated[
+    str | None,
+    typer.Option(help="The projection of the sites' eastings, or of a grid, such as EPSG:27700."),
+]
+Encoding = Annotated[
+    str | None, typer.Option(help="The site table's text encoding, such as cp1252.")
+]
 ExperimentFile = Annotated[Path, typer.Argument(help="The experiment's TOML file.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the output if it exists.")]
 CheckpointFolder = Annotated[

@@ -16,7 +16,9 @@ from zsr_dask.data.features import Lags
 from zsr_dask.data.periods import PERIODS, Periods, local_time, standard_offset, step_of
 from zsr_dask.data.problem import Inputs
 from zsr_dask.io import rasters
-from zsr_dask.io.grid import ALIASES, grid_sites, sample_grid, site_table
+from zsr_dask.io import sites as site_files
+from zsr_dask.io.cells import grid_sites
+from zsr_dask.io.grid import sample_grid
 from zsr_dask.io.ingest.sheet import fold
 from zsr_dask.io.masts import sample_stations
 from zsr_dask.io.store import open_store
@@ -54,22 +56,34 @@ def is_table(path: str) -> bool:
     return bool(files.isfile(name))
 
 
-def read_sites(path: str, column: str, model: Estimator) -> xr.Dataset:
-    """A store, or the columns of a site table that the model reads."""
-    if is_table(path):
-        return site_table(path, column, _read_by(model) or ["lon"])
-    return open_store(path)
+def read_sites(
+    path: str, column: str, model: Estimator, crs: str | None = None, encoding: str | None = None
+) -> xr.Dataset:
+    """A store, or the columns of a site table or a layer that the model reads."""
+    side = _read_by(model)
+    return site_files.read_sites(
+        path,
+        site_column=column,
+        crs=crs,
+        encoding=encoding,
+        side=side,
+        need_positions=bool({"lon", "lat"} & set(side)) and is_table(path),
+    )
 
 
-def read_grid(bounds: str, resolution: float) -> xr.Dataset:
-    """The cells that --grid and --resolution describe."""
+def read_grid(area: str, resolution: float, crs: str | None = None) -> xr.Dataset:
+    """The cells that --grid, --resolution and --crs describe."""
+    files, name = filesystem(area)
+    if files.exists(name):
+        return grid_sites(area, resolution, crs=crs)
     try:
-        west, south, east, north = map(float, bounds.split(","))
+        west, south, east, north = map(float, area.split(","))
     except ValueError:
         raise ValueError(
-            f"--grid takes WEST,SOUTH,EAST,NORTH in degrees, as 4.7,52.2,5.1,52.5, not {bounds!r}."
+            "--grid takes WEST,SOUTH,EAST,NORTH, as 4.7,52.2,5.1,52.5, or a file of polygons. "
+            f"{area!r} is neither."
         ) from None
-    return grid_sites((west, south, east, north), resolution)
+    return grid_sites((west, south, east, north), resolution, crs=crs)
 
 
 def with_side(
@@ -98,7 +112,7 @@ def with_side(
 
 
 def _band(name: str, path: str, sites: xr.Dataset, method: Any) -> xr.Variable:
-    found = sample_grid(path, sites, method=method)
+    found = sample_grid(path, site_files.read_sites(sites), method=method)
     bands = [key for key in found if len(found) == 1 or fold(key) == fold(name)]
     if not bands:
         raise ValueError(f"{path}: {unknown_name('band', name, found)}")
@@ -121,13 +135,12 @@ def _as_trained(sites: xr.Dataset, model: Estimator) -> xr.Dataset:
     """The sites under the model's names, with its categories as text even if they are numbered."""
     given = {fold(name): name for name in sites.data_vars}
     for name in set(_read_by(model)) - set(sites.variables):
-        same = next((names for names in ALIASES.values() if fold(name) in names[:-1]), [])
+        same = next((names for names in site_files.DEGREES if fold(name) in names), [])
         if spelt := next((given[key] for key in [fold(name), *same] if key in given), None):
             sites[name] = sites[spelt]
     for name in _categories(model) & set(sites.variables):
         if sites[name].dtype.kind in "fiu":
-            words = [None if np.isnan(code) else f"{code:.15g}" for code in sites[name].values]
-            sites[name] = "target", np.array(words, object)
+            sites[name] = "target", site_files.as_categories(sites[name].values)
     return sites
 
 
@@ -182,7 +195,8 @@ def with_weather(
 ) -> xr.Dataset:
     """The sites with the weather that they lack, from `lead` hours before their own times."""
     weather = weather.drop_vars([name for name in outputs(model) if name in weather.data_vars])
-    sampled = (sample_stations if "target" in weather.dims else sample_grid)(weather, sites)
+    sample = sample_stations if "target" in weather.dims else sample_grid
+    sampled = sample(weather, site_files.read_sites(sites))
     if "time" not in sampled.dims:
         raise ValueError("--weather has no variable that changes with time.")
     if "time" in sites.dims:

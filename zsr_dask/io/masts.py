@@ -14,7 +14,8 @@ from zsr_dask.data.compass import is_direction, to_bearing, to_degrees, to_vecto
 from zsr_dask.data.plausible import NOT_CODES, find_codes
 from zsr_dask.data.problem import as_grid
 from zsr_dask.data.sites import DIMS, distances, positions
-from zsr_dask.io.grid import site_degrees, weighted_means
+from zsr_dask.io.grid import weighted_means
+from zsr_dask.io.sites import read_sites
 from zsr_dask.io.store.schema import CLOCK
 
 # A mast is checked against this many of the nearest others.
@@ -35,6 +36,8 @@ def sample_stations(
     *,
     site_column: str = "station",
     coordinates: Sequence[str] | None = None,
+    crs: Any = None,
+    encoding: str | None = None,
     n_neighbors: int = 8,
 ) -> xr.Dataset:
     """The weather at some sites, from that at other stations, as a lazy Dataset.
@@ -47,10 +50,8 @@ def sample_stations(
     ----------
     weather
         A Dataset over (target, time), such as an open store, with the stations' `lon` and `lat`.
-    sites, site_column
-        A site table (a file or a DataFrame) and its column of names, or a Dataset such as a store.
-    coordinates
-        The names of longitude and latitude, if they are not called that, or lon and lat.
+    sites, site_column, coordinates, crs, encoding
+        The sites, as a table, a GIS layer or a Dataset, and how `read_sites` is to read them.
     n_neighbors
         How many stations a site draws on.
 
@@ -70,14 +71,21 @@ def sample_stations(
     """
     check_count("n_neighbors", n_neighbors, least=1)
     weather = as_grid(weather)
-    _, wanted = site_degrees(sites, site_column, coordinates)
+    wanted = read_sites(
+        sites, site_column=site_column, coordinates=coordinates, crs=crs, encoding=encoding, side=[]
+    )
+    labels = np.array([str(label) for label in wanted["target"].values], object)
     kept = {key: weather.attrs[key] for key in ("timezone", CLOCK) if key in weather.attrs}
-    sampled = xr.Dataset(coords={"target": wanted["target"], "time": weather["time"]}, attrs=kept)
+    sampled = xr.Dataset(coords={"target": labels, "time": weather["time"]}, attrs=kept)
     series = {name: one.variable for name, one in weather.data_vars.items() if "time" in one.dims}
     named = coordinates if coordinates and set(coordinates) <= set(weather.variables) else None
-    masts = positions(site_degrees(weather, site_column, named, "stations")[1], ("lon", "lat"))
+    # The stations may be in the sites' projection, unless they have degrees of their own.
+    stations = read_sites(weather, coordinates=named, need_positions=False)
+    if "lon" not in stations.variables or "lat" not in stations.variables:
+        stations = read_sites(weather, coordinates=named, crs=crs)
+    masts = positions(stations, ("lon", "lat"))
     places = positions(wanted, ("lon", "lat"))
-    _check_reach(masts, places, wanted["target"].values)
+    _check_reach(masts, places, labels)
     for name, variable in series.items():
         if not set(variable.dims) <= set(DIMS):
             raise ValueError(f"{name!r} is over {variable.dims}. Reduce it to (target, time).")

@@ -30,8 +30,8 @@ from zsr_dask.io.ingest.summary import Tally
 from zsr_dask.io.ingest.times import parse_date
 
 MAX_SITES = 100_000
-_KEYS = ["station", "target", "site"]
-_FALLBACK_KEYS = ["station_id", "site_id", "code", "id", "name"]
+KEYS = ["station", "target", "site"]
+FALLBACK_KEYS = ["station_id", "site_id", "code", "id", "name"]
 _NOTE = re.compile(
     r"(#\D|©|\*|(sources?|notes?) ?:|end of "
     r"|(\w+ ){0,2}(updat|generat|download|export|creat)ed\b).*",
@@ -98,7 +98,7 @@ def read_site_table(
     sites: Any, key: list[str], options: Options, tally: Tally
 ) -> tuple[list[str], list[Fact]]:
     """The sites that a table lists, and what it says of them. `key` is its column of names."""
-    wanted = [key, *([name] for name in _KEYS + _FALLBACK_KEYS)]
+    wanted = [key, *([name] for name in KEYS + FALLBACK_KEYS)]
     # A source's encoding is that of the agency's files, and a site table is the user's own.
     encoding = options.encoding if "encoding" in options.given else "utf-8"
     request = Request(wanted, encoding, "Name its column of sites with site_column=.")

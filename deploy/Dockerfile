@@ -1,5 +1,5 @@
 # One image for the scheduler, the workers and the jobs. From the repository's root:
-#   docker build --platform linux/amd64 -f deploy/Dockerfile -t zsr-dask:0.1.0 .
+#   docker build --platform linux/amd64 -f deploy/Dockerfile -t zsr-dask:0.3.0 .
 ARG BASE=python:3.11.13-slim-bookworm
 
 FROM ${BASE} AS build

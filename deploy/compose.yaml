@@ -2,7 +2,7 @@
 name: zsr
 
 x-common: &common
-  image: zsr-dask:0.1.0
+  image: zsr-dask:0.3.0
   # Build it first, from deploy/Dockerfile.
   pull_policy: never
   user: ${ZSR_USER:-10001}

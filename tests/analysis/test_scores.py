@@ -140,14 +140,28 @@ def test_a_daily_value_stays_on_its_date_in_summer_time(zone):
             assert table.MB["overall"] == pytest.approx(-6.5)
 
 
-def test_a_year_needs_its_data_capture_in_all_and_in_every_quarter():
+def test_a_year_needs_its_data_capture_in_all_and_in_no_quarter():
     observed = grid(np.ones((5, 8760)), "2021-01-01")
     observed[1, np.arange(8760) % 10 == 0] = np.nan
     observed[2, np.arange(8760) % 5 == 0] = np.nan
     observed.loc[3, "2021-07-01":"2021-08-10"] = np.nan
     observed.loc[4, "2021-06-01":"2021-08-29"] = np.nan
-    for share, scored in (None, [1, 1, 0, 0, 0]), (0.75, [1, 1, 1, 0, 0]), (0.5, [1] * 5):
+    for share, scored in (None, [1, 1, 0, 1, 0]), (0.8, [1, 1, 1, 1, 0]), (0.75, [1] * 5):
         assert zsr.scores(observed, observed, "year", min_coverage=share).n[:5].tolist() == scored
+
+
+@pytest.mark.parametrize("interval", [3, 6])
+def test_a_sampler_is_judged_by_its_schedule(interval):
+    values, due = np.full((4, 365), np.nan), np.arange(1, 364, interval)
+    values[0, due] = values[2, due[: len(due) * 3 // 4]] = 1
+    # One sample in ten is made up a day late.
+    values[1, due + (np.arange(len(due)) % 10 == 0)] = 1
+    # As many days, but on no schedule, are a daily monitor that mostly failed.
+    values[3, np.random.default_rng(0).choice(365, len(due), replace=False)] = 1
+    observed = xr.DataArray(
+        values, {"time": pd.date_range("2021", periods=365)}, ("target", "time")
+    )
+    assert zsr.scores(observed, observed, "year").n[:4].tolist() == [1, 1, 0, 0]
 
 
 def test_folds_that_test_one_season_give_no_annual_mean():

@@ -1,13 +1,11 @@
 """FAIRMODE's modelling quality indicator (MQI): a model's error over what measurement allows.
 
-The formulas and parameters are those of Janssen and Thunis (2022), FAIRMODE Guidance Document on
-Modelling Quality Objectives and Benchmarking, version 3.3, Joint Research Centre.
+The formulas are those of Thunis, Tarrasón, Pisoni and Janssen (2026), FAIRMODE Guidance Document on
+Modelling Quality Objectives and Benchmarking, version 4.0. `data/law.py` has the parameters.
 """
 
-import re
-import unicodedata
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -15,100 +13,30 @@ import xarray as xr
 from distributed import Client
 
 from zsr_dask._checks import listing
+from zsr_dask.analysis.record import NotSavedError
 from zsr_dask.analysis.run import CrossValidationRun, tested_times
 from zsr_dask.analysis.scores import Columns, pair, pair_sums, scan
-from zsr_dask.data.periods import PERIODS, Periods, step_of
-from zsr_dask.data.units import normal_form
+from zsr_dask.data.law import SEASON, Pollutant, known_pollutant, names_daily_peaks, stated_units
+from zsr_dask.data.periods import (
+    PERIODS,
+    Periods,
+    group_sums,
+    periods_in,
+    sampling_intervals,
+    step_of,
+)
 
-# The model may be off by this many times the measurement's uncertainty.
-_BETA = 2
 _DATA_CAPTURE = 0.75
-LEAST_STATIONS = 5
+# With fewer stations than this, every one must meet the objective.
+FEW_STATIONS = 10
 # In place of a year, for a record that has no whole one.
 WHOLE_RECORD = "all"
-# Litres in a mole at 293 K and 101.3 kPa, to which the EU's directives refer gases.
-_MOLAR_VOLUME = 8.314462 * 293 / 101.3
-_MASS_UNITS = {"ugm-3": 1, "mcgm-3": 1, "ngm-3": 1e-3, "mgm-3": 1e3, "gm-3": 1e6, "kgm-3": 1e9}
-_MOLE_UNITS = {"ppb": 1, "nmolmol-1": 1, "ppm": 1e3, "umolmol-1": 1e3, "molmol-1": 1e9}
-_UNITS_IN_NAME = re.compile(r"(?<![a-z])(pp[bm]v?|[uμm]g[ _/]?m[-^]?3)(?![a-z0-9])")
-
-
-@dataclass(frozen=True)
-class Pollutant:
-    """What the guidance says of a pollutant. Concentrations are in µg/m³.
-
-    Attributes
-    ----------
-    spellings : a pattern that finds it in a variable's name
-    period : the averaging time of its short-term indicator
-    uncertainty, reference : the relative uncertainty U_r of a measurement at the value RV
-    alpha : the part of that uncertainty that is not proportional to the concentration
-    n_p, n_np : by how much each part's variance shrinks in an annual mean
-    molar_mass : in g/mol, for a gas
-    annual_limits : the EU's limit values for the annual mean: until 2030, and from then on
-    """
-
-    name: str
-    spellings: str
-    period: str
-    uncertainty: float
-    reference: float
-    alpha: float
-    n_p: float
-    n_np: float
-    molar_mass: float | None
-    annual_limits: tuple[float, ...]
-
-    def allowed_error(self, mean_square: pd.Series, n_p: float = 1, n_np: float = 1) -> pd.Series:
-        """β times the uncertainty of measurements whose squares have this mean."""
-        fixed = (self.alpha * self.reference) ** 2 / n_np
-        return _BETA * self.uncertainty * ((1 - self.alpha**2) * mean_square / n_p + fixed) ** 0.5
-
-    def factor(self, units: str) -> float:
-        """What turns values in these units into µg/m³. Particles are in µg/m³ unless stated."""
-        form = re.sub(r"gm3$", "gm-3", normal_form(units))
-        if form in _MASS_UNITS or not (form or self.molar_mass):
-            return _MASS_UNITS.get(form, 1)
-        if form in _MOLE_UNITS and self.molar_mass:
-            return _MOLE_UNITS[form] * self.molar_mass / _MOLAR_VOLUME
-        fault = f"cannot be in {units!r}" if form else "has no stated units"
-        choices = "units='ug/m3' or units='ppb'" if self.molar_mass else "units='ug/m3'"
-        raise ValueError(
-            f"The quality indicator depends on the concentration, and this {self.name} {fault}. "
-            f"Pass {choices}."
-        )
-
-
-POLLUTANTS = [
-    Pollutant(
-        "NO2", r"no_?2|nitrogen.?dioxide", "hour", 0.24, 200, 0.2, 5.2, 5.5, 46.0055, (40, 20)
-    ),
-    Pollutant("O3", r"o_?3|ozon[eo]?", "max8h", 0.18, 120, 0.79, 11, 3, 47.9982, ()),
-    Pollutant("PM10", r"pm[ _-]?10", "day", 0.28, 50, 0.25, 20, 1.5, None, (40, 20)),
-    Pollutant("PM2.5", r"pm[ _-]?2[.,_p-]?5", "day", 0.36, 25, 0.5, 20, 1.5, None, (25, 10)),
-]
-
-
-def _folded(name: object) -> str:
-    return unicodedata.normalize("NFKC", str(name)).casefold()
-
-
-def find_pollutant(name: object) -> Pollutant | None:
-    """The pollutant that a variable's name stands for, if it is just one of the four.
-
-    >>> [getattr(find_pollutant(name), "name", None) for name in ("NO₂ (ppb)", "pm2p5", "NOx")]
-    ['NO2', 'PM2.5', None]
-    """
-    # "PM10-2.5" is the coarse fraction, and "NO3" no ozone.
-    pattern = r"(?<![a-z0-9])(s?conc|vmr)?({})(?!\d|[-_.]2[.,]?5)(mda8)?(?![a-z])"
-    found = [one for one in POLLUTANTS if re.search(pattern.format(one.spellings), _folded(name))]
-    return found[0] if len(found) == 1 else None
-
-
-def stated_units(name: object, units: object) -> str:
-    """The given units, or else any that the variable's name holds, as in "no2_ppb"."""
-    found = _UNITS_IN_NAME.search(_folded(name))
-    return str(units or (found[0] if found else ""))
+_INDICATORS = ["short_term", "annual"]
+_DAY = pd.Timedelta("1D")
+# Ozone's season, April to September, in months from January, and its length.
+_SUMMER, _SUMMER_LENGTH = range(3, 9), pd.Timedelta("183D")
+# A year of which no station has this much is only the edge of the record.
+_EDGE = 0.1
 
 
 @dataclass(frozen=True, repr=False)
@@ -117,35 +45,41 @@ class QualityIndicator:
 
     Attributes
     ----------
-    pollutant : "NO2", "O3", "PM10" or "PM2.5"
-    period : what the short-term indicator compares: "hour", "day" or "max8h"
+    pollutant : its name in the law, such as "NO2" or "benzo[a]pyrene"
+    period : what the short-term indicator compares: "hour", "day" or "max8h"; None if there is none
     stations : a row for each (target, year) that has 75% of its data
-        `observed` and `predicted` are means in µg/m³, and `short_term` and `annual` the indicators.
-        `bias` and `crmse` place it on the target plot. A record that has no whole year has the year
-        "all", and no annual indicator.
+        `observed` and `predicted` are means in the law's units, and `short_term` and `annual` the
+        indicators. `bias` and `crmse` place it on the target plot. For ozone, the means and
+        `annual` are of April to September. A record that has no whole year has the year "all", and
+        no annual indicator.
+    left_out : the data `capture` of each (target, year) that has less than 75%
 
     Examples
     --------
     >>> days = {"time": pd.date_range("2023-01-01", "2023-12-31")}
     >>> observed = xr.DataArray(np.full(365, 50.0), days, name="PM10")
     >>> quality_indicator(observed, observed + 14).stations.iloc[0, -2:].round(2).to_dict()
-    {'short_term': 0.5, 'annual': 1.68}
+    {'short_term': 0.46, 'annual': 0.85}
     """
 
     pollutant: str
-    period: str
+    period: str | None
     stations: pd.DataFrame
+    left_out: pd.DataFrame = field(default_factory=pd.DataFrame)
 
     @property
     def years(self) -> pd.DataFrame:
-        """For each year, its number of `stations` and the 90th percentile of their indicators."""
+        """For each year, its number of `stations` and the 90th percentile of their indicators.
+
+        With fewer than ten stations, it is the greatest indicator.
+        """
         years = self.stations.groupby(level="year")
-        table = years[["short_term", "annual"]].agg(_ninetieth)
+        table = years[_INDICATORS].agg(_ninetieth)
         return table.assign(stations=years.size())[["stations", "short_term", "annual"]]
 
     @property
     def short_term(self) -> float:
-        """The network's indicator for hourly NO2, daily PM or 8-hour O3, in its worst year."""
+        """The network's indicator for the values of `period`, in its worst year."""
         return float(self.years["short_term"].max())
 
     @property
@@ -155,22 +89,44 @@ class QualityIndicator:
 
     @property
     def met(self) -> bool:
-        """Whether each of the two indicators that could be worked out is at most 1."""
-        return not (self.short_term > 1 or self.annual > 1)
+        """Whether, in each year, nine stations in ten are at 1 or below by each indicator."""
+        return all(map(self._meets, _INDICATORS))
+
+    def _meets(self, indicator: str) -> bool:
+        # The stations are counted, since a percentile between two ranks can hide one too many.
+        above = (self.stations[indicator].dropna() > 1).groupby(level="year")
+        return bool((10 * above.sum() <= above.size()).all())
+
+    def _notes(self) -> list[str]:
+        """Sentences on the stations that were left out, and on what decided the verdict."""
+        notes = []
+        for year, rows in self.left_out.groupby(level="year") if len(self.left_out) else ():
+            span = "the record" if year == WHOLE_RECORD else year
+            notes.append(
+                f"{len(rows):,} station{' was' if len(rows) == 1 else 's were'} left out for "
+                f"having under {_DATA_CAPTURE:.0%} of {span}: {listing(rows.index.unique(0), 4)}."
+            )
+        if self.years["stations"].min() < FEW_STATIONS:
+            notes.append(f"With fewer than {FEW_STATIONS} stations, each must be at 1 or below.")
+        if any(getattr(self, name) <= 1 and not self._meets(name) for name in _INDICATORS):
+            notes.append(
+                "The 90th percentile is within 1, but over a tenth of the stations are not."
+            )
+        return notes
 
     def __repr__(self) -> str:
         verdict = "meets" if self.met else "does not meet"
+        headline = f"{self.pollutant} {verdict} FAIRMODE's objective, an MQI of at most 1."
         table = self.years.to_string(float_format="{:.2f}".format, na_rep="–")
-        few = self.years["stations"].min() < LEAST_STATIONS
-        note = f"\nThe guidance asks for at least {LEAST_STATIONS} stations." * int(few)
-        return (
-            f"{self.pollutant} {verdict} FAIRMODE's objective, an MQI of at most 1.\n{table}{note}"
-        )
+        return "\n".join([headline, table, *self._notes()])
 
 
-def _ninetieth(values: pd.Series) -> float:
-    """The guidance's percentile: the value at rank 0.9 N, between ranks from 0 at rank 0."""
-    return float(np.interp(0.9 * len(values), range(len(values) + 1), [0, *np.sort(values)]))
+def _ninetieth(indicators: pd.Series) -> float:
+    """The guidance's percentile: the value at rank 0.9 N, or of a few values the greatest."""
+    values = indicators.dropna().sort_values()
+    if len(values) < FEW_STATIONS:
+        return float(values.max())
+    return float(np.interp(0.9 * len(values), range(1, len(values) + 1), values))
 
 
 def quality_indicator(
@@ -178,21 +134,24 @@ def quality_indicator(
     predicted: xr.DataArray,
     pollutant: str | None = None,
     *,
+    period: str | None = None,
     units: str | None = None,
     timezone: str | None = None,
     client: Client | None = None,
 ) -> QualityIndicator:
     """Judge predictions by FAIRMODE's modelling quality objective, as EU assessments do.
 
-    A station's indicator is its error over twice the uncertainty of its measurements. The objective
-    is that 90% of the stations have an indicator of at most 1.
+    A station's indicator is its error over the error that Directive (EU) 2024/2881 allows. The
+    objective is that 90% of the stations have an indicator of at most 1, or all of fewer than ten.
 
     Parameters
     ----------
     observed, predicted : DataArrays over `target` and `time`, matched by label
-        Hourly values give both indicators. Daily ones give both for particles, and the annual one
-        for NO2. Daily O3 must be 8-hour maxima, and say so in its name, as "O3 MDA8" does.
-    pollutant : NO2, O3, PM10 or PM2.5, in any usual spelling; by default the name of `observed`
+        Daily O3 must be 8-hour maxima, and say so in its name, as "O3 MDA8" does.
+    pollutant : one that the directive lists, in any usual spelling; by default `observed`'s name
+    period : {None, "hour", "day", "max8h"}
+        What the short-term indicator compares. By default, the pollutant's shortest that the
+        values allow.
     units : such as "µg/m³" or "ppb"; by default the `units` attribute, or those in the name
     timezone : where days and years begin; by default the `timezone` attribute, or else UTC
     client : the cluster; by default the current client, or else this process
@@ -200,7 +159,7 @@ def quality_indicator(
     Returns
     -------
     A `QualityIndicator`, with the network's `short_term` and `annual` indicators, whether the
-    objective is `met`, and a table of the `stations`. `plot_target` draws it.
+    objective is `met`, a table of the `stations`, and those `left_out`. `plot_target` draws it.
 
     Examples
     --------
@@ -210,123 +169,227 @@ def quality_indicator(
     [True, False]
     """
     pairs = pair(observed, predicted)
-    which = _pollutant(name := pollutant or observed.name or predicted.name)
+    name = observed.name or predicted.name
     given = units or observed.attrs.get("units") or predicted.attrs.get("units")
-    factor = which.factor(stated_units(f"{name} {observed.name}", given))
     time, zone = pairs.get_index("time"), timezone or pairs.attrs.get("timezone")
-    period = _averaging(which, name, time)
+    rule = _Rule.of(name, pollutant, given, period, time)
     years = Periods("year", time, zone, min_coverage=_DATA_CAPTURE)
-    expected = np.full(pairs.sizes["target"], np.ptp(time) / years.step + 1)
-    moments = _moments(pairs, Periods(period, time, zone), years, expected, client)
-    return _indicator(moments, which, factor, time)
+    tested = np.ones((1, len(time)), bool), np.zeros(pairs.sizes["target"], int)
+    return _indicator(_Sums(rule, time, zone, years, tested).over(pairs, client), rule)
 
 
 def run_quality(
-    run: CrossValidationRun, pollutant: str | None, units: str | None, client: Client | None
+    run: CrossValidationRun,
+    pollutant: str | None,
+    units: str | None,
+    client: Client | None,
+    period: str | None = None,
 ) -> QualityIndicator:
     """The indicator of a run's out-of-fold predictions. Data capture is of the times tested."""
     record, time = run._record, pd.Index(run._record.time)
-    which = _pollutant(name := pollutant or record.output)
-    factor = which.factor(stated_units(f"{name} {record.output}", units or record.units))
-    period = _averaging(which, name, time)
+    rule = _Rule.of(record.output, pollutant, units or record.units, period, time)
 
     def compute() -> pd.DataFrame:
-        masks, pattern = tested_times(run)
-        periods = run._periods(period), run._periods("year", _DATA_CAPTURE)
-        return _moments(run._pairs(client), *periods, masks.sum(axis=1)[pattern], client)
+        years = run._periods("year", _DATA_CAPTURE)
+        sums = _Sums(rule, time, record.timezone, years, tested_times(run))
+        return sums.over(run._pairs(client), client)
 
-    return _indicator(run._summary(f"yearly moments by {period}", compute), which, factor, time)
-
-
-def _pollutant(name: object) -> Pollutant:
-    if (found := find_pollutant(name)) is None:
-        raise ValueError(
-            f"FAIRMODE's indicator is defined for {listing(one.name for one in POLLUTANTS)}, and "
-            f"{str(name)!r} is not one of them. If it is, say which, as in pollutant='NO2'."
-        )
-    return found
+    key = f"quality of {rule.pollutant.name} by {rule.period} times {rule.factor:g}"
+    try:
+        return _indicator(run._summary(key, compute), rule)
+    except NotSavedError:
+        if (moments := run._summaries.get(f"yearly moments by {rule.averaging}")) is None:
+            raise
+        return _indicator(_from_moments(moments, rule), rule)
 
 
-def _averaging(pollutant: Pollutant, name: object, time: pd.Index) -> str | None:
-    """The period to average over, or None if the values are to be taken as they are."""
-    if (step := step_of(time)) is None:
-        raise ValueError("The quality indicator needs dates, but 'time' is a plain index.")
-    if step < pd.Timedelta("1D"):
-        return pollutant.period
-    if pollutant.period == "max8h" and not re.search(r"mda8|8.?h", _folded(name)):
-        raise ValueError(
-            f"O3 is judged by its {PERIODS['max8h']}, which needs hourly values. If these daily "
-            "values are such maxima, pass pollutant='O3 MDA8'."
-        )
-    return None
+@dataclass(frozen=True)
+class _Rule:
+    """How a variable is judged.
 
-
-def _moments(
-    pairs: xr.Dataset,
-    averages: Periods,
-    years: Periods,
-    expected: np.ndarray,
-    client: Client | None,
-) -> pd.DataFrame:
-    """The `pair_sums` of each (target, year) that has its data capture.
-
-    If none has, they are of each target's whole record, which has `expected` times.
+    Attributes
+    ----------
+    factor : what turns its values into the law's units
+    period : that of the short-term indicator, if the pollutant and the values have one
+    averaging : the period to average over first, or None if the values are taken as they are
     """
-    table = pd.concat(scan(pairs, partial(_yearly_sums, averages, years, expected), client))
-    whole = table["year"] == WHOLE_RECORD
-    table = table[whole if whole.all() else ~whole].sort_values(["target", "year"])
-    table["target"] = pairs.get_index("target")[table["target"]]
-    return table.set_index(["target", "year"])
+
+    pollutant: Pollutant
+    factor: float
+    period: str | None
+    averaging: str | None
+
+    @classmethod
+    def of(
+        cls, name: object, pollutant: str | None, units: object, period: str | None, time: pd.Index
+    ) -> "_Rule":
+        law, names = known_pollutant(pollutant or name), f"{pollutant or ''} {name}"
+        factor = law.factor(stated_units(names, units))
+        if (step := step_of(time)) is None:
+            raise ValueError("The quality indicator needs dates, but 'time' is a plain index.")
+        in_law = [each for each in law.uncertainties if each in ("hour", "day", "max8h")]
+        possible = [each for each in in_law if each in periods_in(step, names_daily_peaks(names))]
+        if period is not None and period not in possible:
+            choices = f"Choose {listing(possible)}." if possible else "Leave the period out."
+            raise ValueError(
+                f"{law.name} at this time step has no short-term indicator by {period!r}. {choices}"
+            )
+        if not possible and SEASON in law.uncertainties:
+            raise ValueError(
+                f"O3 is judged by its {PERIODS['max8h']}, which needs hourly values. If these "
+                "are daily values of such maxima, pass pollutant='O3 MDA8'."
+            )
+        period = period or next(iter(possible), None)
+        return cls(law, factor, period, period if step < _DAY else None)
+
+    @property
+    def long_term(self) -> str | None:
+        """The period of the long-term indicator, if the pollutant has one."""
+        return next((one for one in ("year", SEASON) if one in self.pollutant.uncertainties), None)
+
+    def allowed_error(self, period: str | None, observed: Any) -> Any:
+        """The error that the law allows at these values, in their units. NaN with no period."""
+        if period is None:
+            return np.nan * observed
+        uncertainty = self.pollutant.uncertainties[period]
+        return uncertainty.allowed_error(self.factor * observed) / self.factor
 
 
-def _yearly_sums(
-    averages: Periods, years: Periods, expected: np.ndarray, start: int, columns: Columns
-) -> pd.DataFrame:
-    readings = columns["observed"]
-    targets = start + np.arange(len(readings))
-    observed, predicted = averages.values(readings), averages.values(columns["predicted"])
-    enough = (~np.isnan(readings)).sum(axis=1) >= _DATA_CAPTURE * expected[targets]
-    parts = [pair_sums(observed, predicted).assign(target=targets, year=WHOLE_RECORD)[enough]]
-    captured = ~np.isnan(years.means(readings, start))
-    year_of = years.begin.searchsorted(averages.begin.astype(years.begin.dtype), "right") - 1
-    for number in np.flatnonzero(captured.any(axis=0)):
-        sums = pair_sums(observed[:, year_of == number], predicted[:, year_of == number])
-        year = str(years.dates[number].astype("M8[Y]"))
-        parts.append(sums.assign(target=targets, year=year)[captured[:, number]])
-    return pd.concat(parts).query("n > 0")
+@dataclass(frozen=True)
+class _Sums:
+    """Reduces pairs to a row for each (target, year), and one for each target's whole record.
+
+    A row has the `pair_sums` of the short-term values, the sum of their squared `allowed` errors,
+    and its data `capture`. The columns that begin with `long_` are those of the long-term period.
+
+    `tested` holds masks over (pattern, time) of the times that could be paired, and each target's
+    pattern.
+    """
+
+    rule: _Rule
+    time: pd.Index
+    timezone: str | None
+    years: Periods
+    tested: tuple[np.ndarray, np.ndarray]
+
+    def over(self, pairs: xr.Dataset, client: Client | None) -> pd.DataFrame:
+        table = pd.concat(scan(pairs, self, client)).sort_values(["target", "year"])
+        table["target"] = pairs.get_index("target")[table["target"]]
+        return table.set_index(["target", "year"])
+
+    def __call__(self, start: int, columns: Columns) -> pd.DataFrame:
+        readings, years = columns["observed"], self.years
+        targets, present = start + np.arange(len(readings)), ~np.isnan(readings)
+        tested = self.tested[0][self.tested[1][targets]]
+        averages = Periods(self.rule.averaging, self.time, self.timezone)
+        observed, predicted = averages.values(readings), averages.values(columns["predicted"])
+        allowed = self.rule.allowed_error(self.rule.period, observed) ** 2
+
+        def sums(span: np.ndarray, long_span: np.ndarray) -> pd.DataFrame:
+            long = pair_sums(
+                *(np.where(long_span, v, np.nan)[:, span] for v in (observed, predicted))
+            )
+            return pair_sums(observed[:, span], predicted[:, span]).assign(
+                target=targets,
+                allowed=np.nansum(allowed[:, span], axis=1),
+                long_observed=long["observed"],
+                long_predicted=long["predicted"],
+            )
+
+        every = np.ones(len(averages), bool)
+        whole = self._record_capture(present, tested)
+        parts = [sums(every, every).assign(year=WHOLE_RECORD, capture=whole, long_capture=0.0)]
+        capture = long_capture = years.capture(readings, start)
+        long_span = every
+        if self.rule.long_term == SEASON:
+            long_capture, summer = self._summer_capture(present, tested)
+            long_span = np.bincount(averages.codes, summer) > 0
+        year_of = np.zeros(len(averages), int)
+        year_of[averages.codes] = years.codes
+        for number, year in enumerate(years.dates.astype("M8[Y]")):
+            shares = {"capture": capture[:, number], "long_capture": long_capture[:, number]}
+            parts.append(sums(year_of == number, long_span).assign(year=str(year), **shares))
+        return pd.concat(parts)
+
+    def _record_capture(self, present: np.ndarray, tested: np.ndarray) -> np.ndarray:
+        step, one_group = self.years.step, np.zeros(len(self.time), int)
+        due = tested.mean(axis=1) * (np.ptp(self.time) / step + 1)
+        intervals = sampling_intervals(present, self.years.time, step, one_group, 1)[:, 0]
+        return np.minimum(present.sum(axis=1) * intervals / np.maximum(due, 1), 1)
+
+    def _summer_capture(
+        self, present: np.ndarray, tested: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The data capture of ozone's season over (target, year), and which times are in it."""
+        months = Periods("month", self.time, self.timezone)
+        month = (months.dates.astype("M8[M]").astype(int) % 12)[months.codes]
+        summer = np.isin(month, _SUMMER)
+        paired, due, held = (
+            group_sums(marks & summer, self.years.codes, len(self.years))
+            for marks in (present, tested, summer[None])
+        )
+        due = due / np.maximum(held, 1) * (_SUMMER_LENGTH / self.years.step)
+        # Folds that test only one half of the season would not give its mean.
+        second = month >= np.mean(_SUMMER)
+        halves = [
+            group_sums(tested & summer & half, self.years.codes, len(self.years)) > 0
+            for half in (second, ~second)
+        ]
+        return np.where(halves[0] & halves[1], paired / np.maximum(due, 1), 0), summer
 
 
-def _indicator(
-    sums: pd.DataFrame, pollutant: Pollutant, factor: float, time: pd.Index
-) -> QualityIndicator:
-    if sums.empty:
+def _from_moments(moments: pd.DataFrame, rule: _Rule) -> pd.DataFrame:
+    """What `_Sums` gives, for a result of format 2 that has only its saved `pair_sums`.
+
+    The allowed error is taken at one standard deviation on either side of the mean. That is exact
+    wherever it is linear in the concentration, as it nearly is.
+    """
+    mean, spread = moments["observed"], (moments["oo"] / moments["n"]) ** 0.5
+    ends = (rule.allowed_error(rule.period, mean + sign * spread) ** 2 for sign in (-1, 1))
+    whole = moments.index.get_level_values("year") == WHOLE_RECORD
+    return moments.assign(
+        allowed=moments["n"] * sum(ends) / 2,
+        long_observed=mean,
+        long_predicted=moments["predicted"],
+        capture=1.0,
+        long_capture=np.where(whole | (rule.long_term == SEASON), 0.0, 1.0),
+    )
+
+
+def _indicator(sums: pd.DataFrame, rule: _Rule) -> QualityIndicator:
+    enough = sums[["capture", "long_capture"]].ge(_DATA_CAPTURE - 1e-9)
+    counted = enough.any(axis=1) & (sums["n"] > 0)
+    whole = sums.index.get_level_values("year") == WHOLE_RECORD
+    judged = ~whole if counted[~whole].any() else whole
+    judged &= sums["capture"].groupby(level="year").transform("max").gt(_EDGE).to_numpy()
+    left_out, kept = sums.loc[judged & ~counted, ["capture"]], judged & counted
+    if not kept.any():
         raise ValueError(
             f"No station has pairs for {_DATA_CAPTURE:.0%} of its times, which the quality "
             "indicator asks for. Narrow the data to the period that was monitored."
         )
-    observed, predicted = factor * sums["observed"], factor * sums["predicted"]
-    oo, pp, op, mse = (factor**2 * sums[name] / sums["n"] for name in ("oo", "pp", "op", "squared"))
-    allowed = pollutant.allowed_error(observed**2 + oo)
-    # Daily means of NO2 hide the hourly errors that its short-term indicator is about.
-    if step_of(time) > pd.Timedelta("1h" if pollutant.period == "hour" else "1D"):
-        allowed *= np.nan
-    bias, centred = predicted - observed, (oo + pp - 2 * op).clip(0)
+    sums, enough = sums[kept], enough[kept]
+    oo, pp, op, mse = (sums[name] / sums["n"] for name in ("oo", "pp", "op", "squared"))
+    allowed = (sums["allowed"] / sums["n"]).where(enough["capture"] & bool(rule.period)) ** 0.5
+    centred = (oo + pp - 2 * op).clip(0)
     # The centred error is one part from the amplitude, and one from the correlation.
     amplitude = (oo**0.5 - pp**0.5) ** 2
-    annual = bias.abs() / pollutant.allowed_error(observed**2, pollutant.n_p, pollutant.n_np)
+    observed, predicted = sums["long_observed"], sums["long_predicted"]
+    annual = (predicted - observed).abs() / rule.allowed_error(rule.long_term, observed)
     table = {
         "n": sums["n"],
-        "observed": observed,
-        "predicted": predicted,
-        "bias": bias / allowed,
+        "observed": rule.factor * observed,
+        "predicted": rule.factor * predicted,
+        "bias": (sums["predicted"] - sums["observed"]) / allowed,
         "crmse": np.where(2 * amplitude > centred, 1, -1) * centred**0.5 / allowed,
         "short_term": mse**0.5 / allowed,
-        "annual": annual.where(sums.index.get_level_values("year") != WHOLE_RECORD),
+        "annual": annual.where(enough["long_capture"]),
     }
     stations = pd.DataFrame(table)
-    if stations[["short_term", "annual"]].isna().all(axis=None):
+    if stations[_INDICATORS].isna().all(axis=None):
+        needs = ["a whole year"] * bool(rule.long_term)
+        needs += ["a value for each day"] * ("day" in rule.pollutant.uncertainties)
         raise ValueError(
-            f"The quality indicator of {pollutant.name} needs a whole year, or a value for each "
-            f"{'hour' if pollutant.period == 'hour' else 'day'}."
+            f"The quality indicator of {rule.pollutant.name} needs {', or '.join(needs)}."
         )
-    return QualityIndicator(pollutant.name, pollutant.period, stations)
+    return QualityIndicator(rule.pollutant.name, rule.period, stations, left_out)

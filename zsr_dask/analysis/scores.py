@@ -41,7 +41,7 @@ def scores(
         None scores the values as they are. "max8h" scores each day's greatest 8-hour mean, and the
         others score means, over the paired times of each period in local standard time.
     min_coverage : the share of a period's times that must be paired
-        None is the law's data capture: 75%, and for a year 75% of each quarter and 85% in all.
+        None is the law's data capture: 75%, and for a year 85%.
     timezone : where days begin; by default the arrays' `timezone` attribute, or else UTC
     client : the cluster; by default the current client, or else this process
 

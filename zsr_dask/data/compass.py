@@ -64,7 +64,7 @@ def is_direction(name: str, attrs: Mapping[Any, Any] | None = None) -> bool:
         return False
     if _CF_NAME.fullmatch(str(attrs.get("standard_name", ""))):
         return True
-    words = _words(name)
+    words = name_in_words(name)
     if _SAYS_OTHERWISE.search(words):
         return False
     if _SAYS_DIRECTION.search(words) or re.search(r"deg.*(true|compass)", units, re.IGNORECASE):
@@ -72,7 +72,7 @@ def is_direction(name: str, attrs: Mapping[Any, Any] | None = None) -> bool:
     return normal_form(units) == "deg" and is_direction(str(attrs.get("long_name", "")))
 
 
-def _words(name: str) -> str:
+def name_in_words(name: str) -> str:
     """A name as lower-case words: "WindDir10m" gives "wind dir 10 m"."""
     letters = unicodedata.normalize("NFKD", str(name))
     plain = unicodedata.normalize(

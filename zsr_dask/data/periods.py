@@ -1,9 +1,8 @@
 """The periods of air-quality law, the data capture that each needs, and limits on them.
 
 Days, months and years are in local standard time, as in 40 CFR Part 50 (Appendices N and S), so a
-day always has 24 hours. A mean needs 75% of its readings (Directive 2008/50/EC, Annex VII). A year
-needs that in each quarter (40 CFR Part 50, Appendix N), and 85% in all (Directive (EU) 2024/2881,
-Annex V).
+day always has 24 hours. A mean needs 75% of its readings, and a year 85% (Directive (EU) 2024/2881,
+Annex V). A sampler that runs every few days needs those shares of its schedule.
 """
 
 from collections.abc import Mapping, Sequence
@@ -25,7 +24,7 @@ from zsr_dask._checks import (
 )
 from zsr_dask.solvers.blocks import Runs
 
-MIN_COVERAGE, _YEAR_COVERAGE = 0.75, 0.85
+MIN_COVERAGE, YEAR_COVERAGE = 0.75, 0.85
 # Each period's name, and what its values are called.
 PERIODS = {
     "hour": "reading",
@@ -39,6 +38,8 @@ _HOUR, _WINDOW = pd.Timedelta("1h"), pd.Timedelta("8h")
 _LONGEST_STEP = {"day": "1D", "max8h": "8h", "month": "31D", "year": "92D"}
 # However little of a year the folds test, its mean rests on this much, and on every season.
 _LEAST_OF_A_YEAR, _LEAST_OF_A_QUARTER = pd.Timedelta("14D"), pd.Timedelta("2D")
+# Samplers run as seldom as every twelfth day. It takes a few samples to show a schedule.
+_SPARSEST_SCHEDULE, _LEAST_ON_SCHEDULE = pd.Timedelta("12D"), 4
 
 
 def counted_in(period: str) -> str:
@@ -86,9 +87,53 @@ def lacks(period: str, step: pd.Timedelta | None) -> str | None:
     return None
 
 
+def periods_in(step: pd.Timedelta, daily_peaks: bool = False) -> list[str]:
+    """The periods whose values, as the law means them, readings at this step can give.
+
+    Readings from one to six days apart are each of one day: its mean or, with `daily_peaks`, its
+    greatest 8-hour mean.
+
+    >>> periods_in(pd.Timedelta("3h")), periods_in(pd.Timedelta("3D"))
+    (['day', 'max8h', 'month', 'year'], ['day', 'month', 'year'])
+    """
+    if pd.Timedelta("1D") <= step < pd.Timedelta("7D"):
+        return ["max8h"] if daily_peaks else ["day", "month", "year"]
+    return [name for name in PERIODS if step <= pd.Timedelta(_LONGEST_STEP.get(name, _HOUR))]
+
+
 def step_of(time: pd.Index) -> pd.Timedelta | None:
     """The `time_step` of dates, or None for a plain index."""
     return time_step(time) if time.dtype.kind == "M" else None
+
+
+def sampling_intervals(
+    present: np.ndarray, time: np.ndarray, step: pd.Timedelta, groups: np.ndarray, count: int
+) -> np.ndarray:
+    """Over (series, group of times): every how many steps a sampler of daily values is due to run.
+
+    That is the longest interval of which two thirds of the gaps between its samples are multiples,
+    so samples that were missed or made up a day late do not hide it. With no schedule it is 1.
+
+    >>> days = pd.date_range("2024", periods=30).to_numpy()
+    >>> present = np.arange(30) % np.array([[1], [3]]) == 0
+    >>> sampling_intervals(present, days, pd.Timedelta("1D"), np.zeros(30, int), 1).tolist()
+    [[1], [3]]
+    """
+    intervals = np.ones((len(present), count), int)
+    if step < pd.Timedelta("1D"):
+        return intervals
+    order = np.argsort(time)
+    steps = np.round((time[order] - time.min()) / step.to_timedelta64()).astype(int)
+    series, column = np.nonzero(present[:, order])
+    cells = series * count + groups[order][column]
+    same = cells[1:] == cells[:-1]
+    gaps, cells = np.diff(steps[column])[same], cells[1:][same]
+    least = np.maximum(2 / 3 * np.bincount(cells, minlength=intervals.size), _LEAST_ON_SCHEDULE)
+    gaps, cells = gaps[gaps > 1], cells[gaps > 1]
+    for interval in range(2, _SPARSEST_SCHEDULE // step + 1):
+        on_schedule = np.bincount(cells[gaps % interval == 0], minlength=intervals.size)
+        intervals[(on_schedule >= least).reshape(intervals.shape)] = interval
+    return intervals
 
 
 def check_period(period: str | None, min_coverage: float | None) -> None:
@@ -105,9 +150,9 @@ class Periods:
     ----------
     step : the time that a value stands for; by default the usual gap between the times
     min_coverage : the share of its times that a period needs, in place of the law's
-        Under 75%, a year's quarters are no longer checked one by one.
     tested : masks over (pattern, time) of the times that folds test, and each series' pattern
-        A year then needs its data capture only of the share that was tested.
+        A year then needs its data capture only of the share that was tested. Unless
+        `min_coverage` is under 75%, that share must touch every quarter.
 
     Attributes
     ----------
@@ -146,21 +191,27 @@ class Periods:
         local = local_time(time, timezone).to_numpy() if daily else self.time + self._offset
         starts, codes = np.unique(local.astype(f"M8[{_UNITS[period]}]"), return_inverse=True)
         self.begin, self._codes = starts.astype("M8[s]") - self._offset, Runs.of(codes)
-        self._share = MIN_COVERAGE if min_coverage is None else min_coverage
-        lengths = self._lengths(starts, starts + np.array(1, f"m8[{_UNITS[period]}]"))[None]
-        self._needed = self._share * lengths
-        if period != "year":
-            return
-        if min_coverage is None:
-            self._needed = _YEAR_COVERAGE * lengths
-        firsts = (starts.astype("M8[M]")[:, None] + np.array([0, 3, 6, 9], "m8[M]")).ravel()
-        quarters = np.searchsorted(firsts, local.astype("M8[M]"), side="right") - 1
-        self._quarters, share = Runs.of(quarters), MIN_COVERAGE * (self._share >= MIN_COVERAGE)
-        self._quarterly = share * self._lengths(firsts, firsts + np.timedelta64(3, "M"))[None]
-        if tested is not None:
-            self._needed = _of_tested(self._needed, _LEAST_OF_A_YEAR / self.step, codes, *tested)
-            least = _LEAST_OF_A_QUARTER / self.step
-            self._quarterly = _of_tested(self._quarterly, least, quarters, *tested)
+        in_law = YEAR_COVERAGE if period == "year" else MIN_COVERAGE
+        self._share = in_law if min_coverage is None else min_coverage
+        # Over (series, period), or with one row for all series: the count of a period with no gap.
+        self._full = self._lengths(starts, starts + np.array(1, f"m8[{_UNITS[period]}]"))[None]
+        if period == "year" and tested is not None:
+            masks, pattern = tested
+            quarters = 4 * codes + local.astype("M8[M]").astype(int) % 12 // 3
+            self._full = self._tested_lengths(masks, quarters)[pattern]
+
+    def _tested_lengths(self, masks: np.ndarray, quarters: np.ndarray) -> np.ndarray:
+        """Over (mask, year): the year's steps, cut to the share that is tested.
+
+        It is infinite, so that no readings are enough, where the mask leaves out a season.
+        """
+        assert self.step
+        held = np.bincount(quarters, minlength=4 * len(self)).reshape(-1, 4)
+        tested = group_sums(masks, quarters, held.size).reshape(len(masks), -1, 4)
+        least = np.minimum(_LEAST_OF_A_YEAR / self.step / (self._share or 1), self._full)
+        lengths = np.maximum(self._full * tested.sum(axis=2) / held.sum(axis=1), least)
+        seasons = (tested >= np.minimum(held, _LEAST_OF_A_QUARTER / self.step)).all(axis=2)
+        return np.where(seasons | (self._share < MIN_COVERAGE), lengths, np.inf)
 
     def __len__(self) -> int:
         return len(self.begin)
@@ -187,23 +238,29 @@ class Periods:
         """As `values`, but the mean of a day where that gives its 8-hour peak."""
         if self.are_times:
             return series
+        present = ~np.isnan(series)
+        counts = group_sums(present, self.codes, len(self))
+        enough = (counts > 0) & (self._capture(present, counts, first_target) >= self._share - 1e-9)
+        return group_sums(series, self.codes, len(self)) / np.where(enough, counts, np.nan)
 
-        def own(needed: np.ndarray) -> np.ndarray:
-            return (needed if len(needed) == 1 else needed[first_target:][: len(series)]) - 1e-9
+    def capture(self, series: np.ndarray, first_target: int = 0) -> np.ndarray:
+        """Each period's data capture: the share of the values that were due which are not NaN."""
+        present = ~np.isnan(series)
+        if self.are_times:
+            return present.astype(float)
+        return self._capture(present, group_sums(present, self.codes, len(self)), first_target)
 
-        present, codes = ~np.isnan(series), self.codes
-        counts = group_sums(present, codes, len(self))
-        enough = counts >= np.maximum(own(self._needed), 1)
-        if self.period == "year":
-            quarters = group_sums(present, self._quarters.expand(), 4 * len(self))
-            enough &= (quarters >= own(self._quarterly)).reshape(len(series), -1, 4).all(axis=2)
-        return group_sums(series, codes, len(self)) / np.where(enough, counts, np.nan)
+    def _capture(self, present: np.ndarray, counts: np.ndarray, first_target: int) -> np.ndarray:
+        assert self.step
+        full = self._full if len(self._full) == 1 else self._full[first_target:][: len(present)]
+        intervals = sampling_intervals(present, self.time, self.step, self.codes, len(self))
+        return np.minimum(counts * intervals / np.maximum(full, 1), 1)
 
     @cached_property
     def _windows(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, "Periods"]:
         """The order of the times, each 8-hour window's start and stop in it, and their days.
 
-        A window belongs to the day of its last hour, as in Directive 2008/50/EC, Annex VII.
+        A window belongs to the day of its last hour, as in the EU's directives.
         """
         assert self.step
         order, window = np.argsort(self.time), _WINDOW.to_timedelta64()
@@ -236,15 +293,6 @@ def _window_sums(terms: np.ndarray, start: np.ndarray, stop: np.ndarray) -> np.n
     """Term by term: the rounding of a running total would put a mean at a limit above it."""
     padded = np.pad(terms.astype(float), [(0, 0), (0, 1)])
     return np.add.reduceat(padded, np.column_stack([start, stop]).ravel(), axis=1)[:, ::2]
-
-
-def _of_tested(
-    needed: np.ndarray, least: float, codes: np.ndarray, masks: np.ndarray, pattern: np.ndarray
-) -> np.ndarray:
-    """Over (series, period): the count that is needed, cut to the share that is tested."""
-    held = np.bincount(codes, minlength=needed.shape[1])
-    shares = group_sums(masks, codes, len(held)) / np.maximum(held, 1)
-    return np.maximum(needed * shares, np.minimum(least, needed))[pattern]
 
 
 # One threshold or several, or those by the output's name.

@@ -3,6 +3,7 @@
 import re
 import unicodedata
 
+_PER_CUBIC_METRE = ["percubicmeter", "percubicmetre", "cubicmeter-1", "cubicmetre-1", "m-3"]
 _SYNONYMS = {
     "degc": ["c", "°c", "oc", "celsius", "degcelsius"],
     "degf": ["f", "°f", "fahrenheit", "degfahrenheit"],
@@ -14,9 +15,16 @@ _SYNONYMS = {
     "kt": ["kn", "kts", "knot", "knots"],
     "ppb": ["ppbv", "partsperbillion"],
     "ppm": ["ppmv", "partspermillion"],
-    "ugm-3": ["microgramspercubicmeter", "microgramspercubicmetre", "microgramscubicmeter-1"],
+    **{
+        f"{letter}gm-3": [
+            f"{letter}gm3",
+            *(f"{prefix}gram{s}{volume}" for s in ("", "s") for volume in _PER_CUBIC_METRE),
+        ]
+        for letter, prefix in [("m", "milli"), ("u", "micro"), ("n", "nano")]
+    },
 }
 _USUAL = {other: usual for usual, others in _SYNONYMS.items() for other in others}
+_USUAL |= {"mcgm-3": "ugm-3"}
 _PLAIN = {*_SYNONYMS, "mm", "cm", "km", "ft", "pa", "kpa", "inhg", "mmhg", "bar", "atm", "mph"}
 _PLAIN |= {"rad", "radian", "radians", "10sdeg"}
 # Units too, but as the end of a column's name they could as well be part of the name.
@@ -30,11 +38,13 @@ _OTHERS = re.compile(
 def normal_form(units: str) -> str:
     """One spelling for each unit.
 
-    >>> {normal_form(units) for units in ["µg/m³", "ug m-3", "ugm-3 (BAM)", "UG/M^3"]}
+    >>> {normal_form(units) for units in ["µg/m³", "ug m-3", "ugm-3 (BAM)", "UG/M^3 LC"]}
     {'ugm-3'}
     """
     text = unicodedata.normalize("NFKC", units).casefold().replace("μ", "u").replace("−", "-")
     text = re.sub(r"(?<=\S)\s+\(\D.*\)$", "", text.strip())  # The instrument is not the unit.
+    # Nor are the conditions that a volume of air is given at: local, standard, or a temperature.
+    text = re.sub(r"(3|meter|metre)[\s(]+(lc|sc|stp|\d+ ?°?c)\)?$", r"\1", text)
     text = re.sub(r"[\s_.^*·()\[\]]", "", re.sub("degrees?", "deg", text))
     text = re.sub(r"/([a-z]+)(\d?)", lambda match: f"{match[1]}-{match[2] or 1}", text)
     return _USUAL.get(text, text)

@@ -16,7 +16,7 @@ from zsr_dask._archive import PathLike, read_archive, write_archive, write_whole
 from zsr_dask._checks import check_level, unknown_name, warn
 from zsr_dask.analysis import exceedance, summaries
 from zsr_dask.analysis.importance import importance
-from zsr_dask.analysis.quality import QualityIndicator, find_pollutant, run_quality
+from zsr_dask.analysis.quality import QualityIndicator, run_quality
 from zsr_dask.analysis.record import LoadedSetup, plain
 from zsr_dask.analysis.run import (
     LEVEL,
@@ -27,6 +27,7 @@ from zsr_dask.analysis.run import (
     with_capture,
 )
 from zsr_dask.analysis.scores import public_scores
+from zsr_dask.data.law import find_pollutant
 from zsr_dask.data.periods import Limit, Thresholds, check_period, limits_of
 from zsr_dask.evaluation.saving import Table, pack_folds, pack_models, unpack_folds, unpack_models
 from zsr_dask.models.wrapper import SklearnRegressor
@@ -181,6 +182,7 @@ class CrossValidationResult(CrossValidationRun, Result):
         self,
         pollutant: str | None = None,
         *,
+        period: str | None = None,
         units: str | None = None,
         client: Client | None = None,
     ) -> QualityIndicator:
@@ -188,7 +190,8 @@ class CrossValidationResult(CrossValidationRun, Result):
 
         Parameters
         ----------
-        pollutant : NO2, O3, PM10 or PM2.5, in any usual spelling; by default the output's name
+        pollutant : one that the law lists, in any usual spelling; by default the output's name
+        period : what the short-term indicator compares, as for `zsr.quality_indicator`
         units : such as "µg/m³" or "ppb"; by default those that the data states
         client : the cluster; by default the current client, or else this process
 
@@ -196,7 +199,7 @@ class CrossValidationResult(CrossValidationRun, Result):
         -------
         A `QualityIndicator`, as from `zsr.quality_indicator`, of the times that the folds test.
         """
-        return run_quality(self, pollutant, units, client)
+        return run_quality(self, pollutant, units, client, period)
 
     def importance(self, *, client: Client | None = None) -> pd.DataFrame:
         """Measure what the model relies on, by scrambling each input at the held-out stations.

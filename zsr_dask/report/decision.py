@@ -17,17 +17,11 @@ from zsr_dask.analysis.assessment import (
     site_means,
 )
 from zsr_dask.analysis.diagnosis import Diagnosis, diagnose
-from zsr_dask.analysis.quality import (
-    LEAST_STATIONS,
-    WHOLE_RECORD,
-    QualityIndicator,
-    find_pollutant,
-    run_quality,
-    stated_units,
-)
+from zsr_dask.analysis.quality import WHOLE_RECORD, QualityIndicator, run_quality
 from zsr_dask.analysis.record import NotSavedError
 from zsr_dask.analysis.run import CrossValidationRun, Run, tested_times
 from zsr_dask.analysis.summaries import names_in
+from zsr_dask.data.law import EU_2030, EU_NOW, choose_limits, find_pollutant, stated_units
 from zsr_dask.data.periods import PERIODS, Limit, counted_in
 from zsr_dask.data.problem import Problem, with_targets
 from zsr_dask.report import style
@@ -47,7 +41,9 @@ _TIE = 0.03
 _SURE = 0.9
 _MOST_SITE_ROWS, _MOST_PLOTS = 20, 3
 _NEW, _LIKENESS = "New sites", "New sites and the stations"
-_SHORT_TERM = {"hour": "hourly", "day": "daily", "max8h": "8-hour"}
+# What a gas may be in, by the units that the law has it in.
+_GUESSES = {"µg/m³": ["µg/m³", "ppb"], "mg/m³": ["mg/m³", "ppm", "µg/m³"]}
+_SHORT_TERM = {"hour": "hourly", "day": "daily", "max8h": "8-hour", None: "short-term"}
 
 
 def opening_sections(result: CrossValidationRun, options: Options) -> list[Section]:
@@ -177,7 +173,7 @@ def objective(result: CrossValidationRun, options: Options) -> Section | None:
     if (pollutant := find_pollutant(record.output)) is None:
         return None
     units = stated_units(record.output, options.units_of(record))
-    guesses = [units] if units or not pollutant.molar_mass else ["µg/m³", "ppb"]
+    guesses = [units] if units or not pollutant.molar_mass else _GUESSES[pollutant.units]
     try:
         found = {own: run_quality(result, None, own, options.client) for own in guesses}
     except NotSavedError:
@@ -185,32 +181,37 @@ def objective(result: CrossValidationRun, options: Options) -> Section | None:
     except ValueError as error:
         return Section(title, paragraphs=[f"It could not be judged. {error}"])
     found = {
-        k: replace(own, stations=style.by_name(result, own.stations)) for k, own in found.items()
+        unit: replace(
+            quality,
+            stations=style.by_name(result, quality.stations),
+            left_out=style.by_name(result, quality.left_out),
+        )
+        for unit, quality in found.items()
     }
     each, first = list(found.values()), found[guesses[0]]
-    short = _SHORT_TERM[first.period]
+    short, either = _SHORT_TERM[first.period], " or ".join(guesses)
+    long = "seasonal" if first.pollutant == "O3" else "annual"
     figures = [
         (
             " or ".join(f"{getattr(own, name):.2f}" for own in each),
-            f"{label} MQI{', in µg/m³ or ppb' * (len(each) > 1)}; the objective is at most 1",
+            f"{label} MQI{f', in {either}' * (len(each) > 1)}; the objective is at most 1",
         )
-        for name, label in [("annual", "annual"), ("short_term", short)]
+        for name, label in [("annual", long), ("short_term", short)]
         if np.isfinite(getattr(first, name))
     ]
     words = [
-        "The modelling quality indicator (MQI) is a station's error over twice the uncertainty of "
-        "its measurements. The objective is that 90% of the stations are at 1 or below, in each "
-        "year (FAIRMODE's guidance, version 3.3)."
+        "The modelling quality indicator (MQI) is a station's error over the error that Directive "
+        "(EU) 2024/2881 allows. The objective is that 90% of the stations are at 1 or below, in "
+        "each year (FAIRMODE's guidance, version 4.0).",
+        *first._notes(),
     ]
     if len(each) > 1:
         words.append(
-            "The data does not state its units, so each figure is given for µg/m³ and then for "
-            "ppb. To settle it, write the report with units=."
+            f"The data does not state its units, so each figure is given for {either}, in that "
+            "order. To settle it, write the report with units=."
         )
-    if first.years["stations"].min() < LEAST_STATIONS:
-        words.append(f"The guidance asks for {LEAST_STATIONS} stations, and a year here has fewer.")
     if WHOLE_RECORD in first.years.index:
-        words.append("It asks for a whole year too, so this figure is only a guide.")
+        words.append("The guidance asks for a whole year, so this figure is only a guide.")
     plots, tables = [], []
     for unit, own in found.items():
         supposing = f", if in {unit}" * (len(each) > 1)
@@ -224,9 +225,14 @@ def objective(result: CrossValidationRun, options: Options) -> Section | None:
         if np.isfinite(own.annual):
             caption = "Each station's worst year. Left of the line, it meets the objective."
             plots.append(
-                Plot(f"Annual indicator{supposing}", caption, partial(_draw_annual, own), 4.2)
+                Plot(
+                    f"{long.capitalize()} indicator{supposing}",
+                    caption,
+                    partial(_draw_annual, own),
+                    4.2,
+                )
             )
-        names = {"short_term": f"{short} MQI", "annual": "annual MQI"}
+        names = {"short_term": f"{short} MQI", "annual": f"{long} MQI"}
         years, stations = (
             table.rename(columns=names).dropna(axis=1, how="all")
             for table in (own.years, own.stations[list(names)].reset_index("year"))
@@ -235,14 +241,18 @@ def objective(result: CrossValidationRun, options: Options) -> Section | None:
             Table(f"By year{supposing}", years, True),
             Table(f"By station{supposing}", stations, True),
         ]
-    return Section(title, _objective_lead(found), words, figures, plots, tables)
+    if len(first.left_out):
+        shares = first.left_out["capture"].map("{:.0%}".format).to_frame("data capture")
+        tables.append(Table("Stations left out", shares.reset_index("year"), True))
+    return Section(title, _objective_lead(found, long), words, figures, plots, tables)
 
 
-def _objective_lead(found: dict[str, QualityIndicator]) -> str:
+def _objective_lead(found: dict[str, QualityIndicator], long: str) -> str:
     def verdict(own: QualityIndicator) -> str:
-        values = {"annual means": own.annual, f"{_SHORT_TERM[own.period]} values": own.short_term}
-        met = " and ".join(name for name, value in values.items() if value <= 1)
-        missed = " and ".join(name for name, value in values.items() if value > 1)
+        names = {"annual": f"{long} means", "short_term": f"{_SHORT_TERM[own.period]} values"}
+        judged = [indicator for indicator in names if np.isfinite(getattr(own, indicator))]
+        met = " and ".join(names[each] for each in judged if own._meets(each))
+        missed = " and ".join(names[each] for each in judged if not own._meets(each))
         if met and missed:
             return f"met for {met}, but not for {missed}"
         return f"met for {met}" if met else f"not met for {missed}"
@@ -255,7 +265,7 @@ def _objective_lead(found: dict[str, QualityIndicator]) -> str:
 
 
 def _draw_annual(found: QualityIndicator, ax: Axes) -> None:
-    style.ranked(ax, found.stations["annual"].groupby(level=0).max(), "Annual MQI")
+    style.ranked(ax, found.stations["annual"].dropna().groupby(level=0).max(), "MQI")
     ax.axvline(1, color=style.ALERT, linewidth=1)
 
 
@@ -271,19 +281,18 @@ def _annual_limits(result: Run, options: Options) -> list[_AnnualLimit]:
     """The user's limits for the year, or else the EU's if the pollutant and its units are known."""
     record = result._record
     given = [own.threshold for own in options.limits.get(record.output, ()) if own.period == "year"]
-    if given or (pollutant := find_pollutant(record.output)) is None:
+    chosen = attempt(choose_limits, record.output, options.units_of(record))
+    if given or isinstance(chosen, ValueError):
         return [_AnnualLimit(own, f"the limit of {_amount(own, result, options)}") for own in given]
-    factor = attempt(pollutant.factor, stated_units(record.output, options.units_of(record)))
-    if isinstance(factor, ValueError):
-        return []
-    names = "the EU's limit of {:g} µg/m³", "the EU's limit from 2030 of {:g} µg/m³"
-    return [
-        _AnnualLimit(
-            value / factor,
-            name.format(value) + f" ({_amount(value / factor, result, options)})" * (factor != 1),
-        )
-        for value, name in zip(pollutant.annual_limits, names, strict=False)
-    ]
+    names = {EU_NOW: "the EU's limit", EU_2030: "the EU's limit from 2030"}
+    limits: dict[float, _AnnualLimit] = {}
+    for limit in (limit for limit in chosen.limits if limit.period == "year"):
+        value = limit.threshold / chosen.factor
+        converted = f" ({_amount(value, result, options)})" * (chosen.factor != 1)
+        name = f"{names[limit.standard]} of {limit.threshold:g} {chosen.units}{converted}"
+        # A value that does not change in 2030 is named once.
+        limits.setdefault(value, _AnnualLimit(value, name))
+    return list(limits.values())
 
 
 def new_sites(result: Run, options: Options) -> list[Section]:
@@ -388,8 +397,10 @@ def _site_means(
         words = ["This model has no chances for a year. Report the result of cross_validate."]
     else:
         words = ["To hold them to a limit, write the report with threshold= and period='year'."]
-        if (pollutant := find_pollutant(result._record.output)) and pollutant.annual_limits:
-            words[0] += " The EU's limits need only the data's units, as in units='ppb'."
+        if (
+            pollutant := find_pollutant(result._record.output)
+        ) and "year" in pollutant.uncertainties:
+            words[0] += " The EU's limits need only the data's units, given as units=."
 
     table = means.sort_values("prediction", ascending=False, kind="stable")
     shown = table[[name for name in ("prediction", "lower", "upper") if name in table]]

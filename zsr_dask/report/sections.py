@@ -298,7 +298,7 @@ def scores(result: CrossValidationRun, options: Options) -> Section:
     if len(tables) > 1:
         words.append(
             "Means are over paired times, in local standard time. A day needs 75% of its times. A "
-            "year needs 75% of each quarter and 85% in all, of the times that the folds test."
+            "year needs 85% of the times that the folds test."
         )
     # A station has too few years for these scores. The first section lists its annual means.
     by_station = [

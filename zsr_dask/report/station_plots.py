@@ -259,7 +259,7 @@ def plot_target(
     table = result.stations.dropna(subset="short_term").droplevel("year")
     if table.empty:
         raise ValueError(
-            f"The target plot of {result.pollutant} needs values that are more frequent."
+            f"The target plot shows the short-term indicator, and this {result.pollutant} has none."
         )
     table, ax = table.sort_values("short_term", ascending=False, kind="stable"), style.axes(ax)
     reach, turn = (

@@ -99,7 +99,7 @@ def test_a_counts_interval_allows_for_the_sites_own_error(model, sites):
 
 
 def test_a_year_without_a_summer_has_no_mean(model, sites):
-    summer = (sites.time >= np.datetime64("2021-07-01")) & (sites.time < np.datetime64("2021-08"))
+    summer = (sites.time >= np.datetime64("2021-07-01")) & (sites.time < np.datetime64("2021-09"))
     site = sites.isel(target=[0])
     found = model.predict_interval(site.assign(wind=site.wind.where(~summer)), period="year")
     assert found.prediction.isnull().all()

@@ -44,6 +44,7 @@ from .models.paper import paper_models as paper_models
 from .models.per_target import MPLC as MPLC
 from .models.per_target import SimilarityRegressor as SimilarityRegressor
 from .models.saving import load_model as load_model
+from .models.station_effect import StationEffect as StationEffect
 from .models.wrapper import SklearnRegressor as SklearnRegressor
 from .report.model_plots import plot_baselines as plot_baselines
 from .report.model_plots import plot_importance as plot_importance

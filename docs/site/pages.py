@@ -27,6 +27,7 @@ HEADINGS = {
     "data": "Data",
     "io": "Data",
     "models": "Models",
+    "stations": "Models",
     "training": "Evaluation",
     "evaluation": "Evaluation",
     "analysis": "Assessment",

@@ -7,7 +7,7 @@ import xarray as xr
 from scipy.signal import lfilter
 
 import zsr_dask as zsr
-from zsr_dask.models import auto
+from zsr_dask.models import shared_response
 
 pytestmark = pytest.mark.filterwarnings("ignore:Outside the area")
 
@@ -69,7 +69,7 @@ def test_the_order_of_the_stations_changes_nothing(data, model, sites):
 
 def test_single_precision_changes_a_large_fit_very_little(data, monkeypatch):
     expected = fit(data, budget=1).predict_interval(data[["wind"]].isel(target=[20]))
-    monkeypatch.setattr(auto, "_DOUBLE_ROWS", 0)
+    monkeypatch.setattr(shared_response, "_DOUBLE_ROWS", 0)
     found = fit(data, budget=1).predict_interval(data[["wind"]].isel(target=[20]))
     xr.testing.assert_allclose(found, expected, atol=0.02)
 

@@ -10,8 +10,8 @@ from typer.testing import CliRunner
 
 import zsr_dask as zsr
 from zsr_dask.cli import app
-from zsr_dask.models.errors import Persistence
-from zsr_dask.models.station_effect import posterior
+from zsr_dask.stations.effect import posterior
+from zsr_dask.stations.errors import Persistence
 
 pytestmark = pytest.mark.filterwarnings("ignore:Outside the area")
 

@@ -21,6 +21,7 @@ MODELS = {
     "Baseline": zsr.Baseline("quadratic", loss="squared"),
     "SimilarityRegressor": zsr.SimilarityRegressor(loss="squared"),
     "MPLC": zsr.MPLC(loss="squared"),
+    "StationEffect": zsr.StationEffect(zsr.MPLC(loss="squared")),
     "IDW": zsr.IDW(),
     "SklearnRegressor": zsr.SklearnRegressor(Ridge()),
 }
@@ -126,7 +127,7 @@ def test_it_is_saved_whole_or_refused_if_it_holds_code(name, y, tmp_path):
         return
     model.save(path)
     loaded = zsr.load_model(path)
-    assert (type(loaded), loaded.get_params()) == (type(model), model.get_params())
+    assert (type(loaded), repr(loaded.get_params())) == (type(model), repr(model.get_params()))
     xr.testing.assert_identical(predict(loaded), predict(model))
 
 

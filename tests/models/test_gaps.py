@@ -9,8 +9,8 @@ from typer.testing import CliRunner
 
 import zsr_dask as zsr
 from zsr_dask.cli import app
-from zsr_dask.models.errors import Persistence
-from zsr_dask.models.gaps import _krige_in_time
+from zsr_dask.stations.errors import Persistence
+from zsr_dask.stations.gaps import _krige_in_time
 
 
 @pytest.fixture(scope="module")

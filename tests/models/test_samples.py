@@ -1,5 +1,6 @@
 """Models saved in each format still load, and predict what they did when they were saved."""
 
+import json
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ import zsr_dask as zsr
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 EXPECTED = pd.read_csv(SAMPLES / "predictions.csv", index_col=["sample", "variable"])
+PERIODS = json.loads((SAMPLES / "periods-2.json").read_text())
 
 
 def sites():
@@ -54,3 +56,28 @@ def test_a_campaign_and_a_tuning_of_format_2_are_kept():
 def test_a_result_of_format_2_scores_as_it_did():
     result = zsr.load_result(SAMPLES / "result-2.zsr", sites())
     assert result.scores().RMSE["overall"] == pytest.approx(7.66161593, rel=1e-6)
+
+
+@pytest.mark.parametrize("name", PERIODS)
+def test_a_station_effect_of_format_2_gives_its_intervals_for_every_period(name):
+    """At a station, at a site that some of them were updated with, and at a new site."""
+    model, data = zsr.load_model(SAMPLES / name), sites()
+    month = pd.date_range("2024-01-01", periods=744, freq="h")
+    long = data.isel(time=np.arange(744) % 192).assign_coords(time=month)
+
+    def at(data):
+        bare = data.drop_vars(["NO2", "O3"]).sel(target=["a", "z", "z"])
+        readings = data.drop_sel(target="z") if name.startswith("network") else None
+        return {"X": bare.assign_coords(target=["a", "z", "new"]), "readings": readings}
+
+    found = {
+        "hour": model.predict_interval(**at(data)).isel(time=40),
+        "day": model.predict_interval(**at(data), period="day").isel(time=2),
+        "max8h": model.predict_interval(**at(data), period="max8h").isel(time=2),
+        "count": model.expected_exceedances(**at(data), threshold=35, level=0.8),
+        "month": model.predict_interval(**at(long), period="month").isel(time=0),
+    }
+    for period, expected in PERIODS[name].items():
+        np.testing.assert_allclose(
+            found[period].to_dataarray(), expected, 1e-6, 1e-8, False, period
+        )

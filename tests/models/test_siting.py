@@ -10,8 +10,8 @@ from typer.testing import CliRunner
 
 import zsr_dask as zsr
 from zsr_dask.cli import app
-from zsr_dask.models import siting
-from zsr_dask.models.station_effect import StationEffect
+from zsr_dask.stations import siting
+from zsr_dask.stations.effect import EffectFit
 
 pytestmark = pytest.mark.filterwarnings("ignore:Outside the area")
 SHARES = [0, 0.2, 0.4, 0.6, 0.8, 0.9, 0.97, 0.997]
@@ -53,7 +53,7 @@ def hourly_prior(model, sites):
 
 def each_model(model, sites):
     """For each kernel and ρ: its weights, its covariance at stations and then sites, its scales."""
-    effect = model._state.fit.find(StationEffect)
+    effect = model._state.fit.find(EffectFit)
     process, m = effect.process, len(effect.process.points)
     points = np.vstack([process.points, effect.description(model._state.describe(sites))])
     for kernel, mask, own in zip(process.kernels, process.columns, process.weights, strict=True):
@@ -67,7 +67,7 @@ def each_model(model, sites):
 
 
 def effect_posterior(model, sites):
-    effect = model._state.fit.find(StationEffect)
+    effect = model._state.fit.find(EffectFit)
     m, total, means = len(effect.process.points), 0, []
     for weights, prior, scale in each_model(model, sites):
         on_stations, errors = krige(prior, np.arange(m))
@@ -104,7 +104,7 @@ def test_the_picks_are_those_of_a_dense_search(data, model, numbers, running):
 
 
 def test_the_loss_is_that_of_kriging_each_station_from_the_others(data, model):
-    stations, effect = data.isel(target=slice(10)), model._state.fit.find(StationEffect)
+    stations, effect = data.isel(target=slice(10)), model._state.fit.find(EffectFit)
     values, models = effect.known.mean, list(each_model(model, stations))
     errors, hourly = np.empty_like(values), np.empty(10)
     for one in range(10):

@@ -9,7 +9,7 @@ from scipy.spatial.distance import cdist
 
 import zsr_dask as zsr
 from zsr_dask.kernels.functions import Kernel
-from zsr_dask.solvers import stations
+from zsr_dask.stations import process as stations
 
 pytestmark = pytest.mark.filterwarnings("ignore:Outside the area")
 SHARES = [0, 0.2, 0.4, 0.6, 0.8, 0.9, 0.97, 0.997]

@@ -8,7 +8,8 @@ from zsr_dask.cluster.executor import open_executor
 from zsr_dask.data.problem import with_features
 from zsr_dask.models.dsil import DSIL
 from zsr_dask.models.idw import IDW
-from zsr_dask.training.estimator import Estimator, posed
+from zsr_dask.training.estimator import Estimator
+from zsr_dask.training.options import posed
 from zsr_dask.training.search import FoldResult, Plan, SearchStrategy, run_plans
 
 MODEL, CONSTANT, NO_SIDE, INTERPOLATION = "This model", "Constant", "No site description", "IDW"

@@ -21,8 +21,8 @@ from zsr_dask.data.problem import Fold, Problem
 from zsr_dask.data.rows import RowSource, TimeGroups
 from zsr_dask.io.store import open_store
 from zsr_dask.io.store.repository import is_remote, locate
-from zsr_dask.training.estimator import posed, sample_weights
 from zsr_dask.training.fitting import plan_task
+from zsr_dask.training.options import posed, sample_weights
 from zsr_dask.training.search import SearchStrategy, describe
 
 # An idle worker with the package imported.

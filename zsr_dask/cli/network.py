@@ -94,9 +94,9 @@ def redundancy(
 
 def _load(path: str) -> Any:
     from zsr_dask.models.saving import load_model
-    from zsr_dask.models.siting import NO_EFFECT, Siting
+    from zsr_dask.stations.siting import NO_EFFECT
 
-    if not isinstance(model := load_model(path), Siting):
+    if not hasattr(model := load_model(path), "rank_sites"):
         raise ValueError(NO_EFFECT)
     return model
 

@@ -36,11 +36,11 @@ def update(
     """Teach a model a short campaign at new sites, or the means that diffusion tubes give."""
     from zsr_dask.cli import predicting
     from zsr_dask.cli.connect import connect_for
-    from zsr_dask.models.campaigns import NO_EFFECT, Campaigns
     from zsr_dask.models.saving import load_model
+    from zsr_dask.stations.campaigns import NO_EFFECT
 
     check_output(updated, overwrite)
-    if not isinstance(fitted := load_model(model), Campaigns):
+    if not hasattr(fitted := load_model(model), "update"):
         raise ValueError(NO_EFFECT)
     data = predicting.read_sites(sites, site_column, fitted)
     data = predicting.with_side(data, [], [], fitted, is_map=False)
@@ -68,11 +68,10 @@ def fill(
     from zsr_dask.cli.connect import connect_for
     from zsr_dask.io.export import write_predictions
     from zsr_dask.io.store import open_store
-    from zsr_dask.models.gaps import Gaps
     from zsr_dask.models.saving import load_model
 
     check_output(output, overwrite, (".csv", ".parquet", ".nc", ".zarr"))
-    if not isinstance(fitted := load_model(model), Gaps):
+    if not hasattr(fitted := load_model(model), "fill"):
         raise ValueError(f"A {type(fitted).__name__} fills no gaps. Fit AutoDSIL or DSIL.")
     data, network = open_store(store), open_store(readings) if readings else None
     with connect_for(predicting.size(data, network), scheduler, workers) as client:

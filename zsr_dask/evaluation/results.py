@@ -34,7 +34,7 @@ from zsr_dask.models.wrapper import SklearnRegressor
 from zsr_dask.report.page import NETWORK_NOTE, Options, informative
 from zsr_dask.report.sections import report_page
 from zsr_dask.training.estimator import ESTIMATORS, Estimator
-from zsr_dask.training.fitted import intervals_together, together
+from zsr_dask.training.outputs import intervals_together, together
 from zsr_dask.training.search import describe
 
 _KIND = "result"

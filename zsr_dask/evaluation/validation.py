@@ -18,8 +18,9 @@ from zsr_dask.evaluation.results import (
     SearchResult,
 )
 from zsr_dask.models.wrapper import as_estimator
-from zsr_dask.training.estimator import Estimator, posed
+from zsr_dask.training.estimator import Estimator
 from zsr_dask.training.folds import Fold, Splitter, ZeroShotKFold, check_splitter
+from zsr_dask.training.options import posed
 from zsr_dask.training.search import FoldResult, GridSpec, Plan, SearchStrategy, describe, run_plans
 
 

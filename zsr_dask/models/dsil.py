@@ -21,11 +21,8 @@ from zsr_dask.data.sites import Sites
 from zsr_dask.kernels.features import Scaling, with_constant
 from zsr_dask.kernels.functions import KERNELS
 from zsr_dask.kernels.gram import assemble, gram
-from zsr_dask.models.campaigns import Campaigns
-from zsr_dask.models.gaps import Gaps
 from zsr_dask.models.nonlinear import Nonlinear, factorises
-from zsr_dask.models.siting import Siting
-from zsr_dask.models.station_effect import Basis, Departures, StationEffect, with_neutral
+from zsr_dask.models.station_effect import StationEffect
 from zsr_dask.models.svr import (
     FEW_COEFFICIENTS,
     SOLVERS,
@@ -39,6 +36,7 @@ from zsr_dask.models.svr import (
 from zsr_dask.solvers.blocks import Pass, Program, RowBlock, all_rows, on_changed, sums_bytes
 from zsr_dask.solvers.insensitive import InsensitiveSolver
 from zsr_dask.solvers.least_squares import Design, Ridge, Settings, Solution
+from zsr_dask.stations.effect import Basis, Departures, EffectFit, with_neutral
 from zsr_dask.training.estimator import Estimator
 from zsr_dask.training.fitting import FitTask
 from zsr_dask.training.kernels import FeatureKernel, SideKernel
@@ -48,7 +46,7 @@ from zsr_dask.training.predictor import LinearPredictor, Outcome, Predictor, Row
 _QUICK_GRAM = 5000
 
 
-class DSIL(SupportVectorEstimator, Campaigns, Gaps, Siting):
+class DSIL(SupportVectorEstimator):
     """A model for each site, whose coefficients depend on its side information.
 
     With a number for `side_scale` it is the paper's model, which minimises ½‖w‖² + C Σ L(y − f):
@@ -113,6 +111,11 @@ class DSIL(SupportVectorEstimator, Campaigns, Gaps, Siting):
 
     _has_own_kernel = True
 
+    update = StationEffect.update
+    fill = StationEffect.fill
+    rank_sites = StationEffect.rank_sites
+    redundancy = StationEffect.redundancy
+
     @property
     def _bilinear(self) -> "BilinearFit":
         if not isinstance(self._solution, BilinearFit):
@@ -158,9 +161,9 @@ class DSIL(SupportVectorEstimator, Campaigns, Gaps, Siting):
     @property
     def _linear_effect(self) -> Any:
         """The station effect, unless a transform keeps it from adding to the fitted line."""
-        return None if self.output_transform else self._state.fit.find(StationEffect)
+        return None if self.output_transform else self._state.fit.find(EffectFit)
 
-    def _departures(self, effect: StationEffect, coefficients: np.ndarray) -> np.ndarray:
+    def _departures(self, effect: EffectFit, coefficients: np.ndarray) -> np.ndarray:
         """Departures as coefficients on (1, x), from their values at 0 and at each unit vector."""
         count = len(self._state.inputs.feature_names)
         x, anywhere = np.eye(count + 1, count, -1), Sites.described(self._state.side[:1])
@@ -222,6 +225,9 @@ class DSIL(SupportVectorEstimator, Campaigns, Gaps, Siting):
     def _shared(self) -> Self:
         """The model of the response that all stations share."""
         return clone(self).set_params(side_scale=0.0, kernel_s="linear")
+
+    def _without_station_effect(self) -> Estimator:
+        return self._shared() if self.side_scale is None else self
 
     def _identity(self) -> str:
         # Format 1 left out a side_scale of 1, which was its default.

@@ -1,575 +1,293 @@
-"""The station effect: each station's departure from a response that all of them share.
+"""The model that gives any other a station effect, and the calls that this makes possible."""
 
-One pass regresses each station's errors on a small basis. A Gaussian process then carries those
-coefficients to new sites, as far as the stations' descriptions explain them. So the evidence about
-side information is the stations, however many hours each one has.
-"""
+import os
+from typing import Any, Self, TypeVar
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
-from typing import Any
-
-import numpy as np
 import pandas as pd
-from scipy.special import ndtri, stdtrit
+import xarray as xr
+from sklearn.base import clone
 
-from zsr_dask._archive import archived
-from zsr_dask.data.features import RunningMeans
-from zsr_dask.data.network import KRIGED_COLUMN, NEUTRAL_COLUMN, SPREAD_COLUMN
-from zsr_dask.data.periods import Periods, group_sums, lacks, step_of
+from zsr_dask._checks import check_level, listing
+from zsr_dask.data.features import Feature
+from zsr_dask.data.problem import Problem, SampleWeights, as_grid
 from zsr_dask.data.rows import TrainingSet
-from zsr_dask.data.sites import EAST, NORTH, Sites
-from zsr_dask.kernels.features import thinning, varies
-from zsr_dask.models.errors import (
-    SPANS,
-    Persistence,
-    SiteDistribution,
-    mean_and_deviation,
-    span_sums,
-)
-from zsr_dask.solvers.blocks import (
-    Arrays,
-    Pass,
-    Program,
-    RowBlock,
-    by_target,
-    join,
-    measured,
-    on_changed,
-)
-from zsr_dask.solvers.stations import StationProcess, candidate_kernels
-from zsr_dask.training.predictor import Calibration, Predictor, Rows
+from zsr_dask.models.wrapper import as_estimator
+from zsr_dask.solvers.blocks import Program
+from zsr_dask.stations import campaigns, gaps, siting
+from zsr_dask.stations.effect import Basis, Departures, on_neutral
+from zsr_dask.stations.shared import CrossFitted, cross_fit
+from zsr_dask.training.estimator import Estimator
+from zsr_dask.training.fitting import FitTask
+from zsr_dask.training.outputs import intervals_together
+from zsr_dask.training.predictor import Outcome, Predictor
+from zsr_dask.training.response import Limited
 
-# The errors that are kept for their quantiles.
-_ERROR_ROWS = 60_000
-# The most numbers in all the stations' matrices, which limits the size of the basis.
-_ENTRIES = 2**22
-# With more columns than this, a description is taken by ranks, so that no skewed one rules.
-_RANKED = 10
-_PERIODS = ("day", "max8h")
+Model = TypeVar("Model", bound=Estimator)
 
 
-@archived("Description")
-@dataclass(frozen=True)
-class Description:
-    """Turns sites into the points between which the process measures distances.
+class StationEffect(Estimator):
+    """Any model as the response that all stations share, with an effect for each site.
 
-    Each column goes through `knots`, which keep it near the stations' range, and is then scaled so
-    that every group of columns counts alike. Group 0 is the position, and a category is one group.
-    """
+    The model learns from the features alone, with each station's own level taken out. The station
+    effect then learns how sites differ, from their side information. That gives the model intervals
+    and chances for any period, `update`, `fill` and siting. The errors behind those come from three
+    more fits, each of which leaves some weeks out.
 
-    knots: np.ndarray
-    values: np.ndarray
-    groups: np.ndarray
-
-    @classmethod
-    def of(cls, train: TrainingSet) -> "Description":
-        raw, sizes = (
-            _raw(train.sites),
-            [len(own or "1") for own in train.encoder.categories.values()],
-        )
-        groups = np.append(
-            np.repeat(np.arange(len(sizes)) + 1, sizes), np.zeros(train.sites.positions.shape[1])
-        )
-        names = np.array([name.casefold() for name in train.encoder.names], str)
-        east, north = (np.flatnonzero(np.isin(names, own)) for own in (EAST, NORTH))
-        stretch = varies(raw.mean(axis=0), raw.var(axis=0)).astype(float)
-        if len(east) == len(north) == 1:
-            groups[east] = groups[north] = 0
-            if np.abs(raw[:, north]).max() <= 90:
-                stretch[east] *= np.cos(np.radians(raw[:, north].mean()))
-            stretch[[*east, *north]] *= not train.sites.positions.shape[1]
-        knots = np.quantile(raw, np.linspace(0, 1, min(len(raw), 50)), axis=0)
-        reach = np.ptp(raw, axis=0) * np.where(groups == 0, 10, 1)
-        knots = np.vstack([knots[0] - reach, knots, knots[-1] + reach])
-        values = knots - raw.mean(axis=0)
-        if len(sizes) > _RANKED:
-            values[:, groups > 0] = pd.DataFrame(knots[:, groups > 0]).rank().to_numpy()
-        unscaled = cls(knots, values * stretch, groups.astype(int))
-        variance = np.bincount(unscaled.groups, unscaled(train.sites).var(axis=0))[unscaled.groups]
-        return replace(
-            unscaled, values=unscaled.values / np.sqrt(np.where(variance > 0, variance, 1))
-        )
-
-    def __call__(self, sites: Sites) -> np.ndarray:
-        return self.points(_raw(sites))
-
-    def points(self, raw: np.ndarray) -> np.ndarray:
-        """As a call, from the sites' side information and positions side by side."""
-        points = raw.copy()
-        for column, knots, values in zip(points.T, self.knots.T, self.values.T, strict=True):
-            column[:] = np.interp(column, knots, values)
-        return points
-
-
-def _raw(sites: Sites) -> np.ndarray:
-    return np.hstack([sites.side, sites.positions]).astype(float)
-
-
-@archived("DepartureBasis")
-@dataclass(frozen=True)
-class Basis:
-    """The functions in which a station departs: 1, the shared response, and some features.
-
-    Where the response was fitted to a root, the features act in proportion to that root. The
-    `whitening` makes the functions uncorrelated over all rows, so that they can be treated apart.
-    """
-
-    columns: np.ndarray
-    center: np.ndarray
-    scale: np.ndarray
-    rooted: bool
-    whitening: np.ndarray | None = None
-
-    @classmethod
-    def of(cls, train: TrainingSet, rooted: bool) -> "Basis":
-        running = train.inputs.marks(lambda feature: isinstance(feature, RunningMeans))
-        most = int(np.sqrt(_ENTRIES / len(train.sites))) - 3
-        columns, x = np.flatnonzero(~running)[:most], train.x_scaling()
-        center = np.append(train.total.mean[0, -1], x.center[columns])
-        return cls(columns, center, np.append(train.y_scale(), x.scale[columns]), rooted)
-
-    def __call__(self, shared: np.ndarray, x: np.ndarray) -> np.ndarray:
-        values = np.ones((len(x), 2 + self.rooted + len(self.columns)))
-        values[:, 1] = (shared - self.center[0]) / self.scale[0]
-        values[:, 2 + self.rooted :] = (x[:, self.columns] - self.center[1:]) / self.scale[1:]
-        if self.rooted:
-            root = np.sqrt(np.maximum(shared / self.center[0], 0) + 0.05)
-            values[:, 2] = root - 1
-            values[:, 3:] *= root[:, None]
-        return values if self.whitening is None else values @ self.whitening
-
-
-@archived("KnownSites")
-@dataclass(frozen=True)
-class KnownSites:
-    """The sites that have readings of their own, and their coefficients' posterior.
-
-    The training stations come first. Each row of `campaigns` has the number of a later site, and
-    the first and last time of some readings that it has learned from.
-    """
-
-    labels: tuple[str, ...]
-    descriptions: np.ndarray
-    mean: np.ndarray
-    covariance: np.ndarray
-    campaigns: np.ndarray = field(default_factory=lambda: np.empty((0, 3)))
-
-    @cached_property
-    def _named(self) -> dict[str, list[int]]:
-        named: dict[str, list[int]] = {}
-        for row, label in enumerate(self.labels):
-            named.setdefault(label, []).append(row)
-        return named
-
-    @cached_property
-    def _rounding(self) -> np.ndarray:
-        return 1e-3 * np.ptp(self.descriptions, axis=0) + 1e-6 * np.abs(self.descriptions)
-
-    def find(self, sites: Sites) -> np.ndarray:
-        """Each site's row, or -1. It needs both the name and the description."""
-        rows, raw = np.full(len(sites), -1), _raw(sites)
-        for site, label in enumerate(sites.labels.tolist()):
-            for row in self._named.get(label, ()):
-                if (np.abs(self.descriptions[row] - raw[site]) <= self._rounding[row]).all():
-                    rows[site] = row
-        return rows
-
-    def rows(self, labels: Sequence[str]) -> np.ndarray:
-        """The first rows that have these names, or -1."""
-        return np.array([self._named.get(label, [-1])[0] for label in labels], int)
-
-    def including(
-        self, sites: Sites, mean: np.ndarray, covariance: np.ndarray, spans: Sequence[np.ndarray]
-    ) -> "KnownSites":
-        """With these sites' posteriors, which have learned from these spans of time."""
-        rows = self.find(sites)
-        new = rows < 0
-        rows[new] = len(self.labels) + np.arange(new.sum())
-        old = self.descriptions, self.mean, self.covariance
-        descriptions, means, covariances = join(
-            [old, (_raw(sites)[new], mean[new], covariance[new])]
-        )
-        means[rows], covariances[rows] = mean, covariance
-        added = [np.insert(own, 0, row, axis=1) for row, own in zip(rows, spans, strict=True)]
-        labels = (*self.labels, *sites.labels[new].tolist())
-        return KnownSites(
-            labels, descriptions, means, covariances, np.vstack([self.campaigns, *added])
-        )
-
-
-@archived("StationEffect")
-@dataclass(frozen=True)
-class StationEffect(Predictor):
-    """A shared response `fit`, plus each site's departure from it.
-
-    Attributes
+    Parameters
     ----------
-    process, signal : the process across stations, and what its variance is multiplied by
-    offset : taken off every site's coefficients in `mean`, to leave the average to `fit`'s loss
-    errors : the quantiles of stations' errors about their own models, by "time" and by period
-    neutral : with the network's readings, the kriged feature and the extra column to put there
+    model : a model of this package, or a scikit-learn regressor. A grid takes its parameters' names
+    floor : float or None
+        The least prediction. None is 0 for an output that is never negative, and -inf is no floor.
+
+    Examples
+    --------
+    >>> import zsr_dask as zsr
+    >>> from sklearn.linear_model import Ridge
+    >>> data = zsr.synthetic_network(n_targets=6, days=14)
+    >>> model = StationEffect(Ridge()).fit(zsr.Problem(data, "NO2", ["wind_speed"], ["traffic"]))
+    >>> list(model.predict_interval(data, period="day"))
+    ['prediction', 'lower', 'upper']
     """
 
-    fit: Predictor
-    basis: Basis
-    description: Description
-    process: StationProcess
-    signal: np.ndarray
-    offset: np.ndarray
-    known: KnownSites
-    errors: dict[str, Calibration]
-    persistence: Persistence
-    neutral: tuple[int, int] | None
-    floor: float | None
-    converged: bool
+    _has_own_kernel = True
 
-    @property
-    def inner(self) -> Predictor:
-        return self.fit
+    def __init__(self, model: Any, *, floor: float | None = None) -> None:
+        self.model = model
+        self.floor = floor
 
-    def coefficients(self, sites: Sites) -> np.ndarray:
-        """The posterior mean of each site's departure."""
-        rows = self.known.find(sites)
-        new = self.process.mean(self.description(sites))
-        return np.where(rows[:, None] >= 0, self.known.mean[rows], new)
+    def update(
+        self: Model,
+        data: xr.Dataset | Problem,
+        means: pd.DataFrame | str | os.PathLike[str] | None = None,
+        *,
+        readings: xr.Dataset | None = None,
+        dayfirst: bool | None = None,
+        encoding: str = "utf-8",
+    ) -> Model:
+        """Learn from readings taken at new sites, without reading the training rows again.
 
-    def predicted(self, labels: Sequence[str]) -> np.ndarray:
-        """The departures of new sites that have the descriptions of these known ones."""
-        descriptions = self.known.descriptions[self.known.rows(labels)]
-        return self.process.mean(self.description.points(descriptions))
+        Parameters
+        ----------
+        data : the sites' side information and weather, with their readings unless `means` is given
+        means : a DataFrame or a file of means over periods, as diffusion tubes give
+            Its columns are `target`, `start`, `end` and the output. A period runs from its start
+            up to its end, which are in UTC unless they carry a zone. A column `uncertainty` may
+            give each mean's standard error, in its units or in per cent.
+        readings : as for `predict`
+        dayfirst, encoding : how to read a file of means, as for `ingest`
 
-    def covariance(self, site: Sites) -> np.ndarray:
-        """The posterior covariance of one site's departure."""
-        if (row := self.known.find(site).item()) >= 0:
-            return self.known.covariance[row]
-        return np.diag(self.process.variance(self.description(site))[0] * self.signal)
+        Returns
+        -------
+        A new model, with better predictions and narrower intervals at those sites. It knows a site
+        by its name together with its side information. Training stations in `data`, and times that
+        a site has already learned from, teach it nothing more.
 
-    def parts(self, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
-        """The shared response and the basis at each row."""
-        rows = replace(rows, x=neutral_features(self.neutral, rows.x, rows.extra))
-        shared = self.fit.mean(rows)
-        return shared, self.basis(shared, rows.x)
+        Examples
+        --------
+        >>> import zsr_dask as zsr
+        >>> data = zsr.synthetic_network(n_targets=7, days=28)
+        >>> stations, site = data.isel(target=slice(6)), data.isel(target=[6])
+        >>> model = zsr.DSIL(loss="squared").fit(zsr.Problem(stations, "NO2", ["wind_speed"]))
+        >>> tubes = pd.DataFrame(
+        ...     {"target": site.target, "start": "2021-01-01", "end": "2021-01-29", "NO2": 90}
+        ... )
+        >>> bool(model.update(site, means=tubes).predict(site).mean() > model.predict(site).mean())
+        True
+        """
+        data = as_grid(data.data if isinstance(data, Problem) else data)
+        states = {str(one._state.inputs.y): one._state for one in self._each_output}
+        table = None
+        if means is not None:
+            # Imported here, since the readers of files are no use to a worker that only fits.
+            from zsr_dask.io.ingest.means import read_means
 
-    def mean(self, rows: Rows) -> np.ndarray:
-        present, site = np.unique(rows.targets, return_inverse=True)
-        shared, basis = self.parts(rows)
-        coef = self.coefficients(rows.sites[present]) - self.offset
-        return shared + np.einsum("ij,ij->i", basis, coef[site])
-
-    def widening(self, rows: Rows) -> np.ndarray:
-        return self.errors["time"].units(rows) * self.fit.widening(rows)
-
-    def floored(self, values: np.ndarray) -> np.ndarray:
-        return values if self.floor is None else np.maximum(values, self.floor)
-
-    def has_distribution(self, period: str | None) -> bool:
-        return True
-
-    def had_campaign(self, site: Sites) -> bool:
-        return self.known.find(site).item() in self.known.campaigns[:, 0]
-
-    def check_step(self, step: pd.Timedelta | None, advice: str = "") -> None:
-        """Refuse daily data for a model of hours, which would take each day for its first hour."""
-        if self.persistence.step < 24 and step and step >= pd.Timedelta("1D"):
-            raise ValueError(
-                "The model was trained on hours, and the data has one time a day or fewer. Give "
-                f"hourly weather{advice}."
-            )
-
-    def distribution(self, rows: Rows, periods: Periods) -> SiteDistribution:
-        if not periods.are_times:
-            self.check_step(periods.step)
-        (shared, basis), (coef,) = self.parts(rows), self.coefficients(rows.sites)
-        mean = self.floored(
-            shared + np.einsum("ij,ij->i", basis, (coef - self.offset)[None][rows.targets])
-        )
-        centre, widening = self.floored(shared + basis @ coef), self.widening(rows)
-        spectrum, axes = np.linalg.eigh(self.covariance(rows.sites))
-        bias, deviation = mean_and_deviation(self.errors["time"], centre) * widening
-        # Summing the basis over each period first would save little: it has few columns.
-        loadings = periods.means(
-            rows.series((basis @ (axes * np.sqrt(spectrum.clip(0)))).T, periods)
-        ).T
-        others = periods.means(rows.series(np.array([bias, deviation**2, widening]), periods))
-        mean, centre = periods.values(rows.series(np.array([mean, centre]), periods))
-        bias, variance, widening = others
-        steps = np.bincount(periods.codes, minlength=len(periods))
-        hours = self.persistence.step if periods.step is None else periods.step / pd.Timedelta("1h")
-        length = steps * hours / self.persistence.step
-        kind = "time" if length.max() <= 1 else str(periods.period)
-        if calibration := self.errors.get(kind):
-            bias, deviation = mean_and_deviation(calibration, centre) * widening
-            # The peak of a smooth prediction is lower than the peak to expect.
-            mean = mean + bias if kind == "max8h" else mean
-        else:
-            window = np.minimum(length, 8 / self.persistence.step) if kind == "max8h" else length
-            deviation = np.sqrt(variance * self.persistence.of_mean(window))
-        shape = (calibration, centre) if calibration else None
-        return SiteDistribution(
-            self.floored(mean),
-            centre + bias,
-            loadings,
-            deviation,
-            shape,
-            self.floor,
-            self.persistence,
-            max(length.max(), 1),
-        )
-
-
-def neutral_columns(train: TrainingSet) -> tuple[int, int] | None:
-    """The kriged value's place among the features, and its neutral form's among the extras."""
-    if NEUTRAL_COLUMN not in (extra := train.inputs.extra_names):
-        return None
-    return train.inputs.feature_names.index(KRIGED_COLUMN), extra.index(NEUTRAL_COLUMN)
-
-
-def neutral_features(neutral: tuple[int, int] | None, x: np.ndarray, extra: Any) -> np.ndarray:
-    """The features with what an average station would read in place of the kriged value.
-
-    The neighbours' own levels are then left to the process, which knows their descriptions.
-    """
-    if neutral is not None:
-        x = x.copy()
-        x[:, neutral[0]] = extra[neutral[1]]
-    return x
-
-
-def with_neutral(
-    train: TrainingSet, program: Callable[[TrainingSet], Program[Any]]
-) -> Program[Any]:
-    """Run a program on a training set whose rows have `neutral_features`."""
-    if neutral_columns(train) is None:
-        return program(train)
-
-    def changed() -> Program[Any]:
-        return (yield from program(replace(train, moments=(yield from measured(len(train.sites))))))
-
-    return on_neutral(train, changed())
-
-
-def on_neutral(train: TrainingSet, program: Program[Any]) -> Program[Any]:
-    """As `with_neutral`, for a program that measures the changed rows itself."""
-    neutral = neutral_columns(train)
-    return program if neutral is None else on_changed(partial(_neutral_block, neutral), program)
-
-
-def _neutral_block(neutral: tuple[int, int], block: RowBlock) -> RowBlock:
-    assert block.extra is not None
-    values = block.values.copy()
-    values[1 + neutral[0]] = block.extra[neutral[1]] - block.origin[neutral[0]]
-    return replace(block, values=values)
-
-
-def posterior(
-    mean: np.ndarray,
-    covariance: np.ndarray,
-    design: np.ndarray,
-    noise: np.ndarray,
-    seen: np.ndarray,
-) -> tuple[np.ndarray, np.ndarray]:
-    """Update coefficients on seeing design · coefficients + noise. Leading axes count sites."""
-    cross = design @ covariance
-    gain = np.linalg.pinv(cross @ design.mT + noise, 1e-11, hermitian=True) @ cross
-    surprise = seen[..., None] - design @ mean[..., None]
-    return mean + (gain.mT @ surprise)[..., 0], covariance - gain.mT @ cross
-
-
-def time_steps(train: TrainingSet) -> tuple[np.ndarray, float, int]:
-    """Each time as a count of steps, the hours in a step, and the steps in a block of time.
-
-    Errors in different blocks are nearly independent. One is a week, or four weeks of daily data,
-    but shorter if the record would have fewer than a dozen.
-    """
-    time = pd.Index(train.time.values)
-    if (step := step_of(time)) is None:
-        return np.argsort(np.argsort(time)), 1.0, max(1, len(time) // 48)
-    steps, hours = (
-        ((time - time.min()) / step).to_numpy().round().astype(int),
-        step / pd.Timedelta("1h"),
-    )
-    return steps, hours, int(np.clip(len(time) / 12, 1, max(168 / hours, 28)))
-
-
-def label_offsets(sites: Sites) -> np.ndarray:
-    """A number for each site, so that subsamples differ between sites but not with their order."""
-    return 1009 * np.argsort(np.argsort(sites.labels))
-
-
-@dataclass(frozen=True)
-class Departures:
-    """Adds a station effect to a shared response.
-
-    `held_out` predicts training rows for the errors' sake, as a fit that never saw them would.
-    """
-
-    train: TrainingSet
-    shared: Predictor
-    held_out: Callable[[Rows], np.ndarray]
-    basis: Basis
-    floor: float | None
-    centred: bool
-    kernel: tuple[str, float | None] | None = None
-
-    def sums(self, blocks: Sequence[RowBlock]) -> Arrays:
-        """For each station, the sums of its regression, and a sample of its errors."""
-        steps, _, block = time_steps(self.train)
-        time, zone = pd.Index(self.train.time.values), self.train.inputs.local_zone
-        periods = [
-            Periods(name, time, zone)
-            if not lacks(name, step := step_of(time)) and step < pd.Timedelta("1D")
-            else None
-            for name in _PERIODS
-        ]
-        return join(self._station(own, steps, block, periods) for own in by_target(blocks))
-
-    def _station(
-        self,
-        blocks: Sequence[RowBlock],
-        steps: np.ndarray,
-        block: int,
-        periods: list[Periods | None],
-    ) -> Arrays:
-        train, target = self.train, blocks[0].targets[0]
-        parts = [Rows.of(one, train.sites) for one in blocks]
-        shared = np.concatenate([self.held_out(rows) for rows in parts])
-        basis = self.basis(shared, np.vstack([rows.x for rows in parts]))
-        y, times = (
-            np.concatenate([getattr(one, name) for one in blocks]) for name in ("y", "times")
-        )
-        gram, cross = basis.T @ basis, basis.T @ (y - shared)
-        fitted = shared + basis @ np.linalg.solve(
-            gram + np.eye(len(gram)) * (1 + 1e-4 * len(y)), cross
-        )
-        # Hours are not independent, so the noise comes from how whole blocks of time differ.
-        numbers = np.unique(steps[times] // block, return_inverse=True)[1]
-        by_block = group_sums((basis * (y - fitted)[:, None]).T, numbers, numbers.max() + 1)
-        fitted = fitted if self.floor is None else np.maximum(fitted, self.floor)
-        spread = np.concatenate([self._spread(rows) for rows in parts])
-        widening = spread * np.concatenate([self.shared.widening(rows) for rows in parts])
-        errors, offset = (y - fitted) / widening, label_offsets(train.sites)[target]
-        quota = _ERROR_ROWS / len(train.sites)
-        kept = thinning(times + offset, quota / len(y))
-        samples = [np.column_stack([fitted, errors, np.full(len(y), target)])[kept]]
-        for own in periods:
-            sample = np.empty((0, 3))
-            # A few dozen stations are enough to show the errors of a day.
-            if own and thinning(offset, 40 / len(train.sites)):
-                series = np.full((3, len(steps)), np.nan)
-                series[:, times] = fitted, y, widening
-                (predicted, observed), usual = own.values(series[:2]), own.means(series[2:])[0]
-                sample = np.column_stack(
-                    [predicted, (observed - predicted) / usual, np.full(len(own), target)]
-                )
-            samples.append(sample[~np.isnan(sample).any(axis=1)])
-        counts = [len(y), by_block.shape[1], np.ptp(steps[times]) + 1, np.sum((y - fitted) ** 2)]
-        spans = span_sums(errors, steps[times])
-        return (
-            gram[None],
-            cross[None],
-            (by_block @ by_block.T)[None],
-            np.array([counts]),
-            spans[None],
-            spread[kept],
-            *samples,
-        )
-
-    @property
-    def _spread_column(self) -> int | None:
-        names = self.train.inputs.extra_names
-        return names.index(SPREAD_COLUMN) if SPREAD_COLUMN in names else None
-
-    def _spread(self, rows: Rows) -> np.ndarray:
-        column = self._spread_column
-        return np.ones(len(rows)) if column is None or rows.extra is None else rows.extra[column]
-
-    def finish(
-        self,
-        gram: np.ndarray,
-        cross: np.ndarray,
-        noise: np.ndarray,
-        counts: np.ndarray,
-        spans: np.ndarray,
-        spreads: np.ndarray,
-        *samples: np.ndarray,
-    ) -> StationEffect:
-        """The predictor, from all the stations' `sums`."""
-        train, (rows, blocks, lengths, squares) = self.train, counts.T
-        hours = time_steps(train)[1]
-        reached = lengths[:, None] >= 2 * SPANS
-        reached[:, 0] = True
-        variances = (spans * reached).sum(axis=0) / (rows @ reached).clip(1)
-        persistence = Persistence.of(variances, np.average(lengths, weights=rows), hours)
-
-        whitening = _whitening((gram / rows[:, None, None]).mean(axis=0))
-        gram, noise = (whitening.T @ own @ whitening / rows[:, None, None] for own in (gram, noise))
-        cross, size = cross @ whitening / rows[:, None], whitening.shape[1]
-        # Few blocks understate their own noise, so what the errors' persistence implies is added.
-        usual = (
-            squares.sum() / rows.sum() * persistence.of_mean(rows) * np.minimum(size / blocks, 1)
-        )
-        noise = noise / rows[:, None, None] + usual[:, None, None] * gram
-        own = np.linalg.solve(gram + 0.01 * np.eye(size), cross[..., None])[..., 0]
-        centre, between = own.mean(axis=0), own.var(axis=0, ddof=1) + 1e-12 * train.y_scale() ** 2
-        mean, covariance = posterior(
-            centre, np.diag(between + (centre**2) / len(own)), gram, noise, cross
-        )
-        left = np.einsum("tii->ti", covariance).clip(0, between)
-        relative = left.sum(axis=1) / np.maximum((between - left).sum(axis=1), 0.02 * between.sum())
-        values = centre + (mean - centre) * (1 + np.minimum(relative, 1))[:, None]
-
-        description, order = Description.of(train), np.argsort(train.sites.labels)
-        # Instruments at one place are one piece of evidence.
-        by_place = pd.DataFrame(
-            np.column_stack([relative, values, description(train.sites)])[order]
-        )
-        places = by_place.groupby(train.places[order], sort=False).mean().to_numpy()
-        relative, values, points = places[:, 0], places[:, 1 : 1 + size], places[:, 1 + size :]
-        kernels = candidate_kernels(points, description.groups, values, self.kernel)
-        process = StationProcess.fit(points, values, relative, kernels)
-        # With few stations the scale is itself uncertain, which widens an interval as Student's t.
-        caution = (stdtrit(len(points) - 1, 0.95) / ndtri(0.95)) ** 2
-        signal = caution * np.clip(
-            (1 - left.mean(axis=0) / between) * (1 + relative.mean()), 0.1, 1
-        )
-
-        column = self._spread_column
-        errors = {
-            name: Calibration.of(fitted, left, at, self.floor).in_units_of(column, spreads)
-            for name, (fitted, left, at) in zip(
-                ("time", *_PERIODS), map(np.transpose, samples), strict=True
-            )
-            if name == "time" or len(at) >= 50
+            if not isinstance(means, pd.DataFrame | str | os.PathLike):
+                raise TypeError(f"means is a DataFrame or a path, not a {type(means).__name__}.")
+            table = read_means(
+                means,
+                {y: state.inputs.units.get(y) or "" for y, state in states.items()},
+                timezone=data.attrs.get("timezone")
+                or self._each_output[0]._state.inputs.timezone
+                or "UTC",
+                amounts=[
+                    y
+                    for y, state in states.items()
+                    if isinstance(state.fit, Limited) and state.fit.limits.floor == 0
+                ],
+                dayfirst=dayfirst,
+                encoding=encoding,
+            ).table
+            if table["start"].isna().any():
+                raise ValueError("The means need periods. Add columns 'start' and 'end'.")
+        measured = [y for y in states if y in (data if table is None else table)] or list(states)
+        taught = {
+            y: own for y in measured if (own := campaigns.updated(states[y], data, table, readings))
         }
-        return StationEffect(
-            self.shared,
-            replace(self.basis, whitening=whitening),
-            description,
-            process,
-            signal,
-            process.mean(points).mean(axis=0) * self.centred,
-            KnownSites(tuple(train.sites.labels.tolist()), _raw(train.sites), mean, covariance),
-            errors,
-            persistence,
-            neutral_columns(train),
-            self.floor,
-            self.shared.converged,
+        if not taught:
+            raise ValueError(
+                f"There is no new reading of {listing(measured)} to learn from: the model knows "
+                "these sites' readings at these times already, or they have none. To correct a "
+                "campaign, update the original model. To add to the stations' records, refit."
+            )
+        states |= taught
+        if not hasattr(self, "outputs_"):
+            return clone(self)._adopt(*states.values())
+        each = zip(self._each_output, states.values(), strict=True)
+        return clone(self)._adopt_all([clone(one)._adopt(state) for one, state in each])
+
+    def fill(
+        self: Estimator,
+        stations: xr.Dataset | Problem,
+        level: float = 0.9,
+        *,
+        readings: xr.Dataset | None = None,
+    ) -> xr.Dataset:
+        """Fill the gaps in stations' records, from their history, neighbours and nearest hours.
+
+        Parameters
+        ----------
+        stations : the stations' readings, with the variables that training had
+        level : the share of the missing values that the intervals should hold
+        readings : the rest of the network, if `stations` is only a part of it
+
+        Returns
+        -------
+        A Dataset of `prediction`, `lower`, `upper` and `filled` over (target, time), lazy if
+        `stations` is. Where `filled` is false, all three are the reading as it was. Several outputs
+        give `NO2`, `NO2_lower`, `NO2_upper`, `NO2_filled` and so on.
+
+        Examples
+        --------
+        >>> import zsr_dask as zsr
+        >>> data = zsr.synthetic_network(n_targets=5, days=14)
+        >>> model = zsr.DSIL(loss="squared").fit(zsr.Problem(data, "NO2", ["wind_speed"]))
+        >>> bool((model.fill(data).filled == data.NO2.isnull()).all())
+        True
+        """
+        check_level(level)
+        if hasattr(self, "outputs_"):
+            each = self._by_output("fill", stations, level, readings=readings)
+            masks = {f"{y}_filled": own["filled"].variable for y, own in each.items()}
+            return intervals_together(each).assign(masks)
+        data = as_grid(stations.data if isinstance(stations, Problem) else stations)
+        return gaps.filled(
+            self._state, data, level, None if readings is None else as_grid(readings)
         )
 
-    def program(self) -> Program[Predictor]:
-        """The pass that gives the predictor. A lone station has nothing to depart from."""
-        if len(np.unique(self.train.places)) < 2:
-            return self.shared
-        return (yield Pass(self.sums, self.finish))
+    def rank_sites(
+        self: Estimator,
+        candidates: xr.Dataset | Problem,
+        n: int = 3,
+        *,
+        readings: xr.Dataset | None = None,
+    ) -> pd.DataFrame:
+        """Pick the next monitors, each to reduce the uncertainty over the candidates most.
 
+        Parameters
+        ----------
+        candidates : the sites' side information and positions; no weather is needed. Stations that
+            are running are passed over.
+        n : how many to pick
+        readings : for a model with `NetworkReadings`, the output at the stations. One that has no
+            value there counts as closed. By default all of them are running.
 
-def _whitening(gram: np.ndarray) -> np.ndarray:
-    """Gram-Schmidt on the basis, in its order, without any function that the earlier ones span."""
-    columns = np.empty((len(gram), 0))
-    for unit in np.eye(len(gram)):
-        rest = unit - columns @ (columns.T @ gram @ unit)
-        if (square := rest @ gram @ rest) > 1e-3 * max(unit @ gram @ unit, 1e-6):
-            columns = np.column_stack([columns, rest / np.sqrt(square)])
-    return columns
+        Returns
+        -------
+        A row for each pick, the best first. Several outputs are indexed by output too.
+
+        - `reduction`: the share of the candidates' present variance that it removes, once the
+          picks before it are there
+        - `uncertainty`: the standard deviation that it removes at its own site, in the output's
+          units
+        - `remaining`: the root mean square of that over all candidates, afterwards
+        - `applicable`: whether it lies in today's area of applicability
+
+        Examples
+        --------
+        >>> import zsr_dask as zsr
+        >>> data = zsr.synthetic_network(n_targets=12, days=14)
+        >>> problem = zsr.Problem(data.isel(target=slice(6)), "NO2", ["wind_speed"], ["traffic"])
+        >>> len(zsr.DSIL(loss="squared").fit(problem).rank_sites(data[["traffic"]], n=2))
+        2
+        """
+        if hasattr(self, "outputs_"):
+            each = self._by_output("rank_sites", candidates, n, readings=readings)
+            return pd.concat(each, names=["output"])
+        data = candidates.data if isinstance(candidates, Problem) else candidates
+        return siting.rank_sites(self._state, data, n, readings)
+
+    def redundancy(self: Estimator, *, readings: xr.Dataset | None = None) -> pd.DataFrame:
+        """Say what is lost by closing each station, if all the others stay.
+
+        Parameters
+        ----------
+        readings : as for `rank_sites`. A closed station has no row, and stands in for none.
+
+        Returns
+        -------
+        A row for each station, the least missed first. Several outputs are indexed by output too.
+
+        - `loss`: the root mean square error, in the output's units, that comes from estimating its
+          readings as those of a site that has no monitor
+        - `bias`: how far the estimate of its long-term mean would be too high
+        - `stand_in`: the station that would count most in that estimate
+
+        Examples
+        --------
+        >>> import zsr_dask as zsr
+        >>> problem = zsr.Problem(zsr.synthetic_network(6, 14), "NO2", ["wind_speed"], ["traffic"])
+        >>> list(zsr.DSIL(loss="squared").fit(problem).redundancy())
+        ['loss', 'bias', 'stand_in']
+        """
+        if hasattr(self, "outputs_"):
+            return pd.concat(self._by_output("redundancy", readings=readings), names=["output"])
+        return siting.redundancy(self._state, readings)
+
+    @property
+    def _shared(self) -> Estimator:
+        """The model of the response that all stations share."""
+        return as_estimator(self.model)._without_station_effect()
+
+    def _check_params(self) -> None:
+        super()._check_params()
+        self._shared._check_params()
+
+    def _without_station_effect(self) -> Estimator:
+        return self._shared
+
+    def _fit_rows(self, X: Any, y: Any, sample_weight: Any) -> Self:
+        raise TypeError(
+            f"{type(self).__name__} needs stations, which plain rows lack. Give it a Problem."
+        )
+
+    def _needs(self, problem: Problem) -> list[Feature]:
+        return self._shared._needs(problem)
+
+    @property
+    def _sample_weights(self) -> SampleWeights | None:
+        return self._shared._sample_weights
+
+    def _complexity(self) -> tuple[float, ...]:
+        return self._shared._complexity()
+
+    def _identity(self) -> str:
+        return f"StationEffect({self._shared._identity()}, floor={self.floor})"
+
+    def _task(self, train: TrainingSet, memory_limit: int) -> FitTask:
+        task = self._shared._task_with_options(train, memory_limit)
+        return FitTask(train, (self,), memory_limit, task.solver, task.why, id(self))
+
+    def _train_clean(self, task: FitTask, start: Predictor | None) -> Program[list[Outcome]]:
+        return on_neutral(task.train, self._fit_both(task))
+
+    def _fit_both(self, task: FitTask) -> Program[list[Outcome]]:
+        train = task.train
+        response = yield from self._cross_fit(task)
+        basis = Basis.of(train, response.rooted)
+        departures = Departures(
+            train, response.fit, response.held_out, basis, self._floor(train), centred=False
+        )
+        return [(yield from departures.program())]
+
+    def _cross_fit(self, task: FitTask) -> Program[CrossFitted]:
+        return cross_fit(self._shared, task.train, task.memory_limit)

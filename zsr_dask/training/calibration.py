@@ -14,8 +14,9 @@ from zsr_dask.data.network import SPREAD_COLUMN
 from zsr_dask.data.problem import Fold, Problem, as_seen_by
 from zsr_dask.data.sites import Sites
 from zsr_dask.solvers.blocks import join
-from zsr_dask.training.estimator import Estimator, posed
+from zsr_dask.training.estimator import Estimator
 from zsr_dask.training.folds import Splitter, ZeroShotKFold, check_splitter, time_blocks
+from zsr_dask.training.options import posed
 from zsr_dask.training.predictor import Calibration, Rows
 from zsr_dask.training.response import Limited
 from zsr_dask.training.search import Plan, SearchStrategy, run_plans

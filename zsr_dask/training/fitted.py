@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from functools import partial, reduce
-from operator import and_, methodcaller
+from functools import partial
+from operator import methodcaller
 from typing import Any
 
 import dask.array as da
@@ -397,24 +397,6 @@ def _count_interval(thresholds: np.ndarray, level: float, distribution: Distribu
 def _around(mean: np.ndarray, ends: np.ndarray) -> np.ndarray:
     # The mean of a skewed distribution can lie outside its narrower intervals.
     return np.column_stack([mean, np.minimum(ends[:, 0], mean), np.maximum(ends[:, 1], mean)])
-
-
-def together(outputs: dict[str, xr.DataArray]) -> xr.Dataset:
-    """One Dataset of several outputs, in which a flag is true only if it is for all of them."""
-    arrays, names = list(outputs.values()), ["applicable", "in_range"]
-    shared = [name for name in names if all(name in array.coords for array in arrays)]
-    flags = {name: reduce(and_, (array[name].variable for array in arrays)) for name in shared}
-    zone = {k: v for array in arrays for k, v in array.attrs.items() if k == "timezone"}
-    bare = {y: own.drop_vars(names, errors="ignore") for y, own in outputs.items()}
-    return xr.Dataset(bare, flags, zone)
-
-
-def intervals_together(outputs: dict[str, xr.Dataset]) -> xr.Dataset:
-    """One Dataset of `NO2`, `NO2_lower`, `NO2_upper` and so on."""
-    parts: dict[str, xr.DataArray] = {}
-    for y, own in outputs.items():
-        parts |= {y: own["prediction"], f"{y}_lower": own.lower, f"{y}_upper": own.upper}
-    return together(parts).assign_attrs(level=own.attrs["level"])
 
 
 def expected_count(chances: xr.DataArray) -> xr.DataArray:

@@ -197,9 +197,7 @@ class Cleaning:
         if self.possible is not None:
             low, high = (self.possible - np.append(block.origin, 0))[..., None]
             kept = ((low <= block.values[1:]) & (block.values[1:] <= high)).all(axis=0)
-            # A target keeps a row, so that it still has moments.
-            kept[block.bounds[:-1]] |= ~np.logical_or.reduceat(kept, block.bounds[:-1])
-            block = _only(block, kept)
+            block = only(block, kept)
         if columns := list(self.ignored):
             block = replace(block, values=block.values.copy(), origin=block.origin.copy())
             block.values[1:][columns] = block.origin[columns] = 0
@@ -244,7 +242,9 @@ class Preparation:
         return block
 
 
-def _only(block: RowBlock, kept: np.ndarray) -> RowBlock:
+def only(block: RowBlock, kept: np.ndarray) -> RowBlock:
+    """The rows marked in `kept`. A target keeps one row at least, so that it still has moments."""
+    kept[block.bounds[:-1]] |= ~np.logical_or.reduceat(kept, block.bounds[:-1])
     counts = np.add.reduceat(kept, block.bounds[:-1], dtype=int)
     return block.take(kept, bounds=np.append(0, counts.cumsum()))
 
@@ -258,5 +258,5 @@ def _subsample(block: RowBlock, share: float) -> RowBlock:
     )
     kept[starts] = True
     growth = np.add.reduceat(weights, starts) / np.add.reduceat(weights * kept, starts)
-    block = _only(block, kept)
+    block = only(block, kept)
     return replace(block, weight=weights[kept] * np.repeat(growth, np.diff(block.bounds)))

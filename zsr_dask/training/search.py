@@ -19,7 +19,7 @@ from zsr_dask.data.loading import fingerprint
 from zsr_dask.data.periods import step_of
 from zsr_dask.data.problem import Fold, Problem
 from zsr_dask.data.rows import RowSource, TrainingSet
-from zsr_dask.training.estimator import Estimator, fitted_model, read_rows, sample_weights
+from zsr_dask.training.estimator import Estimator
 from zsr_dask.training.fitting import (
     Scores,
     Trial,
@@ -29,6 +29,7 @@ from zsr_dask.training.fitting import (
     score_many,
     warn_unconverged,
 )
+from zsr_dask.training.options import fitted_model, read_rows, sample_weights
 
 GridSpec = Mapping[str, Any] | Sequence[Mapping[str, Any]] | None
 
@@ -105,7 +106,7 @@ class SearchStrategy:
 def parameter_names(model: Estimator) -> dict[str, str]:
     """The names that a grid may use, and the name for `set_params` that each stands for."""
     names = list(model.get_params())
-    inner = {n.removeprefix("estimator__"): n for n in names if n.startswith("estimator__")}
+    inner = {n.removeprefix("model__").removeprefix("estimator__"): n for n in names if "__" in n}
     return {name: name for name in names} | inner
 
 

@@ -4,28 +4,24 @@ Either is a few weighted sums of the site's hours, which update its posterior. T
 from how long the stations' errors last, so two weeks count for far less than 336 readings would.
 """
 
-import os
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Self
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 from scipy.linalg import null_space, orth
-from sklearn.base import clone
 
 from zsr_dask._checks import listing, unknown_name, warn
 from zsr_dask.data.features import hours_of
 from zsr_dask.data.periods import step_of
 from zsr_dask.data.plausible import NOT_CODES, code_error, find_codes, is_customary
-from zsr_dask.data.problem import Problem, as_grid, over_grid
+from zsr_dask.data.problem import over_grid
 from zsr_dask.data.sites import find_variable
 from zsr_dask.data.units import check_units
-from zsr_dask.models.errors import mean_and_deviation
-from zsr_dask.models.station_effect import StationEffect, posterior
-from zsr_dask.training.estimator import Estimator
+from zsr_dask.stations.effect import EffectFit, posterior
+from zsr_dask.stations.errors import mean_and_deviation
 from zsr_dask.training.fitted import FittedModel, SiteColumns
 from zsr_dask.training.predictor import Rows
 from zsr_dask.training.response import Limited
@@ -38,88 +34,6 @@ NO_EFFECT = (
     "This model has no station effect to update. Fit AutoDSIL, or DSIL without a side_scale, to "
     "two stations or more."
 )
-
-
-class Campaigns(Estimator):
-    """Gives `update` to the models that have a station effect."""
-
-    def update(
-        self,
-        data: xr.Dataset | Problem,
-        means: pd.DataFrame | str | os.PathLike[str] | None = None,
-        *,
-        readings: xr.Dataset | None = None,
-        dayfirst: bool | None = None,
-        encoding: str = "utf-8",
-    ) -> Self:
-        """Learn from readings taken at new sites, without reading the training rows again.
-
-        Parameters
-        ----------
-        data : the sites' side information and weather, with their readings unless `means` is given
-        means : a DataFrame or a file of means over periods, as diffusion tubes give
-            Its columns are `target`, `start`, `end` and the output. A period runs from its start
-            up to its end, which are in UTC unless they carry a zone. A column `uncertainty` may
-            give each mean's standard error, in its units or in per cent.
-        readings : as for `predict`
-        dayfirst, encoding : how to read a file of means, as for `ingest`
-
-        Returns
-        -------
-        A new model, with better predictions and narrower intervals at those sites. It knows a site
-        by its name together with its side information. Training stations in `data`, and times that
-        a site has already learned from, teach it nothing more.
-
-        Examples
-        --------
-        >>> import zsr_dask as zsr
-        >>> data = zsr.synthetic_network(n_targets=7, days=28)
-        >>> stations, site = data.isel(target=slice(6)), data.isel(target=[6])
-        >>> model = zsr.DSIL(loss="squared").fit(zsr.Problem(stations, "NO2", ["wind_speed"]))
-        >>> tubes = pd.DataFrame(
-        ...     {"target": site.target, "start": "2021-01-01", "end": "2021-01-29", "NO2": 90}
-        ... )
-        >>> bool(model.update(site, means=tubes).predict(site).mean() > model.predict(site).mean())
-        True
-        """
-        data = as_grid(data.data if isinstance(data, Problem) else data)
-        states = {str(one._state.inputs.y): one._state for one in self._each_output}
-        table = None
-        if means is not None:
-            # Imported here, since the readers of files are no use to a worker that only fits.
-            from zsr_dask.io.ingest.means import read_means
-
-            if not isinstance(means, pd.DataFrame | str | os.PathLike):
-                raise TypeError(f"means is a DataFrame or a path, not a {type(means).__name__}.")
-            table = read_means(
-                means,
-                {y: state.inputs.units.get(y) or "" for y, state in states.items()},
-                timezone=data.attrs.get("timezone")
-                or self._each_output[0]._state.inputs.timezone
-                or "UTC",
-                amounts=[
-                    y
-                    for y, state in states.items()
-                    if isinstance(state.fit, Limited) and state.fit.limits.floor == 0
-                ],
-                dayfirst=dayfirst,
-                encoding=encoding,
-            ).table
-            if table["start"].isna().any():
-                raise ValueError("The means need periods. Add columns 'start' and 'end'.")
-        measured = [y for y in states if y in (data if table is None else table)] or list(states)
-        taught = {y: own for y in measured if (own := _updated(states[y], data, table, readings))}
-        if not taught:
-            raise ValueError(
-                f"There is no new reading of {listing(measured)} to learn from: the model knows "
-                "these sites' readings at these times already, or they have none. To correct a "
-                "campaign, update the original model. To add to the stations' records, refit."
-            )
-        states |= taught
-        if not hasattr(self, "outputs_"):
-            return clone(self)._adopt(*states.values())
-        each = zip(self._each_output, states.values(), strict=True)
-        return clone(self)._adopt_all([clone(one)._adopt(state) for one, state in each])
 
 
 @dataclass(frozen=True)
@@ -150,11 +64,11 @@ class _Record:
         return np.column_stack([start[np.append(True, breaks)], end[np.append(breaks, True)]])
 
 
-def _updated(
+def updated(
     state: FittedModel, data: xr.Dataset, means: pd.DataFrame | None, readings: xr.Dataset | None
 ) -> FittedModel | None:
     """The model of one output once it has learned, or None if there is nothing new."""
-    if not isinstance(state.fit, Limited) or not isinstance(effect := state.fit.fit, StationEffect):
+    if not isinstance(state.fit, Limited) or not isinstance(effect := state.fit.fit, EffectFit):
         raise ValueError(NO_EFFECT)
     known, time = effect.known, data.get_index("time")
     labels, step = data.get_index("target").astype(str), effect.persistence.step
@@ -267,16 +181,14 @@ def _learn_each(
     for site, label in enumerate(given.sites.labels.tolist()):
         rows = fit.clipped(given.rows(slice(site, site + 1)))
         order = np.argsort(clock[rows.times])
-        parts = _learn(
-            fit.find(StationEffect), rows[order], clock[rows.times][order], records[label]
-        )
+        parts = _learn(fit.find(EffectFit), rows[order], clock[rows.times][order], records[label])
         row = np.concatenate(parts, axis=None)
         found[site, : len(row)] = row
     return found
 
 
 def _learn(
-    effect: StationEffect, rows: Rows, clock: np.ndarray, record: _Record
+    effect: EffectFit, rows: Rows, clock: np.ndarray, record: _Record
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """One site's posterior, from its complete rows at these rising times."""
     (prior,), spread = effect.coefficients(rows.sites), effect.covariance(rows.sites)

@@ -17,10 +17,10 @@ from scipy.spatial import KDTree
 from zsr_dask._checks import check_count
 from zsr_dask.cluster.executor import one_blas_thread
 from zsr_dask.data.network import Network
-from zsr_dask.data.problem import Problem, as_grid, with_targets
+from zsr_dask.data.problem import as_grid, with_targets
 from zsr_dask.data.sites import Sites, usual_coordinates
 from zsr_dask.kernels.features import strips
-from zsr_dask.models.station_effect import StationEffect
+from zsr_dask.stations.effect import EffectFit
 from zsr_dask.training.fitted import FittedModel
 
 # The most covariances between candidates to hold. Beyond it, some candidates stand for them all.
@@ -33,79 +33,6 @@ NO_EFFECT = (
     "Planning a network needs a model with a station effect. Fit AutoDSIL(), or DSIL without a "
     "side_scale, to a Problem that has stations at two places or more."
 )
-
-
-class Siting:
-    """The methods that plan a network, for the models that have a station effect."""
-
-    def rank_sites(
-        self: Any,
-        candidates: xr.Dataset | Problem,
-        n: int = 3,
-        *,
-        readings: xr.Dataset | None = None,
-    ) -> pd.DataFrame:
-        """Pick the next monitors, each to reduce the uncertainty over the candidates most.
-
-        Parameters
-        ----------
-        candidates : the sites' side information and positions; no weather is needed. Stations that
-            are running are passed over.
-        n : how many to pick
-        readings : for a model with `NetworkReadings`, the output at the stations. One that has no
-            value there counts as closed. By default all of them are running.
-
-        Returns
-        -------
-        A row for each pick, the best first. Several outputs are indexed by output too.
-
-        - `reduction`: the share of the candidates' present variance that it removes, once the
-          picks before it are there
-        - `uncertainty`: the standard deviation that it removes at its own site, in the output's
-          units
-        - `remaining`: the root mean square of that over all candidates, afterwards
-        - `applicable`: whether it lies in today's area of applicability
-
-        Examples
-        --------
-        >>> import zsr_dask as zsr
-        >>> data = zsr.synthetic_network(n_targets=12, days=14)
-        >>> problem = zsr.Problem(data.isel(target=slice(6)), "NO2", ["wind_speed"], ["traffic"])
-        >>> len(zsr.DSIL(loss="squared").fit(problem).rank_sites(data[["traffic"]], n=2))
-        2
-        """
-        if hasattr(self, "outputs_"):
-            each = self._by_output("rank_sites", candidates, n, readings=readings)
-            return pd.concat(each, names=["output"])
-        data = candidates.data if isinstance(candidates, Problem) else candidates
-        return rank_sites(self._state, data, n, readings)
-
-    def redundancy(self: Any, *, readings: xr.Dataset | None = None) -> pd.DataFrame:
-        """Say what is lost by closing each station, if all the others stay.
-
-        Parameters
-        ----------
-        readings : as for `rank_sites`. A closed station has no row, and stands in for none.
-
-        Returns
-        -------
-        A row for each station, the least missed first. Several outputs are indexed by output too.
-
-        - `loss`: the root mean square error, in the output's units, that comes from estimating its
-          readings as those of a site that has no monitor
-        - `bias`: how far the estimate of its long-term mean would be too high
-        - `stand_in`: the station that would count most in that estimate
-
-        Examples
-        --------
-        >>> import zsr_dask as zsr
-        >>> problem = zsr.Problem(zsr.synthetic_network(6, 14), "NO2", ["wind_speed"], ["traffic"])
-        >>> list(zsr.DSIL(loss="squared").fit(problem).redundancy())
-        ['loss', 'bias', 'stand_in']
-        """
-        if hasattr(self, "outputs_"):
-            return pd.concat(self._by_output("redundancy", readings=readings), names=["output"])
-        return redundancy(self._state, readings)
 
 
 class _Field(NamedTuple):
@@ -125,8 +52,8 @@ class _Field(NamedTuple):
         return values
 
 
-def _effect_of(model: FittedModel) -> StationEffect:
-    if effect := model.fit.find(StationEffect):
+def _effect_of(model: FittedModel) -> EffectFit:
+    if effect := model.fit.find(EffectFit):
         return effect
     raise ValueError(NO_EFFECT)
 
@@ -148,7 +75,7 @@ def _running(model: FittedModel, readings: xr.Dataset | None) -> np.ndarray:
 def rank_sites(
     model: FittedModel, data: xr.Dataset, n: int, readings: xr.Dataset | None
 ) -> pd.DataFrame:
-    """The table of `Siting.rank_sites`, for one output."""
+    """The table of `StationEffect.rank_sites`, for one output."""
     effect, n = _effect_of(model), check_count("n", n, least=1)
     if not isinstance(data, xr.Dataset) or "target" not in (data := with_targets(data)).dims:
         raise TypeError(
@@ -185,7 +112,7 @@ def _free(data: xr.Dataset, sites: Sites, taken: np.ndarray) -> np.ndarray:
     return order[~taken[order]]
 
 
-def _effect_left(effect: StationEffect, sites: Sites) -> _Field:
+def _effect_left(effect: EffectFit, sites: Sites) -> _Field:
     """The station effect's posterior. The basis is whitened, so its coefficients' variances add."""
     points, process, known = effect.description(sites), effect.process, effect.known.find(sites)
     parts = (process.variance(points[strip]) for strip in strips(len(points), len(process.points)))
@@ -274,7 +201,7 @@ def _pick(fields: Sequence[_Field], n: int) -> pd.DataFrame:
 
 
 def redundancy(model: FittedModel, readings: xr.Dataset | None) -> pd.DataFrame:
-    """The table of `Siting.redundancy`, for one output."""
+    """The table of `StationEffect.redundancy`, for one output."""
     effect, labels = _effect_of(model), _running(model, readings)
     if len(labels) < 2:
         raise ValueError(f"Only {labels[0]} has readings, so no station could stand in for it.")
@@ -301,7 +228,7 @@ def redundancy(model: FittedModel, readings: xr.Dataset | None) -> pd.DataFrame:
 
 
 def _effect_prior(
-    effect: StationEffect, rows: np.ndarray, places: np.ndarray, counted: np.ndarray
+    effect: EffectFit, rows: np.ndarray, places: np.ndarray, counted: np.ndarray
 ) -> _Field:
     """The prior covariance of known sites' `counted` coefficients, averaged over the models."""
     process, points = effect.process, effect.description.points(effect.known.descriptions[rows])

@@ -13,18 +13,15 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from zsr_dask._checks import check_level
 from zsr_dask.cluster.executor import one_blas_thread
 from zsr_dask.data.features import hours_of
 from zsr_dask.data.plausible import NOT_CODES
-from zsr_dask.data.problem import Problem, as_grid
 from zsr_dask.data.sites import DIMS
 from zsr_dask.kernels.features import strips, thinning
-from zsr_dask.models.campaigns import output_of, refuse_bad_readings
-from zsr_dask.models.errors import SPANS, Persistence, mean_and_deviation, span_sums
 from zsr_dask.solvers.kriging import kriging_weights
-from zsr_dask.training.estimator import Estimator
-from zsr_dask.training.fitted import FittedModel, intervals_together
+from zsr_dask.stations.campaigns import output_of, refuse_bad_readings
+from zsr_dask.stations.errors import SPANS, Persistence, mean_and_deviation, span_sums
+from zsr_dask.training.fitted import FittedModel
 from zsr_dask.training.predictor import Calibration
 from zsr_dask.training.response import Limited
 
@@ -40,48 +37,7 @@ _RANKS = np.array([0, 1, 2, 3, 5, 8, 12, 17, 23, 35, 47, 71, 119, 191])
 _PARTS = ["prediction", "lower", "upper"]
 
 
-class Gaps(Estimator):
-    """Gives `fill` to a model."""
-
-    def fill(
-        self,
-        stations: xr.Dataset | Problem,
-        level: float = 0.9,
-        *,
-        readings: xr.Dataset | None = None,
-    ) -> xr.Dataset:
-        """Fill the gaps in stations' records, from their history, neighbours and nearest hours.
-
-        Parameters
-        ----------
-        stations : the stations' readings, with the variables that training had
-        level : the share of the missing values that the intervals should hold
-        readings : the rest of the network, if `stations` is only a part of it
-
-        Returns
-        -------
-        A Dataset of `prediction`, `lower`, `upper` and `filled` over (target, time), lazy if
-        `stations` is. Where `filled` is false, all three are the reading as it was. Several outputs
-        give `NO2`, `NO2_lower`, `NO2_upper`, `NO2_filled` and so on.
-
-        Examples
-        --------
-        >>> import zsr_dask as zsr
-        >>> data = zsr.synthetic_network(n_targets=5, days=14)
-        >>> model = zsr.DSIL(loss="squared").fit(zsr.Problem(data, "NO2", ["wind_speed"]))
-        >>> bool((model.fill(data).filled == data.NO2.isnull()).all())
-        True
-        """
-        check_level(level)
-        if hasattr(self, "outputs_"):
-            each = self._by_output("fill", stations, level, readings=readings)
-            masks = {f"{y}_filled": own["filled"].variable for y, own in each.items()}
-            return intervals_together(each).assign(masks)
-        data = as_grid(stations.data if isinstance(stations, Problem) else stations)
-        return _filled(self._state, data, level, None if readings is None else as_grid(readings))
-
-
-def _filled(
+def filled(
     state: FittedModel, data: xr.Dataset, level: float, readings: xr.Dataset | None
 ) -> xr.Dataset:
     own, time = output_of(state, data), data.get_index("time")

@@ -1,0 +1,1 @@
+"""The station effect: how sites differ from a response that all share, and what follows from it."""

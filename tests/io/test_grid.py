@@ -1,9 +1,15 @@
+import zipfile
+
 import dask
 import numpy as np
 import pandas as pd
 import pytest
+import rasterio
 import xarray as xr
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
+from zsr_dask.io import grid as module
 from zsr_dask.io.grid import sample_grid
 from zsr_dask.io.store import write_store
 
@@ -168,3 +174,134 @@ def test_a_store_in_a_half_hour_zone_gets_weather_on_its_own_hours():
     found = sample_grid(uniform([0, 2, 4, 6], name="t2m"), stations)
     np.testing.assert_array_equal(found.time, time)
     np.testing.assert_allclose(found.t2m, [[1, 3, 5]])
+
+
+def totals(spacing=0.1, **hours):
+    parts = (
+        uniform(values, "2020-01-01 01:00", "h", name, spacing, GRIB_stepType="accum")
+        for name, values in hours.items()
+    )
+    return xr.Dataset({name: part[name] for name, part in zip(hours, parts, strict=True)})
+
+
+SUN = np.sin(np.clip(np.arange(1, 25) - 6, 0, 12) / 12 * np.pi).round(3)
+
+
+@settings(max_examples=8)
+@given(
+    st.integers(0, 99),
+    st.booleans(),
+    st.sampled_from([0.1, 0.25]),
+    st.sampled_from(["ssrd", "sshf"]),
+)
+def test_one_variable_settles_whether_all_totals_run_on(seed, running, spacing, witness):
+    rain = np.zeros((3, 24))
+    rain[2, -1] = np.random.default_rng(seed).integers(1, 9)  # It could be of either kind.
+    hours = {"tp": rain, witness: np.tile(SUN if witness == "ssrd" else 0.1 - SUN, (3, 1))}
+    given = {name: (v.cumsum(1) if running else v).ravel() for name, v in hours.items()}
+    found = sample_grid(totals(spacing, **given), ALDER)
+    for name, expected in hours.items():
+        np.testing.assert_allclose(found[name][0], expected.ravel(), atol=1e-9)
+
+
+def test_noise_in_one_total_does_not_outweigh_another_that_restarts_daily():
+    noise = np.random.default_rng(0).random(120) * 1e-5
+    found = sample_grid(totals(0.25, sf=noise, ssrd=np.tile(SUN.cumsum(), 5)), ALDER)
+    np.testing.assert_allclose(found.ssrd[0], np.tile(SUN, 5), atol=1e-9)
+
+
+def test_rain_after_a_dry_fortnight_still_settles_it():
+    rain = np.zeros(24 * 20)
+    rain[400:405] = [1, 3, 3, 2, 1]
+    np.testing.assert_allclose(sample_grid(totals(tp=rain), ALDER).tp[0], rain)
+
+
+def test_coarse_steps_keep_totals_beside_the_other_variables():
+    grid = uniform([1, 3, 2, 5], freq="6h", units="m")
+    grid["t2m"] = grid.tp.drop_attrs()
+    assert at_alder(grid) == at_alder(grid, "t2m")
+    grid["ends"] = grid.time + xr.DataArray(pd.to_timedelta([-3, 3], "h"), dims="nv")
+    grid.time.attrs["bounds"], grid.t2m.attrs["cell_methods"] = "ends", "time: point"
+    with pytest.raises(ValueError, match="no time in common"):
+        at_alder(grid)
+    with pytest.raises(ValueError, match="no whole step"):
+        at_alder(uniform([1, 2], "2020-01-01 12:00", "D", units="m"), accumulated="day")
+
+
+def static(values, dtype, **attrs):
+    values = np.array(values, dtype)
+    axes = {"lat": 51 + 0.1 * np.arange(len(values)), "lon": 4 + 0.1 * np.arange(values.shape[1])}
+    return xr.Dataset({"land": (tuple(axes), values, attrs)}, axes)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "code"),
+    [("u2", 65535), ("i2", 32767), ("i2", -9999), ("f4", 9999), ("f4", 1e20), ("f4", 9.96921e36)],
+)
+def test_an_undeclared_fill_value_is_a_gap(dtype, code):
+    grid = static([[500, code], [520, code]], dtype)
+    assert sample_grid(grid, ALDER).land.values == pytest.approx([510])
+    assert sample_grid(grid, ALDER.assign(lon=4.09), method="nearest").land.isnull().all()
+
+
+@pytest.mark.parametrize("values", [[99999, 99000], [2e20, 3e20]])
+def test_a_high_value_among_its_like_is_kept(values):
+    found = sample_grid(static([values, values], float), ALDER)
+    assert found.land.values == pytest.approx([np.mean(values)])
+
+
+def tiff(path, values, colours=None, scale=1.0):
+    place = {"crs": "EPSG:4326", "transform": rasterio.Affine(0.1, 0, 4, 0, -0.1, 51.1)}
+    with rasterio.open(
+        path, "w", "GTiff", *values.shape[::-1], 1, dtype=values.dtype, **place
+    ) as file:
+        file.write(values, 1)
+        file.scales = [scale]
+        if colours:
+            file.write_colormap(1, colours)
+    return path
+
+
+def test_a_fill_value_is_known_before_it_is_scaled(tmp_path):
+    path = tiff(tmp_path / "land.tif", np.array([[5000, 65535]], "u2"), scale=0.1)
+    assert sample_grid(path, ALDER.assign(lon=4.1)).land.values == pytest.approx([500])
+
+
+def test_classes_become_text_and_quantities_do_not(tmp_path):
+    cover, sites = np.tile([44, 2], (4, 2)), ALDER.assign(lon=4.02, lat=51.02)
+    coloured = tiff(tmp_path / "land.tif", np.array([[44, 2], [3, 4]], "u1"), {44: (0, 0, 255)})
+    (tmp_path / "plain").mkdir()
+    for grid, options, expected in [
+        (coloured, {"method": "nearest"}, "44"),
+        (coloured, {"classes": False}, pytest.approx(0.7 * 44 + 0.3 * 3)),
+        (tiff(tmp_path / "plain/land.tif", cover.astype("i2")), {"method": "nearest"}, "44"),
+        (static(cover, "f4"), {"classes": True}, "44"),
+        (static(cover, "u1", flag_values=[2, 44]), {}, "44"),
+        (static(cover, "u1", units="%"), {"method": "nearest"}, 44),
+        (static(44 + np.arange(16).reshape(4, 4), "u1"), {"method": "nearest"}, 44),
+    ]:
+        assert sample_grid(grid, sites, **options).land.values.tolist() == [expected]
+    assert sample_grid(static(cover * np.nan, float), sites, classes=True).land.isnull().all()
+    with pytest.raises(ValueError, match="whole numbers"):
+        sample_grid(static(cover / 8, float), sites, classes=True)
+
+
+def test_the_climate_data_stores_zip_is_one_grid(tmp_path, monkeypatch):
+    def zipped(*parts):
+        with zipfile.ZipFile(path := tmp_path / "era5.nc", "w", zipfile.ZIP_DEFLATED) as archive:
+            for number, part in enumerate(parts):
+                part.assign_coords(expver=number).to_netcdf(tmp_path / "part.nc")
+                archive.write(tmp_path / "part.nc", f"data_{number}.nc")
+        return path
+
+    rain, warmth = uniform([1, 2, 0], units="m"), uniform([5, 6, 7], name="t2m")
+    found = sample_grid(zipped(rain, warmth), ALDER)
+    xr.testing.assert_identical(found, sample_grid(rain.assign(t2m=warmth.t2m), ALDER))
+    with pytest.raises(ValueError, match="differ in their points, times"):
+        sample_grid(path := zipped(rain, warmth.isel(time=[0])), ALDER)
+    monkeypatch.setattr(module, "MAX_ZIP_BYTES", 100)
+    with pytest.raises(ValueError, match="Unzip it"):
+        sample_grid(path, ALDER)
+    path.write_bytes(path.read_bytes()[:200])
+    with pytest.raises(ValueError, match="complete"):
+        sample_grid(path, ALDER)

@@ -1,6 +1,10 @@
 """Sites on a grid, and the values of a grid, such as a reanalysis or a raster, at sites."""
 
+import io
 import os
+import re
+import zipfile
+import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -15,7 +19,7 @@ from zsr_dask.data.compass import IS_DIRECTION, is_direction, to_bearing, to_vec
 from zsr_dask.data.plausible import find_codes
 from zsr_dask.data.problem import with_targets
 from zsr_dask.data.sites import check_coordinates
-from zsr_dask.data.units import normal_form
+from zsr_dask.data.units import is_unit
 from zsr_dask.io.ingest.netcdf import (
     is_instant,
     starts_by_bounds,
@@ -28,16 +32,15 @@ from zsr_dask.io.ingest.sheet import Spellings, fold
 from zsr_dask.io.ingest.sites import read_site_table, side_information
 from zsr_dask.io.ingest.summary import IngestWarning, Tally
 from zsr_dask.io.rasters import ENDINGS, open_raster, project, projection_of, unpacked
+from zsr_dask.io.sites import as_categories
 from zsr_dask.io.store.schema import (
     CLOCK,
-    DAY,
-    HOUR,
     UNKNOWN,
     hour_start,
     onto_hours,
     unknown_zone,
-    usual_step,
 )
+from zsr_dask.io.totals import to_period_starts
 
 ALIASES = {
     "lon": ["lon", "longitude", "long", "lng", "site_longitude", "x"],
@@ -51,31 +54,12 @@ Neighbours = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 _CHUNK_VALUES = 2**19
 
-# ERA5 stamps a total with the end of its hour. ERA5-Land's totals run on from 00 UTC, and the one
-# stamped 00:00 is for the whole day before. A forecast's run on from its start.
-# These are ECMWF's names, for files that have lost the attribute GRIB_stepType.
-_NEVER_FALLING = {"tp", "cp", "lsp", "sf", "csf", "lsf", "ro", "sro", "ssro", "smlt", "ssr", "ssrd"}
-_NEVER_FALLING |= {"ssrc", "ssrdc", "strd", "strdc", "fdir", "cdir", "tisr", "tsr", "uvb"}
-_NEVER_FALLING |= {"total_precipitation", "surface_solar_radiation_downwards", "snowfall"}
-_NEVER_FALLING |= {"surface_thermal_radiation_downwards"}
-_SIGNED = {
-    "e",
-    "es",
-    "pev",
-    "str",
-    "strc",
-    "ttr",
-    "sshf",
-    "slhf",
-    "evabs",
-    "evaow",
-    "evatc",
-    "evavt",
-}
-_TOTAL_UNITS = {"m", "mofwaterequivalent", "jm-2"}
-_OVER_THE_HOUR = {"mtpr", "msdwswrf", "msdwlwrf", "avg_tprate", "mx2t", "mn2t", "fg10", "mxtpr"}
-_KINDS = ["hour", "step", "day", "forecast", "none"]
-_STAMPS_READ, _SITES_READ = 24 * 14, 20
+# What climate models, GRIB and NASA fill gaps with. NetCDF and GDAL use values beyond `_HUGE`.
+_FILLS, _HUGE = np.array([1e15, 1e20, 9.999e20, 2**31 - 1, 2**32 - 1]), 1e30
+# Legends such as CORINE's have a few dozen classes. A percentage has 101 values.
+_MOST_CLASSES = 64
+_WINDOW = 128
+MAX_ZIP_BYTES = 2**30
 
 
 def grid_sites(bounds: Sequence[float], resolution: float | Sequence[float] = 0.05) -> xr.Dataset:
@@ -140,6 +124,7 @@ def sample_grid(
     site_column: str = "station",
     coordinates: Sequence[str] | None = None,
     method: Literal["linear", "nearest"] = "linear",
+    classes: bool | None = None,
     accumulated: str | Mapping[str, str] | None = None,
 ) -> xr.Dataset:
     """The variables of a grid or a raster at some sites.
@@ -147,9 +132,9 @@ def sample_grid(
     Parameters
     ----------
     grid
-        A Dataset over longitude and latitude, and perhaps time, or the path of a NetCDF file or a
-        GeoTIFF. With the `maps` extra it may be in any projection that it declares. A GeoTIFF's
-        one band is named after the file, and several by their descriptions.
+        A Dataset over longitude and latitude, and perhaps time, or the path of a NetCDF file, a zip
+        of them or a GeoTIFF. With the `maps` extra it may be in any projection that it declares. A
+        GeoTIFF's one band is named after the file, and several by their descriptions.
     sites, site_column
         A site table (a file or a DataFrame) and its column of names, or a Dataset such as a store.
         If the store's hours begin at another minute than UTC's, the result is on those hours.
@@ -157,7 +142,11 @@ def sample_grid(
         The sites' columns of longitude and latitude, if they are not called that, or lon and lat.
     method
         "linear" interpolates between the four points around a site, leaving out any that is NaN,
-        and takes directions round the circle. Use "nearest" for categories.
+        and takes directions round the circle. "nearest" takes the nearest point.
+    classes
+        Whether the variables without time hold classes, such as land cover. A site gets its nearest
+        point's class as text, which a model takes as a category. By default, classes are what has
+        a colour table or CF's `flag_values` or, with "nearest", a few whole numbers with no units.
     accumulated
         What totals such as rain are totals over, if the grid does not settle it: the "hour" or the
         "step" before the stamp, the "day" since 00 UTC, the "forecast" since it began, or "none" to
@@ -180,10 +169,12 @@ def sample_grid(
     array([25.])
     """
     check_choice("method", method, ["linear", "nearest"])
+    if classes is not None:
+        check_choice("classes", classes, [True, False])
     table, degrees = site_degrees(sites, site_column, coordinates)
     targets = degrees["target"].values
     raster = isinstance(grid, str | os.PathLike) and Path(grid).suffix.lower() in ENDINGS
-    grid = _as_dataset(grid, method)
+    grid = _as_dataset(grid, method if classes is None else "nearest")
     around = _around(grid, degrees)
     grid = with_valid_time(grid)
     time = next((key for key in times_in(grid) if grid[key].dims), None)
@@ -193,19 +184,18 @@ def sample_grid(
     grid = grid.squeeze([d for d, n in grid.sizes.items() if n == 1 and d not in (*around, *along)])
     fields = {name: a.variable for name, a in grid.data_vars.items() if set(around) <= set(a.dims)}
     sampled = xr.Dataset(coords={"target": targets})
-    series, stamps = {}, grid[time].variable if time else None
+    series = {}
     for name, field in fields.items():
-        values = _sample(name, field, around, along, method)
-        if stamps is None or values.ndim == 1:
-            sampled[name] = values
+        if set(along) & set(field.dims):
+            series[name] = _sample(name, field, around, along, method)
+        elif _holds_classes(field, method) if classes is None else classes:
+            sampled[name] = _as_categories(name, _sample(name, field, around, along, "nearest"))
         else:
-            series[name] = _along_time(name, values, grid, time, accumulated, around)
+            sampled[name] = _sample(name, field, around, along, method)
     if unknown := set(accumulated if isinstance(accumulated, Mapping) else ()) - set(series):
         raise unknown_name("variable", min(unknown), series)
     if series:
-        sampled = sampled.assign(
-            xr.Dataset(dict(zip(series, xr.align(*series.values(), join="outer"), strict=True)))
-        )
+        sampled = sampled.assign(_on_one_axis(series, grid, time, accumulated, around))
     sampled = sampled[list(fields)].assign_coords(target=targets)
     # A file that only this machine has must not be left for a cluster's workers to read.
     return (
@@ -217,12 +207,82 @@ def _as_dataset(grid: Any, method: str) -> xr.Dataset:
     if isinstance(grid, str | os.PathLike):
         if not (path := Path(grid).expanduser()).is_file():
             raise FileNotFoundError(f"There is no file {grid} on this machine.")
-        if path.suffix.lower() in ENDINGS:
-            return open_raster(path, method)
-        return xr.open_dataset(path.resolve(), chunks={})
+        return open_raster(path, method) if path.suffix.lower() in ENDINGS else open_netcdf(path)
     if isinstance(grid, xr.DataArray):
         grid = grid.to_dataset(name=grid.name or "value")
     return unpacked(grid)
+
+
+def open_netcdf(path: Path) -> xr.Dataset:
+    """A NetCDF file, lazily, or the NetCDF files in a zip as one Dataset in memory.
+
+    The Climate Data Store zips totals and other variables as two files, whatever the name.
+    """
+    with path.open("rb") as file:
+        if file.read(4) != b"PK\x03\x04":
+            return xr.open_dataset(path.resolve(), chunks={})
+    advice = "Unzip it, and sample each file."
+    too_large = ValueError(f"{path} holds over {MAX_ZIP_BYTES >> 20} MB of values. {advice}")
+    try:
+        with zipfile.ZipFile(path) as archive:
+            members = [
+                member
+                for member in archive.infolist()
+                if re.fullmatch(r"[^.].*\.nc4?", Path(member.filename).name, re.IGNORECASE)
+            ]
+            if sum(member.file_size for member in members) > MAX_ZIP_BYTES:
+                raise too_large
+            parts = [xr.open_dataset(io.BytesIO(archive.read(member))) for member in members]
+    except (zipfile.BadZipFile, zlib.error) as error:
+        raise ValueError(f"Cannot read {path}: {error}. Is the download complete?") from None
+    if not parts:
+        raise ValueError(f"{path} is a zip with no NetCDF file in it. Ask for NetCDF, not GRIB.")
+    if sum(part.nbytes for part in parts) > MAX_ZIP_BYTES:
+        raise too_large
+    # The mark of provisional hours may differ between the files.
+    parts = [
+        p.load() if "expver" in p.dims else p.load().drop_vars("expver", errors="ignore")
+        for p in parts
+    ]
+    try:
+        return xr.merge(parts, "no_conflicts", "exact", combine_attrs="drop_conflicts")
+    except ValueError:
+        raise ValueError(
+            f"The files in {path} differ in their points, times or values. {advice}"
+        ) from None
+
+
+def _holds_classes(field: xr.Variable, method: str) -> bool:
+    """Whether a field says that it holds classes, or is sampled as if it did and looks so."""
+    if "flag_values" in field.attrs:
+        return True
+    whole = np.dtype(field.encoding.get("dtype", field.dtype)).kind in "iu"
+    measured = field.encoding.get("scale_factor", 1) != 1 or is_unit(
+        str(field.attrs.get("units", "")).strip("1")
+    )
+    if method != "nearest" or not whole or measured:
+        return False
+    # Windows across the whole grid, so that the answer does not depend on the sites.
+    windows = {
+        dim: np.unique((np.arange(1, 6, 2)[:, None] * size // 6 + np.arange(_WINDOW)) % size)
+        for dim, size in field.sizes.items()
+    }
+    values = field.isel(windows).compute(scheduler="sync").values
+    values = values[~np.isnan(values)]
+    return len(np.unique(values)) <= min(_MOST_CLASSES, len(values) / 2)
+
+
+def _as_categories(name: Any, sampled: xr.Variable) -> xr.Variable:
+    """The numbers of classes as text, with NaN where there is none."""
+    if sampled.dtype.kind not in "fiu":
+        return sampled
+    numbers, codes = np.unique(sampled.compute(scheduler="sync").values, return_inverse=True)
+    if (numbers % 1 > 0).any():
+        raise ValueError(
+            f"{name!r} has values such as {numbers[numbers % 1 > 0][0]:g}, but classes are whole "
+            "numbers. Sample it apart from the classes."
+        )
+    return xr.Variable("target", as_categories(numbers)[codes])
 
 
 def _around(grid: xr.Dataset, sites: xr.Dataset) -> dict[Any, Neighbours]:
@@ -249,17 +309,40 @@ def _around(grid: xr.Dataset, sites: xr.Dataset) -> dict[Any, Neighbours]:
     return around
 
 
-def _along_time(
-    name: Any,
-    values: xr.Variable,
+def _on_one_axis(
+    sampled: Mapping[Any, xr.Variable],
     grid: xr.Dataset,
     time: Any,
     accumulated: str | Mapping[str, str] | None,
     horizontal: Iterable[Any],
-) -> xr.DataArray:
-    """A sampled variable over (target, time), stamped with the starts of the periods it is for."""
-    starts = None if is_instant(grid[name].attrs) else starts_by_bounds(grid, time)
-    stamps = grid[time].variable if starts is None else starts
+) -> xr.Dataset:
+    """Sampled variables over (target, time), stamped with the starts of their periods."""
+    stamps, starts = grid[time].variable, starts_by_bounds(grid, time)
+    series, unbounded = {}, {}
+    for name, values in sampled.items():
+        if starts is None or is_instant(grid[name].attrs):
+            series[name] = unbounded[name] = _along_time(name, values, stamps)
+        else:
+            series[name] = _along_time(name, values, starts)
+    if stamps.dtype.kind == "M":
+        spacing = max(
+            float(np.median(np.abs(np.diff(grid[d].values)) if grid.sizes[d] > 1 else [0]))
+            for d in horizontal
+        )
+        one_run = any(grid[d].dtype.kind != "M" for d in stamps.dims) and stamps.squeeze().ndim == 1
+        series |= to_period_starts(unbounded, grid, spacing, one_run, accumulated)
+    first, *others = series
+    for name in others if stamps.size > 2 else ():
+        if not series[name].get_index("time").isin(series[first].get_index("time")).any():
+            raise ValueError(
+                f"{first!r} and {name!r} have no time in common, since a total or a mean is "
+                "stamped with the start of its period. Sample them apart, and align their times."
+            )
+    return xr.Dataset(dict(zip(series, xr.align(*series.values(), join="outer"), strict=True)))
+
+
+def _along_time(name: Any, values: xr.Variable, stamps: xr.Variable) -> xr.DataArray:
+    """A sampled variable with its time dimensions laid end to end, in order."""
     sizes = {"target": values.shape[0], **stamps.sizes}
     flat = values.set_dims(sizes).transpose(*sizes).data.reshape(values.shape[0], -1)
     series = xr.DataArray(
@@ -271,17 +354,7 @@ def _along_time(
             f"{name!r} has several values for {index[index.duplicated()][0]}, as forecasts that "
             "overlap do. Select one forecast, or the steps of each that come before the next."
         )
-    series = series if index.is_monotonic_increasing else series.sortby("time")
-    if series["time"].dtype.kind != "M" or starts is not None:
-        return series
-    spacing = max(
-        float(np.median(np.abs(np.diff(grid[d].values)) if grid.sizes[d] > 1 else [0]))
-        for d in horizontal
-    )
-    one_run = any(grid[d].dtype.kind != "M" for d in stamps.dims) and stamps.squeeze().ndim == 1
-    return _to_period_starts(
-        name, series, grid[name].attrs, grid.attrs, spacing, one_run, accumulated
-    )
+    return series if index.is_monotonic_increasing else series.sortby("time")
 
 
 def _on_the_stores_hours(sampled: xr.Dataset, sites: xr.Dataset, method: str) -> xr.Dataset:
@@ -393,6 +466,8 @@ def _sample(
     (x, (west, east, u)), (y, (south, north, v)) = around.items()
     columns, rows = np.stack([west, east, west, east]), np.stack([south, south, north, north])
     weights = np.stack([(1 - u) * (1 - v), u * (1 - v), (1 - u) * v, u * v])
+    if field.dtype.kind in "iu" and field.dtype.itemsize > 1:  # A code for a gap becomes NaN.
+        field = field.copy(data=field.data.astype(float))
     dtype = field.dtype
     if method == "nearest":
         nearest = weights.argmax(0)[None], np.arange(len(u))
@@ -435,17 +510,22 @@ def _round_the_circle(points: np.ndarray, corners: np.ndarray, weights: np.ndarr
 
 
 def _without_codes(values: np.ndarray) -> np.ndarray:
-    """NaN for a code such as -9999, which a raster may hold without declaring it."""
-    if values.dtype.kind not in "fi" or not (values <= -999).any():
+    """NaN for a code such as -9999, 65535 or 1e20, which a grid may hold without declaring it."""
+    if values.dtype.kind not in "fiu" or values.itemsize == 1:
         return values
-    codes = [code for code in find_codes(values) if code <= -999]
-    return np.where(np.isin(values, codes), np.nan, values) if codes else values
+    far = (values <= -999) | (values >= 9999)
+    if not far.any():
+        return values
+    # Counts of molecules are as large as the fill values, so those must match exactly.
+    fills = np.isin(values, [*_FILLS, *_FILLS.astype(np.float32)]) | (np.abs(values) >= _HUGE)
+    values = np.where(fills, np.nan, values)
+    codes = [code for code in find_codes(values) if code <= -999 or 9999 <= code < _FILLS[0]]
+    return np.where(np.isin(values, codes), np.nan, values)
 
 
 def _between_corners(points: np.ndarray, corners: np.ndarray, weights: np.ndarray) -> np.ndarray:
     if len(corners) == 1:
-        values = points[corners[0]]
-        return _without_codes(values) if values.dtype.kind == "f" else values
+        return _without_codes(points[corners[0]])
     used, columns = np.unique(corners, return_inverse=True)
     values = _without_codes(points[used].reshape(len(used), -1))
     mean = weighted_means(values, columns.reshape(corners.shape), weights)
@@ -462,79 +542,3 @@ def weighted_means(values: np.ndarray, rows: np.ndarray, weights: np.ndarray) ->
     mean = shares @ np.where(present, values, 0) / np.where(total, total, 1)
     mean[total == 0] = np.nan
     return mean
-
-
-def _to_period_starts(
-    name: Any,
-    series: xr.DataArray,
-    attrs: Mapping[Any, Any],
-    file_attrs: Mapping[Any, Any],
-    spacing: float,
-    one_run: bool,
-    said: str | Mapping[str, str] | None,
-) -> xr.DataArray:
-    """A (target, time) series with each total for one period, and stamped with its start.
-
-    Parameters
-    ----------
-    name, attrs, file_attrs : the variable's name, and its own and its grid's attributes
-    spacing : the degrees between the grid's points
-    one_run : whether the times are the steps of a single forecast
-    said : what the user says, as in `sample_grid`'s `accumulated`
-    """
-    short = str(attrs.get("GRIB_shortName", attrs.get("short_name", name)))
-    units = normal_form(str(attrs.get("units", "")))
-    listed = short in _NEVER_FALLING | _SIGNED and (units in _TOTAL_UNITS or short == "tp")
-    total = attrs.get("GRIB_stepType", "accum" if listed else "") == "accum"
-    mean = attrs.get("GRIB_stepType") in ("avg", "max", "min") or short in _OVER_THE_HOUR
-    stamps = series["time"].values.astype("M8[s]").astype(np.int64)
-    step = usual_step(stamps) or HOUR
-    kind = said.get(name) if isinstance(said, Mapping) else said if total else None
-    if kind is None and total:
-        named = "era5land" in str([*attrs.values(), *file_attrs.values()]).lower().replace("-", "")
-        land = named or abs(spacing - 0.1) < 1e-3
-        kind = _kind_of_total(name, series, stamps, short not in _SIGNED, land, one_run)
-    elif kind is None:
-        kind = "hour" if mean and step < DAY and said != "none" else "none"
-    check_choice("kind of total", kind, _KINDS)
-    if kind == "none":
-        return series
-    period = min(step, HOUR) if kind == "hour" else step
-    if kind in ("day", "forecast"):
-        first = (stamps - step) % DAY == 0 if kind == "day" else np.zeros(len(stamps), bool)
-        follows = np.diff(stamps, prepend=stamps[0]) == step
-        if kind == "day":  # No difference may reach back over the midnight at which totals restart.
-            follows &= (stamps - 1) // DAY == (stamps - step - 1) // DAY
-        added = series - series.shift(time=1)
-        # Packing rounds each total, so that a dry hour can come out a little below zero.
-        added = added.clip(min=0) if short in _NEVER_FALLING else added
-        added = series.where(xr.DataArray(first, dims="time"), added)
-        series = added.isel(time=first | follows).assign_attrs(series.attrs)
-    return series.assign_coords(time=series["time"].values - np.timedelta64(period, "s"))
-
-
-def _kind_of_total(
-    name: Any, series: xr.DataArray, stamps: np.ndarray, rising: bool, land: bool, one_run: bool
-) -> str:
-    """Which of `_KINDS` a total is. ERA5 and ERA5-Land label theirs alike, so the values decide."""
-    step = usual_step(stamps) or HOUR
-    if step > 27 * DAY:  # Monthly means are stamped with their month.
-        return "none"
-    values, stamps = series[:_SITES_READ, :_STAMPS_READ].values.astype(float), stamps[:_STAMPS_READ]
-    change = np.diff(values) / max(np.nanmax(np.abs(values), initial=0), 1e-30)
-    restart = np.diff((stamps - 1) // DAY) > 0
-    falls = change < -0.01
-    if one_run and not (rising and falls.any()):
-        return "forecast"
-    if step >= DAY or (one_run and step > HOUR):
-        raise ValueError(
-            f"{name!r} is a total, and the grid does not say over what. Say so with accumulated=: "
-            "'none' for daily totals stamped with their day, 'day' for ERA5-Land's totals since "
-            "00 UTC, 'hour' for ERA5's, or 'step' for totals since the time before."
-        )
-    if rising and falls[:, ~restart].any():
-        return "hour"
-    # A total that has stood or grown for hours, and drops just as a day begins, is a running one.
-    held = (values[:, :-3] > 0) & (values[:, 1:-2] > 0)
-    running = rising and (falls[:, 2:] & held & restart[2:]).any()
-    return "day" if land or running else "hour"

@@ -44,11 +44,15 @@ def open_raster(path: str | os.PathLike[str], method: str) -> xr.Dataset:
             )
         if file.transform.b or file.transform.d:
             raise ValueError(f"{path} is rotated. Turn it north up with gdalwarp.")
-        if method != "nearest" and file.colorinterp[0] == rasterio.enums.ColorInterp.palette:
+        has_colours = file.colorinterp[0] == rasterio.enums.ColorInterp.palette
+        if has_colours and method != "nearest":
             raise ValueError(
                 f"{path} has a colour table, so its numbers stand for categories, which have no "
-                "values in between. Sample it with method='nearest'."
+                "values in between. Sample it with classes=True, or with classes=False if they "
+                "are quantities after all."
             )
+        legend = {"flag_values": list(file.colormap(1))} if has_colours else {}
+        stored = np.dtype(file.dtypes[0])
         stem, descriptions, units = Path(path).stem, file.descriptions, file.units
         packing = list(zip(file.scales, file.offsets, strict=True))
     if len(descriptions) == 1:
@@ -59,8 +63,13 @@ def open_raster(path: str | os.PathLike[str], method: str) -> xr.Dataset:
     raster = raster.chunk(band=1, y=_TILE, x=_TILE)
     bands = {}
     for number, (name, (scale, offset)) in enumerate(zip(descriptions, packing, strict=True)):
-        band = raster.isel(band=number, drop=True).astype(float) * scale + offset
-        band.attrs = {"units": units[number]} if units[number] else {}
+        band = raster.isel(band=number, drop=True).astype(float)
+        if stored.kind in "iu" and stored.itemsize > 1:
+            # The type's last value marks a gap, and could not be told for one once it is scaled.
+            band = band.where(np.abs(band) < np.iinfo(stored).max)
+        band = band * scale + offset
+        band.attrs = legend | ({"units": units[number]} if units[number] else {})
+        band.encoding = {"dtype": stored, "scale_factor": scale}
         bands[name] = band
     return xr.Dataset(bands)
 

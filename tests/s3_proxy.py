@@ -21,6 +21,7 @@ class Proxy(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.upstream, self.closing = urlsplit(upstream).netloc, threading.Event()
         self.fault, self.code, self.requests = lambda method, path: None, None, []
+        self.region = None  # If it is set, requests that are signed for another are redirected.
         self.url = f"http{'s' if certificate else ''}://127.0.0.1:{self.server_port}"
         if certificate:
             context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
@@ -45,6 +46,11 @@ class _Handler(BaseHTTPRequestHandler):
         proxy = self.server
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         proxy.requests.append((self.command, self.path, self.headers.get("Authorization", "")))
+        if proxy.region and f"/{proxy.region}/" not in self.headers.get("Authorization", ""):
+            error = b"<Error><Code>PermanentRedirect</Code></Error>"
+            headers = {"x-amz-bucket-region": proxy.region}
+            self.answer(301, headers, error)
+            return
         if (fault := proxy.fault(self.command, self.path)) == SILENCE:
             proxy.closing.wait()
             return
@@ -57,6 +63,9 @@ class _Handler(BaseHTTPRequestHandler):
         if fault is not None:
             error = f"<Error><Code>{proxy.code}</Code><Message>No.</Message></Error>"
             status, headers, content = abs(fault), {}, error.encode() if proxy.code else b"Sorry"
+        self.answer(status, headers, content)
+
+    def answer(self, status, headers, content):
         headers.pop("Transfer-Encoding", None)
         self.send_response_only(status)
         for header in ({"Content-Length": len(content)} | headers).items():

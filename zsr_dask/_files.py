@@ -1,25 +1,36 @@
 """Files on a disk or on S3: how S3 is reached and waited for, and writes that survive a crash."""
 
 import ctypes
+import errno
 import os
+import re
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
+from threading import Event, Thread
 from typing import IO, Any
 from uuid import uuid4
 
 import dask
+import filelock
 import fsspec
 from dask.utils import parse_timedelta
 from fsspec.implementations.local import LocalFileSystem
 
-# The names that `partial_name` gives.
-PARTIAL = r".+\.[0-9a-f]{8}\.partial"
+# The names of a draft and of its lock. The group is what the two have in common.
+PARTIAL = r"(.+\.[0-9a-f]{8})(?:\.lock)?\.partial"
+# S3 has no locks, so there a writer shows that it is alive once in so many seconds.
+_RENEWAL = 300
+# A full disk, a full quota, and a limit on the size of a file.
+_NO_ROOM = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
+
+# By server and bucket, the region that S3 has named in turning a request away.
+_regions: dict[tuple[str | None, str], str] = {}
 
 S3_ADVICE = "Check the bucket's name and the AWS_* environment variables."
 
@@ -59,6 +70,11 @@ def _s3_settings(environment: int) -> S3Settings:
         authority=session.get_config_variable("ca_bundle") or variable("SSL_CERT_FILE"),
         environment=environment,
     )
+
+
+def region_of(bucket: str, settings: S3Settings) -> str:
+    """A bucket's region: the one in the settings, unless a request has since found another."""
+    return _regions.get((settings.endpoint, bucket), settings.region)
 
 
 def s3_timeout() -> float:
@@ -128,9 +144,18 @@ def _s3_files(settings: S3Settings, timeout: float, asynchronous: bool) -> Any:
             raise s3_unavailable(url, reason)
         return pause_after(waited)
 
+    def note_region(request_dict: Any, response: Any, **_: Any) -> None:
+        # botocore follows a bucket to its region by itself, and Icechunk has to be told.
+        if response and response[0].status_code in (301, 307, 400):
+            in_body = response[1].get("Error", {}).get("Region")
+            if region := response[0].headers.get("x-amz-bucket-region", in_body):
+                bucket = request_dict["context"]["zsr"][0].split("/")[2]
+                _regions[settings.endpoint, bucket] = region
+
     # botocore counts tries, which end in a second if refused and in minutes if ignored.
     session = AioSession()
     session.register("before-parameter-build.s3", start_clock)
+    session.register("needs-retry.s3", note_region)
     session.register("needs-retry.s3", retry_after)
     limits = {"connect_timeout": timeout / 3, "read_timeout": timeout / 3}
     return fsspec.filesystem(
@@ -169,6 +194,90 @@ def partial_name(final: str) -> str:
 
 
 @contextmanager
+def drafting(final: str) -> Iterator[str]:
+    """A new name beside `final`, for what will replace it when it is complete.
+
+    A lock beside the draft tells `prune` to spare it, however long nothing is written to it.
+    """
+    draft = partial_name(final)
+    lock = f"{draft.removesuffix('.partial')}.lock.partial"
+    with needing_room(final), (_renewing if final.startswith("s3://") else _locking)(lock):
+        yield draft
+
+
+@contextmanager
+def _locking(path: str) -> Iterator[None]:
+    make_folder(Path(path).parent)
+    with ExitStack() as held:
+        held.callback(Path(path).unlink, missing_ok=True)
+        with suppress(NotImplementedError, OSError):  # A disk without locks can still be written.
+            held.enter_context(filelock.FileLock(path).acquire(blocking=False))
+        yield
+
+
+@contextmanager
+def _renewing(url: str) -> Iterator[None]:
+    files, path = filesystem(url)
+    finished = Event()
+
+    def renew() -> None:
+        renewed = False
+        while not finished.wait(_RENEWAL):
+            with suppress(OSError):
+                files.pipe_file(path, b"in use")
+                renewed = True
+        if renewed:
+            with suppress(OSError):
+                files.rm_file(path)
+
+    (thread := Thread(target=renew, daemon=True)).start()
+    try:
+        yield
+    finally:
+        finished.set()
+        thread.join()
+
+
+def is_being_written(stem: str) -> bool:
+    """Whether a living process holds the lock of a local draft. `stem` is the group in PARTIAL."""
+    if not (lock := Path(f"{stem}.lock.partial")).exists():
+        return False
+    try:
+        with suppress(NotImplementedError), filelock.FileLock(lock).acquire(blocking=False):
+            pass
+    except OSError:  # It is held, or it is another user's.
+        return True
+    return False
+
+
+class NoRoomError(OSError):
+    """A disk is too full for a write."""
+
+
+def lacks_room(error: BaseException) -> bool:
+    """Whether a write failed for lack of space. Icechunk gives the system's code only as text."""
+    codes = {int(code) for code in re.findall(r"\(os error (\d+)\)", str(error))}
+    return isinstance(error, NoRoomError) or bool(_NO_ROOM & {*codes, getattr(error, "errno", 0)})
+
+
+@contextmanager
+def needing_room(location: str) -> Iterator[None]:
+    """Give one error for a full disk, whichever library meets it."""
+    try:
+        yield
+    except NoRoomError:
+        raise
+    except Exception as error:
+        if not lacks_room(error):
+            raise
+        raise NoRoomError(
+            f"There is not enough free space to write {location}: the disk or your quota is full. "
+            "Nothing that was stored is lost. Make room, and try again. `zsr prune` deletes a "
+            "store's old versions, and what failed writes have left."
+        ) from error
+
+
+@contextmanager
 def replacing(url: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
     """Open a file to write. Readers see the old file until the whole new one is safely stored."""
     files, final = filesystem(url)
@@ -184,16 +293,16 @@ def replacing(url: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
                 upload.discard()
             raise
         return
-    partial = Path(partial_name(final))
-    make_folder(partial.parent)
-    try:
-        with partial.open("wb") as file:
-            yield file
-        sync([partial])
-        partial.replace(final)
-        sync([partial.parent])
-    finally:
-        partial.unlink(missing_ok=True)
+    with drafting(final) as name:
+        draft = Path(name)
+        try:
+            with draft.open("wb") as file:
+                yield file
+            sync([draft])
+            draft.replace(final)
+            sync([draft.parent])
+        finally:
+            draft.unlink(missing_ok=True)
 
 
 def remove(files: Any, path: str) -> None:

@@ -115,7 +115,7 @@ def ingest(
     duplicates: Annotated[str, _values("If they differ: error, first, last or mean.")] = "error",
     append: Annotated[bool, _store("Add to the store if it exists.", "--append")] = False,
     on_conflict: Annotated[
-        str, _store("If it holds another value: error, keep, replace.")
+        str, _store("If it holds another value: error, keep, replace, replace-span (gaps too).")
     ] = "error",
     scheduler: Scheduler = None,
     workers: Workers = None,

@@ -159,6 +159,14 @@ def test_the_epas_days_are_each_read_once(read):
     assert (data["PM2.5"].item(), data.NO2.item()) == (8, 12)
 
 
+def test_the_epas_days_with_too_few_hours_are_gaps(read):
+    text = SITE + "Sample Duration,Date Local,Event Type,Observation Percent,Arithmetic Mean\n"
+    for day, percent in enumerate(["100.0", "75.0", "71.0", ""], 1):
+        text += f"01,073,0023,42602,1,33.5,-86.8,NO2,1 HOUR,2024-07-0{day},None,{percent},{day}\n"
+    np.testing.assert_array_equal(read(text, source="epa").NO2, [[1, 2, np.nan, 4]])
+    assert read.summary.readings_dropped == {"too little coverage": 1}
+
+
 def test_the_epas_daily_download(read):
     text = "Date,Site ID,POC,Daily Mean PM10 Concentration,Units,Daily AQI Value,Site Latitude\n"
     text += "01/02/2024,060370002,1,17,ug/m3 SC,16,34.1\n"

@@ -36,7 +36,7 @@ APPEND = st.tuples(
     st.sampled_from([1, 2, 5, 30]),
     st.sampled_from([1, 3]),
     st.sets(st.sampled_from("abc"), min_size=1),
-    st.sampled_from(["keep", "replace"]),
+    st.sampled_from(["keep", "replace", "replace-span"]),
 )
 
 
@@ -56,7 +56,11 @@ def test_any_appends_give_what_xarray_combines(appends, seed):
                 {"target": np.array(sorted(targets), object), "time": time},
             )
             zsr.write_store(new, store, append=True, on_conflict=rule)
-            pair = (new, expected) if rule == "replace" else (expected, new)
+            if rule == "replace-span":
+                outside = (expected.time < time[0]) | (expected.time > time[-1])
+                expected["y"] = expected.y.where(outside | ~expected.target.isin(new.target))
+                expected["sun"] = expected.sun.where(outside)
+            pair = (expected, new) if rule == "keep" else (new, expected)
             expected = new if expected is None else pair[0].combine_first(pair[1])
         found = zsr.open_store(store)
         xr.testing.assert_equal(found.compute(scheduler="sync"), expected)
@@ -71,6 +75,17 @@ def test_one_hour_does_not_copy_years(years, store, load, hour):
     zsr.write_store(new, store, append=True, on_conflict="replace")
     assert size(store) < 1.03 * before
     xr.testing.assert_equal(load(store), new.combine_first(years.isel(time=slice(1, -1))))
+
+
+def test_a_withdrawn_reading_does_not_come_back_from_under_its_correction(
+    network, store, load, short_chunks, few_readings
+):
+    data = network[["NO2"]].isel(target=[0])
+    zsr.write_store(data, store)
+    zsr.write_store(data.isel(time=[3]) + 1, store, append=True, on_conflict="replace")
+    data.NO2[0, 3:32] = np.nan  # A part of one chunk, and the whole of the next.
+    zsr.write_store(data.isel(time=[3, 31]), store, append=True, on_conflict="replace-span")
+    xr.testing.assert_equal(load(store), data)
 
 
 def test_recent_readings_join_their_chunk_once_there_are_enough(years, store, load):

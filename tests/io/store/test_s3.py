@@ -133,6 +133,12 @@ def test_settings_come_from_the_aws_config_file(stored, proxy, tmp_path, monkeyp
     assert s3_settings().endpoint == "http://[::1]"
 
 
+def test_a_bucket_is_followed_to_its_region(s3, proxy, data, load):
+    proxy.region, url = "eu-west-1", s3.url("store")
+    zsr.write_store(data, url)
+    xr.testing.assert_equal(load(url), data)
+
+
 def test_pruning_spares_a_write_that_is_under_way(stored, data, load):
     time.sleep(1.1)  # S3 gives times in whole seconds.
     zsr.write_store(data + 1, stored, append=True, on_conflict="replace")

@@ -64,6 +64,7 @@ _EPA_DAILY_TOOL: Layout = {
     "target": ["Site ID", "POC"],
     "time": "Date",
     "dayfirst": False,
+    "percent_columns": ["Percent Complete", "PERCENT_COMPLETE"],
     "readings": "Daily * Concentration",
     "names": {f"Daily Mean {name} Concentration": name for name in ["PM2.5", "PM10", "Pb"]},
     "positions": {f"site{mark}{name}": name for mark in " _" for name in ["latitude", "longitude"]},
@@ -98,7 +99,9 @@ SOURCES: dict[str, list[Layout]] = {
     ],
     "epa": [
         _EPA_BULK | {"time": ["Date GMT", "Time GMT"], "value": "Sample Measurement"},
-        _EPA_BULK | {"time": "Date Local", "value": "Arithmetic Mean", "skip": _EPA_REPEATS},
+        _EPA_BULK
+        | {"time": "Date Local", "value": "Arithmetic Mean", "skip": _EPA_REPEATS}
+        | {"percent_columns": ["Observation Percent"]},
         _EPA_DAILY_TOOL,
     ],
     "madrid": [

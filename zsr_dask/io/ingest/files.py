@@ -25,7 +25,7 @@ from fsspec.utils import infer_compression
 from python_calamine import CalamineError, CalamineWorkbook
 
 from zsr_dask._checks import without_secrets
-from zsr_dask._files import filesystem
+from zsr_dask._files import filesystem, lacks_room
 from zsr_dask.io.ingest.netcdf import read_netcdf
 from zsr_dask.io.ingest.sheet import (
     BLOCK_CELLS,
@@ -123,6 +123,8 @@ def reading(source: Source) -> Iterator[None]:
             "or on a file system that they all mount at that path."
         ) from None
     except (*broken, pa.ArrowException) as error:
+        if lacks_room(error):  # The readings are put aside as they are read.
+            raise
         raise ValueError(
             f"Cannot read {label}: {error}. Is it complete, and of the kind that its name says?"
         ) from None

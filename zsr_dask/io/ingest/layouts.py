@@ -26,7 +26,7 @@ from zsr_dask.io.ingest.sheet import (
 )
 from zsr_dask.io.ingest.summary import Tally
 from zsr_dask.io.ingest.times import Times
-from zsr_dask.io.ingest.zones import Records
+from zsr_dask.io.ingest.zones import FLAGGED, Records
 
 _UNITS = re.compile(r"(?:(.*)[ _.])?(?:units?|uom)|units?[ _]?of[ _]?measure(?:ment)?")
 _FLAGS = re.compile(r"(.*[ _.])?(validity|valid|flags?|qc|qc name|qa)")
@@ -368,17 +368,20 @@ class Reshaper:
     ) -> dict[int, np.ndarray]:
         """The readings in each column, with NaN for gaps and for what is flagged as invalid."""
         read = self._numbers.read(block, list(self._columns.values))
-        valid = {flag: self._is_valid(block, flag) for flag in set(self._columns.flag_of.values())}
+        flags = {flag: self._flags(block, flag) for flag in set(self._columns.flag_of.values())}
+        thin = self._too_thin(block)
         rows_of = {k: wanted & (kinds == k) for k, one in enumerate(variables) if one is not None}
         values = {}
         for column, name in self._columns.values.items():
             cells, header = read[column], self._sheet.names[column]
             kept, good = True, np.ones(len(wanted), bool)
             if (flag := self._columns.flag_of.get(column)) is not None:
-                good = valid[flag]
-                flagged = wanted & ~good & ~np.isnan(cells.values)
-                self._tally.readings_dropped["flagged invalid"] += int(flagged.sum())
-                cells.values[~good], cells.text[~good] = np.nan, False
+                good, invalid = flags[flag]
+                self._drop(cells, wanted & ~good, "flagged invalid")
+                cells.values[invalid] = FLAGGED
+            if thin is not None:
+                self._drop(cells, wanted & thin, "too little coverage")
+                cells.values[thin] = FLAGGED
             for kind, rows in rows_of.items():
                 variable, rows = variables[kind] or name, rows & good
                 aliases = self._found.aliases.setdefault(variable, {variable})
@@ -396,11 +399,25 @@ class Reshaper:
                     self._found.numeric.add(name)
         return values
 
-    def _is_valid(self, block: Block, column: int) -> np.ndarray:
+    def _drop(self, cells: Cells, rows: np.ndarray, reason: str) -> None:
+        self._tally.readings_dropped[reason] += int((rows & ~np.isnan(cells.values)).sum())
+        cells.values[rows], cells.text[rows] = np.nan, False
+
+    def _flags(self, block: Block, column: int) -> tuple[np.ndarray, np.ndarray]:
+        """The rows that are flagged as valid, and as invalid. An empty flag is neither."""
         codes, flags = distinct(block.columns[column])
         valid = np.array([_flag(_split_status(flag)[0]) in self._valid for flag in flags], bool)
+        filled = np.array([fold(flag) not in GAPS for flag in flags], bool)
         self._found.any_valid = self._found.any_valid or bool(valid.any())
-        return valid[codes]
+        return valid[codes], (filled & ~valid)[codes]
+
+    def _too_thin(self, block: Block) -> np.ndarray | None:
+        """The rows whose mean rests on too few readings, if a column says on how many."""
+        for name in self._options.percent_columns:
+            if (column := self._sheet.find(name)) is not None:
+                percent = self._numbers.read(block, [column])[column].values
+                return percent / 100 < self._options.min_coverage
+        return None
 
     def _says_direction(self, name: str, column: int) -> bool:
         """What the user says of a variable, or failing that its name and attributes."""

@@ -67,6 +67,8 @@ class Options:
     usual_units: dict[str, str] = field(default_factory=dict)  # where the file gives none
     positions: dict[str, str] = field(default_factory=dict)  # side information, where present
     station_code: str | None = None  # a regular expression that finds it in a longer name
+    # Where present, one of these has the percentage of a day's readings that its mean rests on.
+    percent_columns: list[str] = field(default_factory=list)
     eea_stations: bool = False  # whether sites= may be the EEA's table of stations
     period_column: str | None = None  # where present, it tells "hour" from "day" and longer
 

@@ -33,6 +33,7 @@ from zsr_dask.io.store.schema import (
     CLOCK,
     HOUR,
     NEVER,
+    REPLACING,
     UNKNOWN,
     OnConflict,
     Schema,
@@ -159,8 +160,9 @@ def ingest(
     duplicates
         For different readings at one time: "error", "first", "last" or "mean".
     append, on_conflict
-        Add to the store if it exists. For a reading that differs from the stored one:
-        "error", "keep" or "replace".
+        Add to the store if it exists. For a reading that differs from the stored one, or
+        that a flag withdraws: "error", "keep" or "replace". With "replace-span", each file
+        replaces all that is stored from a station's first row in it to its last, gaps included.
     client, progress
         The Dask client whose workers read and write, by default the current one or else this
         process; and whether to show progress bars.
@@ -269,7 +271,12 @@ class Job:
             written = self._write_stations(schema, found, stamps)
             write.commit(self._runner, written)
         conflicting = sum(part.conflicting for part in written)
-        replaced = conflicting if write.on_conflict == "replace" else 0
+        withdrawn = sum(part.withdrawn for part in written)
+        replaced, removed = (conflicting, withdrawn) if write.on_conflict in REPLACING else (0, 0)
+        if withdrawn > removed:
+            tally.warn(
+                "withdrawn", f"Stored readings kept, though now flagged invalid: {withdrawn}."
+            )
         tally.readings_dropped["already stored"] += sum(part.repeated for part in written)
         tally.readings_dropped["stored value kept"] += conflicting - replaced
         return IngestSummary(
@@ -281,6 +288,7 @@ class Job:
             readings_dropped=+tally.readings_dropped,
             text_columns=found.text_columns,
             warnings=list(tally.warnings.values()),
+            readings_removed=removed,
         )
 
     def _stage(self, sources: list[Source], folder: str) -> list[Staged]:
@@ -361,7 +369,8 @@ class Job:
             late = stamps[:1] - period_starts(stamps[:1], options.step, zone)
             interval = usual_step(stamps) or int(np.gcd.reduce([options.step, *late]))
             averaging = Averaging(options.step, options.min_coverage, zone, found.wind, interval)
-        rules = Rules(found.treatments, options.duplicates, averaging)
+        whole_span = self._write.on_conflict == "replace-span"
+        rules = Rules(found.treatments, options.duplicates, averaging, whole_span)
         writer, row_of = self._write.plan(schema)
         stations = [(SHARED if t is None else row_of[t], p) for t, p in found.pieces.items()]
         batches = _batches(stations, self._runner.capacity.threads)

@@ -14,9 +14,12 @@ from zsr_dask.io.ingest.numbers import doubtful_code
 from zsr_dask.io.ingest.options import Duplicates
 from zsr_dask.io.ingest.staging import Piece, fetch
 from zsr_dask.io.ingest.summary import Tally
-from zsr_dask.io.ingest.zones import period_starts
+from zsr_dask.io.ingest.zones import Records, is_flagged, period_starts
 from zsr_dask.io.store.schema import DAY, agree, between_hours, hours_either_side, spell, usual_step
-from zsr_dask.io.store.transaction import ConflictError, Readings, Writer, Written
+from zsr_dask.io.store.transaction import ConflictError, NewSeries, Readings, Writer, Written
+
+# For each variable of one station, its sorted distinct stamps and its values at them.
+_Values = dict[str, tuple[np.ndarray, np.ndarray]]
 
 
 @dataclass(frozen=True)
@@ -30,11 +33,11 @@ class Averaging:
 
     def apply(
         self,
-        readings: Readings,
+        readings: _Values,
         sources: dict[str, list[tuple[str, np.ndarray]]],
         directions: frozenset[str],
         tally: Tally,
-    ) -> Readings:
+    ) -> _Values:
         """`sources` has each variable's stamps by file, since files may differ in their step."""
         averaged = {}
         for name, (stamps, values) in readings.items():
@@ -106,6 +109,7 @@ class Rules:
     variables: dict[str, Treatment]
     duplicates: Duplicates
     averaging: Averaging | None
+    whole_span: bool  # whether every gap within a file withdraws the stored reading
 
     @property
     def directions(self) -> frozenset[str]:
@@ -147,7 +151,7 @@ def _readings(pieces: list[Piece], rules: Rules, tally: Tally) -> Readings:
         for position, name in enumerate(piece.names):
             if name in rules.variables:
                 holders.setdefault(name, []).append((number, position))
-    readings, sources = {}, {}
+    readings, sources, withdrawn = {}, {}, {}
     sorts: dict[tuple[int, ...], tuple[np.ndarray, np.ndarray | slice, bool]] = {}
     for name, parts in holders.items():
         numbers = tuple(number for number, _ in parts)
@@ -162,6 +166,10 @@ def _readings(pieces: list[Piece], rules: Rules, tally: Tally) -> Readings:
         columns = [fetched[number].values[at] for number, at in parts]
         values = (np.concatenate(columns) if len(columns) > 1 else columns[0])[order]
         treatment = rules.variables[name]
+        if rules.whole_span:
+            spans = _spans(name, pieces, fetched)
+        else:
+            spans = stamps[is_flagged(values)][:, None].repeat(2, axis=1)
         if treatment.doubtful and (doubtful := np.isin(values, treatment.doubtful)).any():
             place = place_of([pieces[number] for number in numbers], stamps[doubtful][0])
             raise doubtful_code(place, name, values[doubtful][0])
@@ -176,11 +184,27 @@ def _readings(pieces: list[Piece], rules: Rules, tally: Tally) -> Readings:
             sides, attrs = (values[at], values[at + 1]), {IS_DIRECTION: bool(treatment.degrees)}
             values = between_hours(*sides, treatment.moved / step, name, attrs)
             stamps = stamps[at] + treatment.moved
-        readings[name] = stamps, values
+            # A flagged hour spoils the values on both sides of it. A file's span ends within it.
+            spans = spans + ([0, 0] if rules.whole_span else [-step, step])
+        readings[name], withdrawn[name] = (stamps, values), spans
         sources[name] = [(pieces[number].origin, fetched[number].stamps) for number in numbers]
-    if rules.averaging is None:
-        return readings
-    return rules.averaging.apply(readings, sources, rules.directions, tally)
+    if averaging := rules.averaging:
+        readings = averaging.apply(readings, sources, rules.directions, tally)
+        withdrawn = {
+            name: period_starts(spans.ravel(), averaging.step, averaging.zone).reshape(-1, 2)
+            for name, spans in withdrawn.items()
+        }
+    return {name: NewSeries(*readings[name], withdrawn[name]) for name in readings}
+
+
+def _spans(name: str, pieces: list[Piece], fetched: list[Records]) -> np.ndarray:
+    """A station's first and last stamp in each table that has a variable for it."""
+    ends: dict[tuple[str, str], list[int]] = {}
+    for piece, records in zip(pieces, fetched, strict=True):
+        if name in piece.names:
+            table = ends.setdefault((piece.path, piece.origin), [])
+            table += records.stamps.min(), records.stamps.max()
+    return np.array([(min(stamps), max(stamps)) for stamps in ends.values()], np.int64)
 
 
 def _cleaned(values: np.ndarray, treatment: Treatment, tally: Tally) -> np.ndarray:

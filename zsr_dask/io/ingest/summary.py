@@ -21,6 +21,7 @@ class IngestSummary:
     readings_added, readings_replaced : how many are new to the store, and how many corrected it
     text_columns : the columns that were not stored, because they hold only text
     warnings : what was stored as written, and may not mean what it says
+    readings_removed : how many stored readings the files withdrew
 
     Examples
     --------
@@ -36,6 +37,7 @@ class IngestSummary:
     readings_dropped: Counter[str] = field(default_factory=Counter)
     text_columns: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    readings_removed: int = 0
 
     @property
     def rows_kept(self) -> int:
@@ -48,6 +50,7 @@ class IngestSummary:
             return f"{dropped.total():,} dropped" + (f" ({causes})" if causes else "")
 
         replaced = f"{self.readings_replaced:,} replaced, " if self.readings_replaced else ""
+        replaced += f"{self.readings_removed:,} removed, " if self.readings_removed else ""
         lines = [
             f"Files: {self.files:,}",
             f"Rows: {self.rows_read:,} read, {self.rows_kept:,} kept, {reasons(self.rows_dropped)}",

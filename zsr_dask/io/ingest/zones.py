@@ -43,6 +43,11 @@ _OFFSET = re.compile(r"(?:UTC|GMT|UT)?(?:([+-]?)(\d\d?)(?::?(\d\d)(?::00)?|(\.\d
 
 _MAX_GAP_YEARS = 10
 
+# A reading that its file flags as invalid is a NaN with these bits. So it is a gap in every step
+# of an ingest, and the last step can still tell that it withdraws a stored reading.
+_FLAGGED_BITS = np.uint64(0x7FF8_0000_0000_0BAD)
+FLAGGED = _FLAGGED_BITS.view(np.float64)
+
 SeriesKey = tuple[str | None, tuple[str, ...]]  # a station, and variables that share their rows
 
 
@@ -51,6 +56,11 @@ class Period(NamedTuple):
 
     seconds: int = HOUR
     is_plain: bool = False
+
+
+def is_flagged(values: np.ndarray) -> np.ndarray:
+    """Which of a file's values are `FLAGGED`, and so no plain gaps."""
+    return values.view(np.uint64) == _FLAGGED_BITS
 
 
 def is_zone(text: str) -> bool:

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import cache, lru_cache, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -24,7 +25,9 @@ from zsr_dask._files import (
     filesystem,
     make_folder,
     names_in,
+    needing_room,
     pause_after,
+    region_of,
     s3_settings,
     s3_timeout,
     s3_unavailable,
@@ -62,6 +65,13 @@ _S3_REFUSALS = {
     "NoSuchBucket",
     "NotImplemented",
     "SignatureDoesNotMatch",
+}
+# The codes with which S3 answers a request that is signed for another region than the bucket's.
+_WRONG_REGION = {
+    "AuthorizationHeaderMalformed",
+    "IllegalLocationConstraintException",
+    "PermanentRedirect",
+    "TemporaryRedirect",
 }
 _TRUST_LOCK = Lock()
 
@@ -124,11 +134,12 @@ def attempt(
     try:
         if is_remote(location):
             return _patiently(location, operation, overlap, lengthy)
-        return operation()
+        with needing_room(location):
+            return operation()
     except icechunk.ConflictError:
         raise BusyStoreError.at(location) from None
     except icechunk.IcechunkError as error:
-        check = "" if is_remote(location) else " Check its permissions and the free space."
+        check = "" if is_remote(location) else " Check its permissions."
         raise UnusableStoreError(
             f"Cannot use {location}: {first_line(error)}.{check} If it is damaged, restore a copy."
         ) from error
@@ -180,6 +191,11 @@ def _may_pass(location: str, error: BaseException) -> bool:
     code = reply[1] or reply[3] if (reply := _S3_REPLY.search(str(error))) else None
     if not from_s3 or code == "NoSuchKey" or getattr(error, "kind", "") == "object-not-found":
         return False
+    if code in _WRONG_REGION:
+        raise PermissionError(
+            f"Cannot use {location}: {first_line(error)}. The bucket is in another region. Name "
+            "that region in AWS_REGION."
+        )
     if code in _S3_REFUSALS:
         raise PermissionError(f"Cannot use {location}: {first_line(error)}. {S3_ADVICE}")
     return True
@@ -195,7 +211,8 @@ def _silence_logs() -> None:
 def _storage(location: str) -> icechunk.Storage:
     _silence_logs()
     if is_remote(location):
-        return _s3_storage(location, s3_settings())
+        settings, bucket = s3_settings(), location.split("/")[2]
+        return _s3_storage(location, replace(settings, region=region_of(bucket, settings)))
     return icechunk.local_filesystem_storage(location)
 
 
@@ -281,7 +298,7 @@ def open_repository(location: str) -> icechunk.Repository:
 def _empty_repository() -> dict[str, bytes]:
     """The files that Icechunk makes for a new repository, by their paths in it."""
     with TemporaryDirectory() as folder:
-        icechunk.Repository.create(_storage(folder), **_PORTABLE)
+        attempt(folder, partial(icechunk.Repository.create, _storage(folder), **_PORTABLE))
         files = filter(Path.is_file, Path(folder).rglob("*"))
         return {file.relative_to(folder).as_posix(): file.read_bytes() for file in files}
 
@@ -324,7 +341,7 @@ def writing_to(location: str) -> Iterator["Draft"]:
             "write_store(open_store(folder), new_path)."
         )
     fresh = not is_remote(location) and not Path(location).exists()
-    with claim(location):
+    with needing_room(location), claim(location):
         draft = Draft(location, _start_repository(location))
         try:
             yield draft
@@ -335,7 +352,8 @@ def writing_to(location: str) -> Iterator["Draft"]:
 
 
 def _start_repository(location: str) -> icechunk.Repository:
-    if not is_remote(location) and _never_written(location):
+    has_readings = not is_remote(location) and names_in(location) >= _MARKS_OF_A_WRITE
+    if not is_remote(location) and not has_readings and _never_written(location):
         # Icechunk starts only in an empty folder, and ours holds the lock.
         for name, data in _empty_repository().items():
             make_folder((file := Path(location, name)).parent)

@@ -18,7 +18,8 @@ from zsr_dask.data.plausible import NOT_CODES
 from zsr_dask.data.units import check_units, normal_form
 from zsr_dask.io.store.reading import SHARED, Series, Snapshot
 
-OnConflict = Literal["error", "keep", "replace"]
+OnConflict = Literal["error", "keep", "replace", "replace-span"]
+REPLACING = "replace", "replace-span"
 
 MAX_STEPS = 2**22
 MAX_VARIABLES = 2000
@@ -263,7 +264,7 @@ def _merge_side(
                 f"{name!r} of {targets[at]!r} is stored as {was[at]} and given as {now[at]}. "
                 "Pass on_conflict='replace' to correct the store, or 'keep' to leave it."
             )
-        take |= differs & (on_conflict == "replace")
+        take |= differs & (on_conflict in REPLACING)
         if not describes_stored and (pd.notna(was) & ~both).any():
             _refuse_relabelling(str(name), merged[name].attrs, given.attrs)
         attrs = _merge_attrs(str(name), merged[name].attrs, given.attrs)

@@ -7,7 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, get_args
+from typing import Any, NamedTuple, get_args
 
 import numpy as np
 import pandas as pd
@@ -39,6 +39,7 @@ from zsr_dask.io.store.repository import (
 )
 from zsr_dask.io.store.schema import (
     NEVER,
+    REPLACING,
     OnConflict,
     Schema,
     Stamps,
@@ -62,8 +63,17 @@ _MOST_TO_CLIENT = 2**24
 _THREADS = 8
 _DATES = {"units": "seconds since 1970-01-01 00:00:00", "calendar": "proleptic_gregorian"}
 
-# For each variable of one row, its sorted distinct stamps and its values at them.
-Readings = Mapping[str, tuple[np.ndarray, np.ndarray]]
+
+class NewSeries(NamedTuple):
+    """What a write brings for one variable of one row."""
+
+    stamps: np.ndarray  # sorted and distinct
+    values: np.ndarray
+    # The first and the last stamp of each span in which a gap withdraws the stored reading.
+    withdrawn: np.ndarray = np.empty((0, 2), np.int64)
+
+
+Readings = Mapping[str, NewSeries]
 
 
 class ConflictError(ValueError):
@@ -86,6 +96,7 @@ class Written:
     added: int = 0
     repeated: int = 0
     conflicting: int = 0
+    withdrawn: int = 0  # the stored readings that conflict with a gap
 
     def include(self, other: "Written") -> None:
         """Add what was written to other chunks."""
@@ -94,6 +105,7 @@ class Written:
         self.added += other.added
         self.repeated += other.repeated
         self.conflicting += other.conflicting
+        self.withdrawn += other.withdrawn
 
 
 @dataclass(frozen=True)
@@ -159,9 +171,14 @@ class _Merger:
         return self._order[np.searchsorted(self._time, stamps)]
 
     def split(self, row: int, new: Readings) -> Iterator[tuple[str, int, np.ndarray, np.ndarray]]:
-        """For each series of a row that may change: its name, row, sorted columns and values."""
+        """For each series of a row that may change: its name, row, sorted columns and values.
+
+        Where the series has stored readings, a gap among the values withdraws one.
+        """
         seen = None
-        for name, (stamps, values) in new.items():
+        for name, series in new.items():
+            is_stored = self._base and self._base.readings_in(name, row)
+            stamps, values = self._with_withdrawals(series) if is_stored else series[:2]
             if stamps is not seen:  # Variables usually share their stamps.
                 seen, columns = stamps, self._columns(stamps)
                 order: Any = np.argsort(columns) if (np.diff(columns) < 0).any() else slice(None)
@@ -171,6 +188,20 @@ class _Merger:
                 if self._base.readings_in(name, row):
                     yield name, row, np.empty(0, int), np.empty(0)
 
+    def _with_withdrawals(self, series: NewSeries) -> tuple[np.ndarray, np.ndarray]:
+        """The stamps and the values of a series, with a gap only where it withdraws a reading."""
+        stamps, values, spans = series
+        if (gaps := np.isnan(values)).any():
+            stamps, values = stamps[~gaps], values[~gaps]
+        if not len(spans):
+            return stamps, values
+        firsts, lasts = np.sort(spans, axis=0).T
+        inside = np.searchsorted(firsts, self._time, "right") > np.searchsorted(lasts, self._time)
+        empty = np.setdiff1d(self._time[inside], stamps, assume_unique=True)
+        return np.append(stamps, empty), np.append(
+            values, np.full(len(empty), np.nan, values.dtype)
+        )
+
     def merge(self, name: str, row: int, columns: np.ndarray, values: np.ndarray) -> Written:
         """Merge one series' new readings."""
         written, base, length = Written(), self._base, self._writer.length
@@ -179,8 +210,6 @@ class _Merger:
             if written.added:
                 self._put_series(name, row, self._laid_out(name, columns, values), written)
             return written
-        if (gaps := np.isnan(values)).any():
-            columns, values = columns[~gaps], values[~gaps]
         if self._writer.moved:
             held = self._moved(base, name, row)
             columns, values = self._changes(name, row, columns, held[columns], values, written)
@@ -227,21 +256,20 @@ class _Merger:
     ) -> None:
         name, row, number = chunk
         start, (count, recent), added = number * base.length, base.count(*chunk), written.added
-        held = None
-        if count and columns[0] < len(base.stamps):
+        held, old = None, np.full(len(columns), np.nan)
+        if overlaps := count and columns[0] < len(base.stamps):
             held = self._stored(base, chunk)
-            columns, values = self._changes(
-                name, row, columns, held[columns - start], values, written
-            )
-            if not len(columns):
-                return
+            old = held[columns - start]
+        columns, values = self._changes(name, row, columns, old, values, written)
+        if not len(columns):
+            return
+        if overlaps:
             recent -= int(np.isin(columns, base.read_recent(*chunk)[0]).sum())
-        else:
-            written.added += len(columns)
-        settled = count - base.count(*chunk)[1]
-        count, recent = count + written.added - added, recent + len(columns)
+        settled, removed = count - base.count(*chunk)[1], len(values) - count_readings(values)
+        count, recent = count + written.added - added - removed, recent + len(columns)
         if (
-            base.readings_in(name, row) > FEW
+            not removed  # Among the recent readings, a gap lets the older value show through.
+            and base.readings_in(name, row) > FEW
             and recent < np.clip(settled / 4, FEW, _MOST_RECENT)
             and len(columns) <= self._writer.most_to_client
         ):
@@ -250,7 +278,7 @@ class _Merger:
             return
         held = self._stored(base, chunk) if held is None else held
         held[columns - start] = values
-        self._put(name, row, start, held)
+        self._put(name, row, start, held, some_empty=not count)
         written.counts[chunk] = count, 0
         if len(taken_in := base.read_recent(*chunk)[0]):
             written.recent[chunk] = taken_in, np.broadcast_to(np.nan, len(taken_in))
@@ -275,15 +303,16 @@ class _Merger:
         written: Written,
     ) -> tuple[np.ndarray, np.ndarray]:
         """The columns and values of those new readings that change the store. Counts each kind."""
-        fills = np.isnan(old)
-        differs = ~fills & ~agree(old, new)
+        stored, given = ~np.isnan(old), ~np.isnan(new)
+        fills, differs = given & ~stored, stored & ~agree(old, new)
         if differs.any() and self._writer.on_conflict == "error":
             stamps = self._stamps[columns[differs]]
             raise self._conflict(name, row, stamps, old[differs], new[differs])
         written.added += int(fills.sum())
-        written.conflicting += int(differs.sum())
-        written.repeated += int((~fills & ~differs).sum())
-        take = fills | differs if self._writer.on_conflict == "replace" else fills
+        written.conflicting += int((differs & given).sum())
+        written.withdrawn += int((differs & ~given).sum())
+        written.repeated += int((stored & ~differs).sum())
+        take = fills | differs if self._writer.on_conflict in REPLACING else fills
         return columns[take], new[take]
 
     def _conflict(
@@ -291,7 +320,8 @@ class _Merger:
     ) -> ConflictError:
         owner = f" at {self._base.targets[row]!r}" if self._base and row != SHARED else ""
         shown = "; ".join(
-            f"{spell(stamp, self._writer.dated)} is stored as {was} and given as {now}"
+            f"{spell(stamp, self._writer.dated)} is stored as {was} and "
+            + ("is now flagged as invalid" if np.isnan(now) else f"given as {now}")
             for stamp, was, now in zip(stamps[:3], old, new, strict=False)
         )
         error = ConflictError(

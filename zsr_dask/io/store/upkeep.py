@@ -15,7 +15,7 @@ import numpy as np
 import pandas as pd
 from distributed import Client
 
-from zsr_dask._files import PARTIAL, filesystem, names_in, remove
+from zsr_dask._files import PARTIAL, NoRoomError, filesystem, is_being_written, names_in, remove
 from zsr_dask.cluster.executor import open_executor
 from zsr_dask.io.store.reading import (
     SHARED,
@@ -40,8 +40,10 @@ from zsr_dask.io.store.repository import (
 )
 from zsr_dask.io.store.transaction import collect
 
-# A `.partial` file that has not changed for this many seconds has lost its writer.
+# A `.partial` file that is not locked, and has not changed for so many seconds, has no writer.
 _STALE = 3600
+# A file system needs some whole blocks beyond the bytes of a file.
+_SLACK = 2**16
 
 
 def describe_store(store: StorePath) -> pd.DataFrame:
@@ -170,8 +172,9 @@ def prune_store(store: StorePath, keep: str | timedelta | None = None) -> PruneS
     Parameters
     ----------
     store
-        A local path or an s3:// URL. The `.partial` files are those in it and beside it that have
-        not changed for an hour. Given an ordinary folder, only those in it are deleted.
+        A local path or an s3:// URL. The `.partial` files are those in it and beside it that no
+        job is writing, and that have not changed for an hour. Given an ordinary folder, only those
+        in it are deleted.
     keep
         Spare every version that a job could have opened within this time, such as "12h" or "7d".
 
@@ -193,11 +196,8 @@ def prune_store(store: StorePath, keep: str | timedelta | None = None) -> PruneS
     """
     location, age = locate(store), _duration(keep)
     files, path = filesystem(location)
-    versions = freed = 0
     if repository := find_repository(location):
         find_snapshot(location)  # Another program's repository, or a newer format, is left alone.
-        with claim(location):
-            versions, freed = _delete_versions(location, repository, age)
     elif not files.exists(path):
         raise FileNotFoundError(f"There is no store or folder at {location}.")
     found = {name: facts for name, facts in _listing(files, path).items() if ".partial" in name}
@@ -205,7 +205,12 @@ def prune_store(store: StorePath, keep: str | timedelta | None = None) -> PruneS
         beside = location.rpartition("/")[0] if is_remote(location) else str(Path(location).parent)
         for name in filter(partial(re.fullmatch, PARTIAL), names_in(beside) if "/" in path else ()):
             found |= _listing(*filesystem(f"{beside}/{name}"))
-    partials, size = _delete_partials(files, found)
+    # These go first, because deleting versions takes a little room.
+    partials, size = _delete_partials(location, found)
+    versions = freed = 0
+    if repository:
+        with claim(location):
+            versions, freed = _delete_versions(location, repository, age)
     return PruneSummary(versions, partials, freed + size)
 
 
@@ -237,35 +242,60 @@ def _delete_versions(
     run = partial(attempt, location, overlap=False, lengthy=True)
     history = run(lambda: list(repository.ancestry(branch=BRANCH)))[:-1]
     oldest = next((version for version in history if version.written_at <= since), history[-1])
-    with synced(location):
-        run(partial(repository.expire_snapshots, oldest.written_at))
     cutoff = time.time()
     if is_remote(location) or age:
         # S3 has no lock, and a write under way has files that no version points at yet. If it can
         # still commit, then they are younger than the files that are named after any version.
         # So are those of a version that was rolled back, which a job may still have open.
         cutoff = min(changed for name, (_, changed) in before.items() if name.endswith(oldest.id))
-    run(partial(repository.garbage_collect, datetime.fromtimestamp(cutoff, UTC)))
-    for name, (_, changed) in before.items():
-        if name.startswith(f"{path}/{STAGING}/") and changed < cutoff:
-            with suppress(FileNotFoundError):
-                files.rm_file(name)
-    kept = _listing(files, path)
-    freed = sum(size for name, (size, _) in before.items() if name not in kept)
-    return len(history) - 1 - history.index(oldest), freed
+
+    def expire() -> None:
+        with synced(location):
+            run(partial(repository.expire_snapshots, oldest.written_at))
+
+    def delete_unused(older_than: float) -> int:
+        """Delete the files that no version needs. Returns the bytes freed since pruning began."""
+        for name, (_, changed) in before.items():
+            if name.startswith(f"{path}/{STAGING}/") and changed < older_than:
+                with suppress(FileNotFoundError):
+                    files.rm_file(name)
+        run(partial(repository.garbage_collect, datetime.fromtimestamp(older_than, UTC)))
+        kept = _listing(files, path)
+        return sum(size for name, (size, _) in before.items() if name not in kept)
+
+    try:
+        expire()
+    except NoRoomError:
+        # The write that filled the disk has left files, and deleting those takes no room.
+        freed = delete_unused(time.time())
+        try:
+            expire()
+        except NoRoomError:
+            # Icechunk writes the description of the oldest version that stays again.
+            needed = sum(size for name, (size, _) in before.items() if name.endswith(oldest.id))
+            raise NoRoomError(
+                f"Deleting the old versions of {location} needs about "
+                f"{dask.utils.format_bytes(needed + _SLACK)} of free space. Deleting what failed "
+                f"writes had left freed {dask.utils.format_bytes(freed)}, which is not enough. "
+                "Delete another file from that disk, and prune again."
+            ) from None
+    return len(history) - 1 - history.index(oldest), delete_unused(cutoff)
 
 
-def _delete_partials(files: Any, found: dict[str, tuple[int, float]]) -> tuple[int, int]:
-    """Delete the stale `.partial` files and folders among some files. Returns number and bytes."""
-    groups: dict[str, list[tuple[int, float]]] = {}
+def _delete_partials(location: str, found: dict[str, tuple[int, float]]) -> tuple[int, int]:
+    """Delete the abandoned drafts among some files. Returns their number and their bytes."""
+    drafts: dict[str, list[tuple[int, float]]] = {}
     for name, facts in found.items():
-        if match := re.match(rf"({PARTIAL})(/|$)", name):
-            groups.setdefault(match[1], []).append(facts)
-    stale = {
-        name: sum(size for size, _ in group)
-        for name, group in groups.items()
-        if all(changed < time.time() - _STALE for _, changed in group)
+        if match := re.match(rf"{PARTIAL}(/|$)", name):
+            drafts.setdefault(match[1], []).append(facts)
+    abandoned = {
+        stem: sum(size for size, _ in parts)
+        for stem, parts in drafts.items()
+        if all(changed < time.time() - _STALE for _, changed in parts)
+        and (is_remote(location) or not is_being_written(stem))
     }
-    for name in stale:
-        remove(files, name)
-    return len(stale), sum(stale.values())
+    files, _ = filesystem(location)
+    for stem in abandoned:
+        remove(files, f"{stem}.partial")
+        remove(files, f"{stem}.lock.partial")
+    return len(abandoned), sum(abandoned.values())

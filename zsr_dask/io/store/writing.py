@@ -30,7 +30,7 @@ from zsr_dask.io.store.schema import (
     onto_hours,
     stored_daily,
 )
-from zsr_dask.io.store.transaction import Writer, Written, collect, transaction
+from zsr_dask.io.store.transaction import NewSeries, Writer, Written, collect, transaction
 
 
 def write_store(
@@ -53,11 +53,13 @@ def write_store(
         A local path or an s3:// URL.
     append
         Merge the Dataset into the store by label, if there is one. It may bring later or earlier
-        hours, new targets and new variables, in any order. A gap never erases a stored reading.
+        hours, new targets and new variables, in any order. A gap erases no stored reading.
         Weather on whole hours of UTC is interpolated to stored hours that begin at another
         minute, as India's do.
     on_conflict
-        For a reading that differs from the stored one: "error", "keep" or "replace".
+        For a reading that differs from the stored one: "error", "keep" or "replace". With
+        "replace-span", the Dataset replaces all that is stored of its targets and variables from
+        its first time to its last, gaps included.
     client
         The Dask client whose workers write. By default the current one, or else this process.
     progress
@@ -124,8 +126,9 @@ def _write_rows(
         ):
             raise mixed_steps(name, *("the store", "the new data")[:: 1 if stored else -1])
     size = len(next(iter(blocks.values())))
+    spans = np.array([time[[0, -1]]] if writer.on_conflict == "replace-span" else [], np.int64)
     return writer.write(
-        (row, {name: (time, block[offset]) for name, block in blocks.items()})
+        (row, {name: NewSeries(time, block[offset], spans) for name, block in blocks.items()})
         for offset, row in enumerate(rows[start : start + size].tolist())
     )
 

@@ -1,7 +1,9 @@
+import geopandas
 import numpy as np
 import pandas as pd
 import pytest
 import rasterio
+import shapely
 import xarray as xr
 from typer.testing import CliRunner
 
@@ -91,6 +93,35 @@ def test_an_annual_map_with_its_interval_and_chance_is_one_command(predict):
         np.testing.assert_allclose(file.read().reshape(5, -1), expected, rtol=1e-5, atol=1e-6)
 
 
+def test_sites_may_be_eastings_in_another_encoding_or_a_layer(predict, folder):
+    text = "name,Easting,Northing,traffic,setting\nPeñón,500000,4461200,12,urban\n"
+    (folder / "utm.csv").write_text(text, "cp1252")
+    given = "--weather air.zarr --period year --encoding cp1252"
+    with pytest.raises(ValueError, match="--crs"):
+        predict(f"no2.zsr utm.csv utm.gpkg {given}")
+    predict(f"no2.zsr utm.csv utm.gpkg {given} --crs EPSG:25830")
+    found = geopandas.read_file("utm.gpkg")
+    assert (found.target[0], found.geometry.x[0]) == ("Peñón", pytest.approx(-3))
+    found.assign(traffic=12, setting="urban").to_crs(3035).to_file("layer.gpkg")
+    predict(f"no2.zsr layer.gpkg out.csv {given}")
+    assert pd.read_csv("out.csv").loc[0, ["target", "NO2"]].tolist() == [
+        "Peñón",
+        pytest.approx(found.NO2[0]),
+    ]
+
+
+def test_polygons_are_mapped_in_metres(predict):
+    corners = [(3_150_000, 2_020_000), (3_153_200, 2_020_000), (3_150_000, 2_023_200)]
+    geopandas.GeoSeries([shapely.Polygon(corners)], crs=3035).to_crs(4326).to_file("area.geojson")
+    predict(
+        "no2.zsr map.tif --grid area.geojson --crs EPSG:3035 --resolution 1000 --side traffic=9 "
+        "--side setting=urban --weather air.zarr --period year"
+    )
+    with rasterio.open("map.tif") as file:
+        assert tuple(file.bounds) == (3_150_000, 2_020_000, 3_153_000, 2_023_000)
+        np.testing.assert_array_equal(np.isfinite(file.read(1)), np.tri(3))
+
+
 def test_the_weathers_store_gives_the_networks_readings_too(predict):
     data = zsr.open_store("air.zarr").compute(scheduler="sync")
     problem = zsr.Problem(data, "NO2", ["wind_speed", zsr.NetworkReadings()])
@@ -121,6 +152,12 @@ def test_the_weather_may_be_a_grid(predict):
         ("sites.csv x.csv --weather air.zarr --start 2021-03 --end 2020", "comes before"),
         ("sites.csv x.csv --weather air.zarr --start 2030", "runs from 2021-01-01 to 2022-01-02"),
         ("sites.csv x.csv --weather air.zarr --end 2021-06 --period year", "no whole year"),
+        ("sites.csv sites.csv/x.csv --weather air.zarr", "not a folder"),
+        (
+            f"x.tif {AREA} --side traffic=9 --side setting=urban --weather air.zarr "
+            + " ".join(f"--threshold {limit}" for limit in range(50)),
+            "need 73,401",
+        ),
         ("x.tif --grid 1,2,3", "WEST,SOUTH,EAST,NORTH"),
         (f"x.tif {AREA} --side trafic=roads.tif", "Did you mean 'traffic'"),
         (f"x.tif {AREA} --side traffic=heavy", "needs a number"),

@@ -1,6 +1,7 @@
 import json
 import subprocess
 
+import geopandas
 import numpy as np
 import pandas as pd
 import pytest
@@ -13,7 +14,7 @@ from hypothesis import strategies as st
 import zsr_dask as zsr
 from tests.deploy.programs import program
 from zsr_dask._files import filesystem
-from zsr_dask.io import maps, rasters
+from zsr_dask.io import export, maps, parts, points
 
 pytest_plugins = ["tests.s3_server"]
 pytestmark = pytest.mark.filterwarnings("ignore:Use `@` matmul")
@@ -44,9 +45,10 @@ def annual():
 
 @pytest.fixture
 def in_small_parts(monkeypatch):
-    monkeypatch.setattr(maps, "_COMPUTED", 12)
-    monkeypatch.setattr(maps, "_ROWS", 6)
-    monkeypatch.setattr(rasters, "_VALUES_WRITTEN", 110)
+    monkeypatch.setattr(parts, "_COMPUTED", 16)
+    monkeypatch.setattr(points, "_ROWS", 6)
+    monkeypatch.setattr(maps, "_WRITTEN", 50)
+    monkeypatch.setattr(export, "_CHUNK_VALUES", 6)
 
 
 def sampled(path, sites):
@@ -150,17 +152,22 @@ def read_table(path):
         return table
     if path.suffix in (".nc", ".zarr"):
         options = {"consolidated": False, "engine": "zarr"} if path.suffix == ".zarr" else {}
-        data = xr.load_dataset(path, **options)
+        data = xr.load_dataset(path, **options).drop_dims("bounds", errors="ignore")
         return data.to_dataframe(data.prediction.dims).reset_index()
-    return pd.read_csv(path) if path.suffix == ".csv" else pd.read_parquet(path)
+    if path.suffix == ".csv":
+        return pd.read_csv(path)
+    layer = (geopandas.read_file if path.suffix == ".gpkg" else geopandas.read_parquet)(path)
+    np.testing.assert_allclose(layer.to_crs(4326).get_coordinates(), layer[["lon", "lat"]])
+    return pd.DataFrame(layer.drop(columns="geometry"))
 
 
-@pytest.mark.parametrize("ending", [".csv", ".parquet", ".geojson", ".nc", ".zarr"])
+@pytest.mark.parametrize("ending", [".csv", ".parquet", ".gpkg", ".geojson", ".nc", ".zarr"])
 @pytest.mark.parametrize("timed", [True, False])
 def test_every_format_holds_the_values_with_or_without_time(
     annual, tmp_path, in_small_parts, ending, timed
 ):
     annual = annual.assign_coords(in_range=(annual.prediction > 300).variable)
+    annual = annual.assign_coords(target=[f"[{number}]" for number in range(20)])
     data = annual if timed else annual.isel(time=0, drop=True)
     zsr.write_predictions(data, path := tmp_path / f"a{ending}")
     found, expected = read_table(path), data.to_dataframe(data.prediction.dims).reset_index()
@@ -177,7 +184,7 @@ def test_netcdf_is_cf_that_ingest_reads(network, tmp_path, read):
     assert found.NO2.units == "µg/m3"
 
 
-@pytest.mark.parametrize("ending", [".parquet", ".geojson", ".nc", ".tif"])
+@pytest.mark.parametrize("ending", [".parquet", ".gpkg", ".geojson", ".nc", ".tif"])
 def test_a_failed_write_keeps_the_old_file(annual, tmp_path, ending):
     zsr.write_predictions(annual, path := tmp_path / f"a{ending}")
     before, lazy = path.read_bytes(), annual.prediction
@@ -206,27 +213,116 @@ def test_a_map_goes_to_s3(annual, s3, tmp_path, ending):
     assert files.cat_file(name) == path.read_bytes()
 
 
-@pytest.mark.system
-def test_gdal_reads_the_right_value_at_three_positions(annual, tmp_path):
-    def run(name, *words):
-        return subprocess.check_output([program(name), *map(str, words)], text=True)
+@pytest.mark.parametrize("timed", [True, False])
+@pytest.mark.parametrize("ending", export.ENDINGS[:-1])
+def test_each_chunk_is_computed_once_for_all_variables(tmp_path, in_small_parts, ending, timed):
+    calls = []
 
-    for ending in ".tif", ".geojson":
-        zsr.write_predictions(annual.isel(time=1), tmp_path / f"a{ending}")
-    # Near the corners of their cells, so that a shift of half a cell would show.
-    for (lon, lat), centre in {
-        (-0.299, 51.699): (-0.25, 51.65),
-        (-0.001, 51.401): (-0.05, 51.45),
-        (0.199, 51.301): (0.15, 51.35),
-    }.items():
-        text = run("gdallocationinfo", "-valonly", "-wgs84", tmp_path / "a.tif", lon, lat)
-        value = field(*centre) + 1000
-        assert list(map(float, text.split())) == pytest.approx(
-            [value, value - 5, value + 5, int(lon < 0.1)]
+    def spread(block):
+        calls.append(len(block))
+        return block[..., None] + [0, -5, 5, 0.5]
+
+    mean = on(CELLS).expand_dims(time=YEARS, axis=1) if timed else on(CELLS)
+    mean = mean.copy(data=mean.variable.chunk({"target": 3}).data)
+    chunks, meta = (*mean.chunks, (4,)), np.empty((0,) * (mean.ndim + 1))
+    values = mean.data.map_blocks(spread, chunks=chunks, new_axis=mean.ndim, meta=meta)
+    names = ["prediction", "lower", "upper", "probability"]
+    data = xr.Dataset({name: mean.copy(data=values[..., n]) for n, name in enumerate(names)})
+    zsr.write_predictions(data, tmp_path / f"a{ending}")
+    assert sorted(calls) == [2, 3, 3, 3, 3, 3, 3]
+
+
+@pytest.mark.parametrize("crs", [None, 27700])
+def test_a_grids_netcdf_has_its_cells_and_its_periods(annual, tmp_path, in_small_parts, crs):
+    cells = zsr.grid_sites((5e5, 2e5, 5.05e5, 2.04e5), 1000, crs=crs) if crs else CELLS
+    annual = annual.assign_coords(target=cells.target.values, kind=("target", ["a", "b"] * 10))
+    annual = annual.assign(probability=annual.prediction / 2e3).assign_coords(threshold=40.0)
+    zsr.write_predictions(annual.drop_isel(target=6), tmp_path / "a.nc")
+    found = xr.load_dataset(tmp_path / "a.nc")
+    assert found.prediction.dims == (("time", "y", "x") if crs else ("time", "lat", "lon"))
+    kept = annual.target != annual.target[6]
+    for name in "upper", "applicable":
+        expected = annual[name].where(kept).values.T
+        np.testing.assert_array_equal(found[name].values.reshape(expected.shape), expected)
+    assert found.kind.values[1].tolist() == ["b", "", "b", "a", "b"]
+    ends = pd.to_datetime(["2021-12-31 16:00", "2022-12-31 16:00"])
+    np.testing.assert_array_equal(found.time_bounds.T, [YEARS, ends])
+    assert found.lower.cell_methods == "time: mean"
+    assert "cell_methods" not in found.probability.attrs
+    assert found.probability.long_name == "Chance that the annual mean exceeds 40"
+
+
+def test_a_large_geotiff_has_tiles_and_overviews(tmp_path):
+    cells = zsr.grid_sites((4e6, 3e6, 4.03e6, 3.06e6), 100, crs=3035)
+    values = np.arange(600 * 300.0).reshape(600, 300)
+    values[:256, 256:] = np.nan
+    data = cells.assign(NO2=("target", values.ravel())).dropna("target")
+    zsr.write_predictions(data, tmp_path / "a.tif")
+    with rasterio.open(tmp_path / "a.tif") as file:
+        assert (file.crs.to_epsg(), tuple(file.bounds)) == (3035, (4e6, 3e6, 4.03e6, 3.06e6))
+        assert (file.block_shapes, file.overviews(1)) == ([(256, 256)], [2, 4])
+        np.testing.assert_array_equal(file.read(1), values)
+        halved = values.reshape(300, 2, 150, 2).mean(axis=(1, 3))
+        np.testing.assert_array_equal(file.read(1, out_shape=(300, 150)), halved)
+
+
+def test_a_chance_says_what_it_is_a_chance_of(annual, tmp_path):
+    chance = (annual.prediction / 2e3).rename("exceedance").assign_coords(threshold=37.5)
+    for ending in "tif", "csv", "geojson":
+        zsr.write_predictions(
+            chance.assign_attrs(period="year", output="NO2"), tmp_path / f"a.{ending}"
         )
-    layer = run("ogrinfo", "-al", "-so", tmp_path / "a.geojson")
-    assert "Feature Count: 20" in layer
-    assert "time: DateTime" in layer
+    with rasterio.open(tmp_path / "a.tif") as file:
+        assert file.descriptions[0] == "exceedance_37.5 2021"
+        assert file.tags(1)["long_name"] == "Chance that the annual mean of NO2 exceeds 37.5"
+    for table in map(read_table, [tmp_path / "a.csv", tmp_path / "a.geojson"]):
+        assert table[["threshold", "period"]].drop_duplicates().values.tolist() == [[37.5, "year"]]
+
+
+def test_a_map_in_zarr_shares_its_files_between_cells(annual, tmp_path):
+    zsr.write_predictions(annual, tmp_path / "a.zarr")
+    assert len(list((tmp_path / "a.zarr" / "prediction" / "c").iterdir())) == 1
+    np.testing.assert_array_equal(zsr.open_store(tmp_path / "a.zarr").lower, annual.lower)
+
+
+def test_an_impossible_folder_is_refused_before_any_work(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(ValueError, match="is a file and not a folder"):
+        export.check_predictions(tmp_path / "file" / "maps" / "a.tif", CELLS)
+    export.check_predictions(tmp_path / "new" / "maps" / "a.tif", CELLS)
+    assert not (tmp_path / "new").exists()
+
+
+def gdal(name, *words):
+    return subprocess.check_output([program(name), *map(str, words)], text=True)
+
+
+@pytest.mark.system
+@pytest.mark.parametrize("ending", ["tif", "nc", "gpkg", "geojson", "parquet"])
+@pytest.mark.parametrize(
+    ("crs", "west", "south", "side"),
+    [(4326, -0.3, 51.3, 0.1), (3035, 3_620_000, 3_200_000, 1000), (27700, 530_000, 180_000, 100)],
+)
+def test_gdal_reads_the_right_value_at_three_positions(tmp_path, ending, crs, west, south, side):
+    if ending == "parquet" and "Parquet" not in gdal("ogrinfo", "--formats"):
+        pytest.skip("this GDAL was built without Parquet")
+    cells = zsr.grid_sites((west, south, west + 5 * side, south + 4 * side), side, crs=crs)
+    data = cells.assign(NO2=(("target", "time"), np.arange(20.0)[:, None] + [0, 100]))
+    data = data.assign_coords(time=YEARS, date=("time", pd.to_datetime(["2021", "2022"])))
+    zsr.write_predictions(data.assign_attrs(period="year"), path := tmp_path / f"a.{ending}")
+    for row, column, corner in (0, 0, -0.45), (2, 3, 0.45), (3, 4, -0.45):
+        x, y = west + (column + 0.5) * side, south + (3.5 - row) * side
+        if ending in ("tif", "nc"):
+            # Near a corner of the cell, so that a shift of half a cell would show.
+            place = "-l_srs", f"EPSG:{crs}", x + corner * side, y + corner * side
+            source = f"NETCDF:{path}:NO2" if ending == "nc" else path
+            words = gdal("gdallocationinfo", "-valonly", *place[:2], source, *place[2:]).split()
+        else:
+            box = x - side / 9, y - side / 9, x + side / 9, y + side / 9
+            place = "-spat", *box, "-spat_srs", f"EPSG:{crs}", "-select", "NO2"
+            words = gdal("ogr2ogr", "-f", "CSV", "/vsistdout/", path, *place).split()[1:]
+        values = sorted(float(word.strip('",')) for word in words)
+        assert values == [5 * row + column, 5 * row + column + 100]
 
 
 def raster(path, values, crs, west, north, side, **options):

@@ -1,12 +1,13 @@
 """The commands that evaluate, fit and apply a model."""
 
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from zsr_dask.cli.options import (
     CheckpointFolder,
+    Crs,
+    Encoding,
     ExperimentFile,
     Overwrite,
     Scheduler,
@@ -86,8 +87,8 @@ def fit(
     typer.echo(f"Trained on {fitted.n_rows_:,} rows and saved {model}.")
 
 
-def _option(panel: str, help: str, metavar: str | None = None) -> Any:
-    return typer.Option(help=help, metavar=metavar, rich_help_panel=panel)
+def _option(panel: str, help: str) -> Any:
+    return typer.Option(help=help, rich_help_panel=panel)
 
 
 def predict(
@@ -96,14 +97,18 @@ def predict(
         list[str],
         typer.Argument(
             metavar="[SITES] OUTPUT",
-            help="A site table or a store, unless --grid is given. Then what to write: .csv, "
-            ".parquet, .geojson, .zarr, .nc or .tif.",
+            help="A site table, a GIS layer or a store, unless --grid is given. Then what to "
+            "write: .csv, .parquet, .gpkg, .geojson, .zarr, .nc or .tif.",
         ),
     ],
     grid: Annotated[
-        str | None, _option("Sites", "Map this area, in degrees.", "WEST,SOUTH,EAST,NORTH")
+        str | None, _option("Sites", "Map this area: WEST,SOUTH,EAST,NORTH, or a file of polygons.")
     ] = None,
-    resolution: Annotated[float, _option("Sites", "The side of a cell, in degrees.")] = 0.05,
+    resolution: Annotated[
+        float, _option("Sites", "The side of a cell: in metres in a projection, else in degrees.")
+    ] = 0.05,
+    crs: Crs = None,
+    encoding: Encoding = None,
     site_column: Annotated[str, _option("Sites", "The site table's column of names.")] = "station",
     side: Annotated[
         list[str] | None,
@@ -148,8 +153,7 @@ def predict(
         tell_counts,
     )
     from zsr_dask.data.periods import check_period
-    from zsr_dask.io.export import ENDINGS, write_predictions
-    from zsr_dask.io.maps import check_sites
+    from zsr_dask.io.export import ENDINGS, check_predictions, write_predictions
     from zsr_dask.models.saving import load_model
 
     if len(paths) != (1 if grid else 2):
@@ -167,14 +171,16 @@ def predict(
         check_output(counts, overwrite, (".csv",))
     fitted = load_model(model)
     if grid:
-        sites = predicting.read_grid(grid, resolution)
+        sites = predicting.read_grid(grid, resolution, crs)
     else:
-        sites = predicting.read_sites(paths[0], site_column, fitted)
-    check_sites(sites.drop_dims("time", errors="ignore"), Path(output).suffix.lower())
+        sites = predicting.read_sites(paths[0], site_column, fitted, crs, encoding)
+    check_predictions(output, sites, overwrite=overwrite)
     sites = predicting.with_side(sites, side or [], classes or [], fitted, bool(grid))
     sites, network = predicting.with_stores(sites, weather, readings, fitted)
     sites = span.with_history(sites, fitted)
-    time = sites.get_index("time")
+    time, times = sites.get_index("time"), span.count(sites, fitted, period)
+    bands = times * predicting.variable_count(fitted, level, thresholds, period) + 1
+    check_predictions(output, sites, times, bands, overwrite=overwrite)
     with connect_for(predicting.size(sites, network), scheduler, workers) as client:
         parts = []
         if thresholds is None or level is not None:
@@ -184,9 +190,9 @@ def predict(
         parts = [span.of(part, time, period) for part in parts]
         found = parts[0].assign({name: one.variable for name, one in parts[-1].items()})
         write_predictions(found, output, overwrite=overwrite, client=client)
-        times = f"{found.sizes['time']:,} time{'s' * (found.sizes['time'] != 1)}"
+        written = f"{found.sizes['time']:,} time{'s' * (found.sizes['time'] != 1)}"
         names = ", ".join(map(str, found))
-        typer.echo(f"Wrote {names} at {found.sizes['target']:,} sites × {times} to {output}.")
+        typer.echo(f"Wrote {names} at {found.sizes['target']:,} sites × {written} to {output}.")
         if thresholds is not None:
             wanted = sites if counts else sites.isel(target=slice(SHOWN_SITES))
             bounds = level and count_bounds(

@@ -39,7 +39,7 @@ Crs = Annotated[
     typer.Option(help="The projection of the sites' eastings, or of a grid, such as EPSG:27700."),
 ]
 Encoding = Annotated[
-    str | None, typer.Option(help="The site table's text encoding, such as cp1252.")
+    str | None, typer.Option(help="The text encoding of the tables, such as cp1252.")
 ]
 ExperimentFile = Annotated[Path, typer.Argument(help="The experiment's TOML file.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the output if it exists.")]
@@ -52,9 +52,11 @@ CheckpointFolder = Annotated[
 def check_output(path: str, overwrite: bool, endings: tuple[str, ...] = ("",)) -> None:
     """Refuse an output now that would be refused after the long work."""
     from zsr_dask._files import filesystem
+    from zsr_dask.io.export import check_folder
 
     if not path.rstrip("/").lower().endswith(endings):
         raise ValueError(f"Cannot tell the format of {path}: end it in {' or '.join(endings)}.")
+    check_folder(path)
     files, name = filesystem(path)
     if files.exists(name) and not overwrite:
         raise FileExistsError(f"{path} already exists. Pass --overwrite, or choose another path.")

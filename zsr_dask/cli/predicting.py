@@ -13,7 +13,15 @@ import xarray as xr
 from zsr_dask._checks import listing, unknown_name
 from zsr_dask._files import filesystem
 from zsr_dask.data.features import Lags
-from zsr_dask.data.periods import PERIODS, Periods, local_time, standard_offset, step_of
+from zsr_dask.data.periods import (
+    PERIODS,
+    Periods,
+    Thresholds,
+    limits_of,
+    local_time,
+    standard_offset,
+    step_of,
+)
 from zsr_dask.data.problem import Inputs
 from zsr_dask.io import rasters
 from zsr_dask.io import sites as site_files
@@ -260,6 +268,13 @@ class Span:
             return np.ones(sites.sizes["time"], bool)
         return self._holds(_local(sites, _zone(sites, model)))
 
+    def count(self, sites: xr.Dataset, model: Estimator, period: str | None) -> int:
+        """About how many times or periods the results will have."""
+        time = sites.get_index("time")[self.marks(sites, model)]
+        return len(
+            Periods(period, time, _zone(sites, model), step=step_of(sites.get_index("time")))
+        )
+
     def of(self, found: xr.Dataset, time: pd.Index, period: str | None) -> xr.Dataset:
         """The results that begin in the span, less months and years that `time` hardly covers."""
         zone, kept = found.attrs.get("timezone"), np.ones(found.sizes["time"], bool)
@@ -306,6 +321,17 @@ def _local(data: xr.Dataset, zone: str | None) -> pd.DatetimeIndex:
     # Daily values are stamped with the clocks' midnight, summer or winter.
     daily = step_of(time) > pd.Timedelta("22h")
     return clock if daily else pd.DatetimeIndex(time + standard_offset(time, zone))
+
+
+def variable_count(
+    model: Estimator, level: float | None, thresholds: Thresholds, period: str | None
+) -> int:
+    """How many variables these options ask for."""
+    names = outputs(model)
+    if thresholds is None:
+        return len(names) * (3 if level else 1)
+    limits = limits_of(names, thresholds, str(period))
+    return sum(map(len, limits.values())) + (3 * len(names) if level else 0)
 
 
 def values(

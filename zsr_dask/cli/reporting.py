@@ -7,6 +7,8 @@ import typer
 
 from zsr_dask.cli.options import (
     CheckpointFolder,
+    Crs,
+    Encoding,
     Overwrite,
     Period,
     Scheduler,
@@ -37,6 +39,8 @@ def report(
         ),
     ] = None,
     site_column: SiteColumn = "station",
+    crs: Crs = None,
+    encoding: Encoding = None,
     threshold: Threshold = None,
     period: Period = "hour",
     units: Annotated[
@@ -76,7 +80,7 @@ def report(
         if given:
             result = run_experiment(given, client)
         if new_sites and sites is None:
-            sites = _from_table(new_sites, site_column, result, client)
+            sites = _from_table(new_sites, site_column, crs, encoding, result, client)
         result.report(
             output,
             level=level,
@@ -90,7 +94,9 @@ def report(
     typer.echo(f"Wrote {output}.")
 
 
-def _from_table(path: str, column: str, result: Any, client: Any) -> Any:
+def _from_table(
+    path: str, column: str, crs: str | None, encoding: str | None, result: Any, client: Any
+) -> Any:
     """A table's sites, with the weather of the stations that the result was made from."""
     from zsr_dask.cli.predicting import read_sites, with_side, with_weather
 
@@ -98,5 +104,5 @@ def _from_table(path: str, column: str, result: Any, client: Any) -> Any:
     searched = hasattr(first, "best_params")
     stations = (first._setup.problem if searched else first._problem)(client).data
     model = first.best_model if searched else first.models[0]
-    sites = with_side(read_sites(path, column, model), [], [], model, is_map=False)
+    sites = with_side(read_sites(path, column, model, crs, encoding), [], [], model, is_map=False)
     return with_weather(sites, stations, model)

@@ -4,7 +4,15 @@ from typing import Annotated
 
 import typer
 
-from zsr_dask.cli.options import Overwrite, Scheduler, SiteColumn, Workers, check_output
+from zsr_dask.cli.options import (
+    Crs,
+    Encoding,
+    Overwrite,
+    Scheduler,
+    SiteColumn,
+    Workers,
+    check_output,
+)
 
 
 def update(
@@ -28,7 +36,8 @@ def update(
     dayfirst: Annotated[
         bool | None, typer.Option("--dayfirst/--monthfirst", help="Order in 01/02/2020.")
     ] = None,
-    encoding: Annotated[str, typer.Option(help="The text encoding of --means.")] = "utf-8",
+    crs: Crs = None,
+    encoding: Encoding = None,
     overwrite: Overwrite = False,
     scheduler: Scheduler = None,
     workers: Workers = None,
@@ -42,11 +51,13 @@ def update(
     check_output(updated, overwrite)
     if not hasattr(fitted := load_model(model), "update"):
         raise ValueError(NO_EFFECT)
-    data = predicting.read_sites(sites, site_column, fitted)
+    data = predicting.read_sites(sites, site_column, fitted, crs, encoding)
     data = predicting.with_side(data, [], [], fitted, is_map=False)
     data, network = predicting.with_stores(data, weather, readings, fitted, history=True)
     with connect_for(predicting.size(data, network), scheduler, workers):
-        taught = fitted.update(data, means, readings=network, dayfirst=dayfirst, encoding=encoding)
+        taught = fitted.update(
+            data, means, readings=network, dayfirst=dayfirst, encoding=encoding or "utf-8"
+        )
     taught.save(updated)
     typer.echo(f"Saved {updated}, which knows these sites by their names and side information.")
 

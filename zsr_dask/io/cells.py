@@ -13,8 +13,8 @@ import xarray as xr
 
 from zsr_dask._checks import check_number, listed
 from zsr_dask.data.sites import positions, usual_coordinates
+from zsr_dask.io.gis import WGS84, could_be_degrees, layer_crs, read_crs, read_layer, transform
 from zsr_dask.io.rasters import maps_library
-from zsr_dask.io.sites import WGS84, could_be_degrees, layer_crs, read_crs, read_layer, transform
 
 MAX_CELLS = 4_000_000
 # The cells of the rectangle around a map, most of which may be empty.

@@ -32,17 +32,32 @@ from zsr_dask._files import (
     replacing,
     sync,
 )
-from zsr_dask.cluster.executor import Executor, current_client, open_executor
+from zsr_dask.cluster.executor import current_client, open_executor
 from zsr_dask.cluster.passes import submit_batches
-from zsr_dask.data.problem import with_targets
-from zsr_dask.io.maps import WRITERS, column_names, in_parts
+from zsr_dask.io.cells import Cells, site_positions
+from zsr_dask.io.maps import bands_of, write_geotiff, write_netcdf
+from zsr_dask.io.parts import as_dataset, as_table, in_parts
+from zsr_dask.io.points import write_geojson, write_geopackage, write_parquet
+from zsr_dask.io.rasters import maps_library
 from zsr_dask.io.store.reading import SPAN, ZARR_METADATA, is_plain, plain_store
 from zsr_dask.io.store.repository import is_remote, locate, unseen
 
 # The version of a zarr folder of predictions.
 FORMAT = 1
-ENDINGS = (".csv", ".zarr", *WRITERS)
-_CSV_ROWS = 2**20
+_WRITERS = {
+    ".parquet": write_parquet,
+    ".gpkg": write_geopackage,
+    ".geojson": write_geojson,
+    ".nc": write_netcdf,
+    ".tif": write_geotiff,
+    ".tiff": write_geotiff,
+}
+ENDINGS = (".csv", ".zarr", *_WRITERS)
+MAX_BANDS = 65_535  # GeoTIFF counts them in 16 bits.
+MAX_GEOJSON_POINTS = 10**6
+_CSV_ROWS = 2**17
+# A series of up to this many times is too short for a file of its own in a map's zarr folder.
+_SHORT_SERIES, _CHUNK_VALUES = 2**10, 2**16
 _NEEDS_QUOTES = re.compile(r'[,"\r\n]')
 
 # What a spreadsheet would run as a formula, or turn into a number, a date or a truth value.
@@ -86,9 +101,10 @@ def write_predictions(
         `applicable`, `lon` and `lat`. A further dimension, such as `threshold`, gives a variable
         for each of its labels.
     path
-        A local path or an s3:// URL. Its ending picks the format: `.csv`, `.parquet`, `.geojson`,
-        `.zarr`, `.nc` or `.tif`. A GeoTIFF needs the `maps` extra, and sites whose `lon` and `lat`
-        lie on a grid. Its first band is the value, and the interval and `applicable` follow.
+        A local path or an s3:// URL. Its ending picks the format: `.csv`, `.parquet`, `.gpkg`,
+        `.geojson`, `.zarr`, `.nc` or `.tif`. GeoPackage, GeoJSON and GeoTIFF need the `maps`
+        extra. A GeoTIFF needs sites that lie on a grid, as those of `grid_sites` do. Its first
+        band is the value, and the interval, any chances and `applicable` follow.
     overwrite
         Whether to replace what is there. A store is never replaced.
     client
@@ -103,36 +119,20 @@ def write_predictions(
     ...     Path(folder, "no2.csv").read_text().split()
     ['target,time,NO2', "'007,2024-01-01T00:00:00Z,41.5"]
     """
-    location = locate(path)
+    location, data = locate(path), as_dataset(predictions)
     kind = Path(location).suffix.lower()
-    if kind not in ENDINGS:
-        raise ValueError(
-            f"Cannot tell the format of {location}: end the name in {' or '.join(ENDINGS)}."
-        )
-    data = _as_dataset(predictions)
-    files, final = filesystem(location)
-    if names_in(location) and is_remote(location) and _is_unfinished(location):
-        remove(files, final)
-    elif files.exists(final):
-        if not overwrite:
-            raise FileExistsError(
-                f"{location} already exists. Overwrite it, or choose another path."
-            )
-        if files.isdir(final) and not (kind == ".zarr" and is_plain(location)):
-            raise FileExistsError(
-                f"{location} is a store or another folder, so it is not replaced."
-            )
+    bands = len(bands_of(data)) if kind in (".tif", ".tiff") else 1
+    check_predictions(location, data, data.sizes.get("time", 1), bands, overwrite=overwrite)
     if kind != ".zarr":
-        WRITERS.get(kind, _write_csv)(data, location, current_client(client))
+        _WRITERS.get(kind, _write_csv)(data, location, current_client(client))
         return
+    if is_remote(location) and _is_unfinished(location):
+        remove(*filesystem(location))
     if "date" in data.coords:
         data = data.reset_coords("date")[["date", *data]]
-    if "time" not in data.dims:
-        data = data.compute(scheduler=current_client(client) or "sync")
     draft = partial_name(location)
     try:
-        with open_executor(client) as runner:
-            _write_zarr(data, draft, _unused_separator(location), runner)
+        _write_zarr(data, draft, _unused_separator(location), client)
         _put_in_place(draft, location)
     except ConnectionError:
         raise  # Tidying would wait for S3 all over again.
@@ -143,43 +143,65 @@ def write_predictions(
     remove(*filesystem(draft))
 
 
-def _as_dataset(predictions: xr.DataArray | xr.Dataset) -> xr.Dataset:
-    """The values over (target, time) or over target alone, with times in UTC."""
-    if isinstance(predictions, xr.DataArray):
-        attrs = {k: v for k, v in predictions.attrs.items() if k in ("timezone", "period")}
-        predictions = predictions.to_dataset(name=predictions.name or "prediction")
-        predictions = predictions.assign_attrs(attrs)
-    data = with_targets(predictions)
-    if "time" in data.coords and not data["time"].dims:  # One time was selected.
-        dates = {"date": ("time", [data["date"].values])} if "date" in data.coords else {}
-        data = data.expand_dims("time").assign_coords(dates)
-    further = [dim for dim in data.dims if dim not in ("target", "time")]
-    labelled = all(dim in data.indexes for dim in further)
-    if not labelled or not any("target" in one.dims for one in data.values()):
+def check_predictions(
+    path: str | os.PathLike[str],
+    sites: xr.Dataset,
+    times: int = 1,
+    bands: int = 1,
+    *,
+    overwrite: bool = False,
+) -> None:
+    """Refuse a file that `write_predictions` could not write, before any value is computed.
+
+    `times` is the number of times or periods, and `bands` that of a site's values in all.
+    """
+    location = locate(path)
+    kind = Path(location).suffix.lower()
+    if kind not in ENDINGS:
         raise ValueError(
-            f"Predictions must be over (target, time) or over target, not {tuple(data.dims)}."
+            f"Cannot tell the format of {location}: end the name in {' or '.join(ENDINGS)}."
         )
-    if not data.sizes["target"]:
-        raise ValueError("There are no sites to write.")
-    for dim in further:
-        data = _unfolded(data, dim)
-    if getattr(index := data.indexes.get("time"), "tz", None):
-        data = data.assign_coords(time=pd.DatetimeIndex(index).tz_convert(None))
-    labels = np.array([str(label) for label in data["target"].values], object)
-    return data.transpose("target", ...).assign_coords(target=labels).drop_encoding()
+    check_folder(location)
+    files, final = filesystem(location)
+    unfinished = kind == ".zarr" and is_remote(location) and _is_unfinished(location)
+    if files.exists(final) and not unfinished:
+        if not overwrite:
+            raise FileExistsError(
+                f"{location} already exists. Overwrite it, or choose another path."
+            )
+        if files.isdir(final) and not (kind == ".zarr" and is_plain(location)):
+            raise FileExistsError(
+                f"{location} is a store or another folder, so it is not replaced."
+            )
+    if kind in (".tif", ".tiff"):
+        maps_library("rasterio")
+        Cells.find(sites)
+        if bands > MAX_BANDS:
+            raise ValueError(
+                f"A GeoTIFF holds at most {MAX_BANDS:,} bands, and these values need {bands:,}. "
+                "Write means over a period, fewer times, or a .nc file."
+            )
+    elif kind in (".geojson", ".gpkg"):
+        maps_library("geopandas")
+        site_positions(sites)
+        if kind == ".geojson" and (count := sites.sizes["target"] * times) > MAX_GEOJSON_POINTS:
+            raise ValueError(
+                f"GeoJSON would have {count:,} points, one for each site and time, and the limit "
+                f"is {MAX_GEOJSON_POINTS:,}. Write means over a period, fewer times, or a .gpkg "
+                "or .parquet file."
+            )
 
 
-def _unfolded(data: xr.Dataset, dim: Any) -> xr.Dataset:
-    """A variable for each label along a dimension, such as exceedance_40 along `threshold`."""
-    variables = {}
-    for name, array in data.items():
-        if dim not in array.dims:
-            variables[name] = array.variable
-            continue
-        for number, label in enumerate(data[dim].values.tolist()):
-            text = f"{label:.15g}" if isinstance(label, float) else label
-            variables[f"{name}_{text}"] = array.variable.isel({dim: number})
-    return xr.Dataset(variables, data.drop_dims(dim).coords, data.attrs)
+def check_folder(location: str) -> None:
+    """Refuse a path whose folder cannot be made or written to, or whose bucket is not there."""
+    if is_remote(location):
+        names_in(location)
+        return
+    folder = next(parent for parent in Path(filesystem(location)[1]).parents if parent.exists())
+    if not folder.is_dir():
+        raise ValueError(f"Cannot write {location}, since {folder} is a file and not a folder.")
+    if not os.access(folder, os.W_OK | os.X_OK):
+        raise PermissionError(f"Cannot write {location}: you may not write in {folder}.")
 
 
 def _over_both(data: xr.Dataset) -> dict[str, xr.Variable]:
@@ -187,7 +209,7 @@ def _over_both(data: xr.Dataset) -> dict[str, xr.Variable]:
 
 
 def _write_csv(data: xr.Dataset, location: str, client: Client | None) -> None:
-    names = column_names(data)
+    data, names = as_table(data)
     header = io.StringIO()
     csv.writer(header, lineterminator="\n").writerow(map(as_text, names))
     with replacing(location) as file:
@@ -249,12 +271,24 @@ def _cells(array: xr.DataArray) -> tuple[pa.Array, bool]:
     return column, any(map(_NEEDS_QUOTES.search, words))
 
 
-def _write_zarr(data: xr.Dataset, location: str, separator: str, runner: Executor) -> None:
+def _write_zarr(data: xr.Dataset, location: str, separator: str, client: Client | None) -> None:
     if not is_remote(location):
         make_folder(Path(location).parent)
-    variables, store = _over_both(data), plain_store(location)
+    sites, steps = data.sizes["target"], data.sizes.get("time", 1)
+    # Workers write long series, a file for each site. A map's cells share files, so they are
+    # written from here, in order.
+    is_map = "time" not in data.dims or steps < min(sites, _SHORT_SERIES)
+    rows = min(sites, _CHUNK_VALUES // max(steps, 1)) if is_map else 1
+    variables = {
+        str(name): variable
+        for name, variable in data.variables.items()
+        if variable.ndim == 2
+        or (is_map and "target" in variable.chunksizes and variable.dtype.kind in "biuf")
+    }
+    store = plain_store(location)
     keys: Any = {"name": "default", "configuration": {"separator": separator}}
-    frame = data.drop_vars(variables).assign_attrs(zsr_format=FORMAT).compute()
+    frame = data.drop_vars(variables).assign_attrs(zsr_format=FORMAT)
+    frame = frame.compute(scheduler=current_client(client) or "sync")
     frame.to_zarr(
         store,
         mode="w-",
@@ -271,14 +305,21 @@ def _write_zarr(data: xr.Dataset, location: str, separator: str, runner: Executo
             name,
             shape=variable.shape,
             dtype=str if variable.dtype.kind in "OUT" else variable.dtype,
-            chunks=(1, max(1, min(SPAN, variable.shape[1]))),
+            chunks=(rows, max(1, min(SPAN, steps)))[: variable.ndim],
             chunk_key_encoding=keys,
             fill_value=_gap(variable.dtype),
-            dimension_names=("target", "time"),
+            dimension_names=("target", "time")[: variable.ndim],
             attributes={key: np.asarray(value).tolist() for key, value in variable.attrs.items()},
         )
-    runner, tasks = submit_batches(runner, variables, partial(_write_block, location))
-    runner.gather(tasks)
+    if not is_map:
+        with open_executor(client) as runner:
+            runner, tasks = submit_batches(runner, variables, partial(_write_block, location))
+            runner.gather(tasks)
+    elif variables:
+        start = 0
+        for part in in_parts(xr.Dataset(variables), 16 * rows * steps, current_client(client)):
+            _write_block(location, start, {name: part[name].values for name in variables})
+            start += part.sizes["target"]
 
 
 def _gap(dtype: np.dtype) -> Any:

@@ -1,4 +1,4 @@
-"""Sites on a grid, and the values of a grid, such as a reanalysis or a raster, at sites."""
+"""The values of a grid, such as a reanalysis or a raster, at sites."""
 
 import io
 import os
@@ -14,12 +14,12 @@ import numpy as np
 import xarray as xr
 from scipy.sparse import csr_array
 
-from zsr_dask._checks import check_choice, check_number, listed, listing, unknown_name, warn
+from zsr_dask._checks import check_choice, listing, unknown_name
 from zsr_dask.data.compass import IS_DIRECTION, is_direction, to_bearing, to_vectors
 from zsr_dask.data.plausible import find_codes
-from zsr_dask.data.problem import with_targets
-from zsr_dask.data.sites import check_coordinates
 from zsr_dask.data.units import is_unit
+from zsr_dask.io.cells import grid_sites as grid_sites
+from zsr_dask.io.cells import site_positions
 from zsr_dask.io.ingest.netcdf import (
     is_instant,
     starts_by_bounds,
@@ -27,12 +27,9 @@ from zsr_dask.io.ingest.netcdf import (
     valid_range,
     with_valid_time,
 )
-from zsr_dask.io.ingest.options import Options
-from zsr_dask.io.ingest.sheet import Spellings, fold
-from zsr_dask.io.ingest.sites import read_site_table, side_information
-from zsr_dask.io.ingest.summary import IngestWarning, Tally
+from zsr_dask.io.ingest.sheet import fold
 from zsr_dask.io.rasters import ENDINGS, open_raster, project, projection_of, unpacked
-from zsr_dask.io.sites import as_categories
+from zsr_dask.io.sites import DEGREES, as_categories, read_sites
 from zsr_dask.io.store.schema import (
     CLOCK,
     UNKNOWN,
@@ -42,12 +39,8 @@ from zsr_dask.io.store.schema import (
 )
 from zsr_dask.io.totals import to_period_starts
 
-ALIASES = {
-    "lon": ["lon", "longitude", "long", "lng", "site_longitude", "x"],
-    "lat": ["lat", "latitude", "site_latitude", "y"],
-}
+_DEGREES = {"lon": [*DEGREES[0], "x"], "lat": [*DEGREES[1], "y"]}
 _PROJECTED = {"lon": ["x", "easting", "rlon", "xc"], "lat": ["y", "northing", "rlat", "yc"]}
-MAX_CELLS = 4_000_000
 
 # The grid points on either side of each site, and the weight of the second.
 Neighbours = tuple[np.ndarray, np.ndarray, np.ndarray]
@@ -62,67 +55,14 @@ _WINDOW = 128
 MAX_ZIP_BYTES = 2**30
 
 
-def grid_sites(bounds: Sequence[float], resolution: float | Sequence[float] = 0.05) -> xr.Dataset:
-    """The cells of a map, as sites.
-
-    Parameters
-    ----------
-    bounds
-        (west, south, east, north), in degrees. The cells start at the south-west corner, and the
-        last ones reach past the east and the north if they must. To cross 180°, give an east
-        beyond it, such as 182.
-    resolution
-        A cell's side in degrees, or its width and height.
-
-    Returns
-    -------
-    xarray.Dataset
-        Over `target`, with each cell's centre as `lon` and `lat`. The cells run in rows from the
-        north-west, and are named by row and column.
-
-    Examples
-    --------
-    >>> cells = grid_sites((4, 51, 5, 52), resolution=0.5)
-    >>> cells.target.values.tolist(), cells.lon.values.tolist()
-    (['r0c0', 'r0c1', 'r1c0', 'r1c1'], [4.25, 4.75, 4.25, 4.75])
-    """
-    edges, sides = np.asarray(bounds), listed(resolution)
-    if edges.shape != (4,) or edges.dtype.kind not in "fiu":
-        raise ValueError(
-            f"bounds must be four numbers, (west, south, east, north), not {bounds!r}."
-        )
-    west, south, east, north = edges.astype(float)
-    if not (-180 <= west < east <= min(west + 360, 360) and -90 <= south < north <= 90):
-        raise ValueError(
-            f"{tuple(edges.tolist())} is not (west, south, east, north) in degrees. West must be "
-            "less than east, and south less than north."
-        )
-    for side in sides if len(sides) in (1, 2) else [resolution]:
-        check_number("resolution", side)
-    width, height = sides[0], sides[-1]
-    columns, rows = np.ceil(np.round([(east - west) / width, (north - south) / height], 6)).clip(1)
-    if rows * columns > MAX_CELLS or width > 2 * (east - west) or height > 2 * (north - south):
-        raise ValueError(
-            f"A resolution of {resolution}° gives {columns:,.0f} × {rows:,.0f} cells. It is in "
-            f"degrees, of which 0.01 is about a kilometre, and the limit is {MAX_CELLS:,} cells."
-        )
-    lon, lat = np.meshgrid(
-        west + width * np.arange(0.5, columns), south + height * np.arange(0.5, rows)[::-1]
-    )
-    # With leading zeros the names sort in the cells' order.
-    down, across = ([f"{n:0{len(str(size - 1))}}" for n in range(size)] for size in lon.shape)
-    return xr.Dataset(
-        {"lon": ("target", lon.ravel().round(10)), "lat": ("target", lat.ravel().round(10))},
-        {"target": np.array([f"r{row}c{column}" for row in down for column in across], object)},
-    )
-
-
 def sample_grid(
     grid: xr.Dataset | xr.DataArray | str | os.PathLike[str],
     sites: Any,
     *,
     site_column: str = "station",
     coordinates: Sequence[str] | None = None,
+    crs: Any = None,
+    encoding: str | None = None,
     method: Literal["linear", "nearest"] = "linear",
     classes: bool | None = None,
     accumulated: str | Mapping[str, str] | None = None,
@@ -140,6 +80,12 @@ def sample_grid(
         If the store's hours begin at another minute than UTC's, the result is on those hours.
     coordinates
         The sites' columns of longitude and latitude, if they are not called that, or lon and lat.
+        A Dataset over longitude and latitude, and perhaps time, or the path of a NetCDF file or a
+        GeoTIFF. With the `maps` extra it may be in any projection that it declares. A GeoTIFF's
+        one band is named after the file, and several by their descriptions.
+    sites, site_column, coordinates, crs, encoding
+        The sites, as a table, a GIS layer or a Dataset, and how `read_sites` is to read them. If a
+        store's hours begin at another minute than UTC's, the result is on those hours.
     method
         "linear" interpolates between the four points around a site, leaving out any that is NaN,
         and takes directions round the circle. "nearest" takes the nearest point.
@@ -171,11 +117,13 @@ def sample_grid(
     check_choice("method", method, ["linear", "nearest"])
     if classes is not None:
         check_choice("classes", classes, [True, False])
-    table, degrees = site_degrees(sites, site_column, coordinates)
-    targets = degrees["target"].values
+    table = read_sites(
+        sites, site_column=site_column, coordinates=coordinates, crs=crs, encoding=encoding, side=[]
+    )
+    targets = np.array([str(label) for label in table["target"].values], object)
     raster = isinstance(grid, str | os.PathLike) and Path(grid).suffix.lower() in ENDINGS
     grid = _as_dataset(grid, method if classes is None else "nearest")
-    around = _around(grid, degrees)
+    around = _around(grid, table.assign_coords(target=targets))
     grid = with_valid_time(grid)
     time = next((key for key in times_in(grid) if grid[key].dims), None)
     time = "time" if time is None and "time" in grid.dims else time
@@ -287,7 +235,7 @@ def _as_categories(name: Any, sampled: xr.Variable) -> xr.Variable:
 
 def _around(grid: xr.Dataset, sites: xr.Dataset) -> dict[Any, Neighbours]:
     """For each of the grid's two horizontal dimensions, the points on either side of the sites."""
-    lon, lat, names = sites["lon"].values, sites["lat"].values, sites["target"].values
+    lon, lat, names = *site_positions(sites), sites["target"].values
     projection = projection_of(grid)
     if projection and set(map(fold, grid.indexes)) & set(_PROJECTED["lon"]):
         advice = "The grid needs coordinates x and y."
@@ -299,7 +247,7 @@ def _around(grid: xr.Dataset, sites: xr.Dataset) -> dict[Any, Neighbours]:
         }
     around = {}
     for axis, given in [("lon", lon), ("lat", lat)]:
-        dim = _named(ALIASES[axis], grid.indexes, "The grid needs a coordinate of degrees.")
+        dim = _named(_DEGREES[axis], grid.indexes, "The grid needs a coordinate of degrees.")
         if np.abs(grid[dim].values).max() > 360:
             raise ValueError(
                 "The grid's coordinates are not degrees, and it declares no projection. Declare "
@@ -370,44 +318,6 @@ def _on_the_stores_hours(sampled: xr.Dataset, sites: xr.Dataset, method: str) ->
         if (start := hour_start(np.sort(stored))) and hour_start(given) == 0:
             sampled = onto_hours(sampled, start, nearest=method == "nearest")
     return sampled.assign_attrs({CLOCK: "UTC"})
-
-
-def site_table(sites: Any, column: str = "station", side: Sequence[str] = ()) -> xr.Dataset:
-    """A site table as a Dataset over `target`: its positions and `side`, or else every column."""
-    wanted = [*side, *ALIASES["lon"], *ALIASES["lat"]] if side else []
-    tally, options = Tally(), Options(side=wanted)
-    rows, facts = read_site_table(sites, [column], options, tally)
-    if not rows:
-        raise ValueError("The site table lists no site.")
-    names = Spellings()
-    targets = list(dict.fromkeys(map(names.of, rows)))
-    facts = [fact._replace(target=names.of(fact.target)) for fact in facts]
-    table = side_information(facts, targets, None, options, tally)
-    for message in tally.warnings.values():
-        warn(message, IngestWarning)
-    return table
-
-
-def site_degrees(
-    sites: Any, column: str, coordinates: Sequence[str] | None, whose: str = "sites"
-) -> tuple[xr.Dataset, xr.Dataset]:
-    """The sites as a Dataset, and another with only their `lon` and `lat`, checked."""
-    if coordinates is not None:
-        check_coordinates(coordinates)
-    if not isinstance(sites, xr.Dataset):
-        sites = site_table(sites, column, coordinates or ["lon"])
-    sites = with_targets(sites)
-    labels = np.array([str(label) for label in sites["target"].values], object)
-    degrees = xr.Dataset(coords={"target": labels})
-    for axis, given in zip(ALIASES, coordinates or (None, None), strict=True):
-        advice = f"Name the {whose}' two columns of degrees with coordinates=."
-        own = sites[_named([given] if given else ALIASES[axis], sites.variables, advice)]
-        if own.dims != ("target",) or own.dtype.kind not in "fiu":
-            raise ValueError(f"{own.name!r} must hold one number of degrees for each site.")
-        if np.isnan(values := own.values.astype(float)).any():
-            raise ValueError(f"There is no {own.name!r} for {listing(labels[np.isnan(values)])}.")
-        degrees[axis] = "target", values
-    return sites, degrees
 
 
 def _named(aliases: Sequence[str], names: Iterable[Any], advice: str) -> Any:

@@ -1,8 +1,6 @@
-"""Rasters: reading a GeoTIFF, placing sites in its projection, and writing one."""
+"""Rasters: reading a GeoTIFF, and placing sites in its projection."""
 
 import os
-from collections.abc import Iterable
-from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -15,12 +13,6 @@ ENDINGS = (".tif", ".tiff")
 _PROJECTION = ("crs_wkt", "spatial_ref", "grid_mapping_name")
 _PACKING = ("_FillValue", "missing_value", "scale_factor", "add_offset")
 _TILE = 2048
-MAX_BANDS = 65_535  # The format counts them in 16 bits.
-# Of a cell's side: how far rounding may have moved its centre.
-_ROUNDING = 0.05
-# A grid may have this many cells for each site, as one of islands or of roads does.
-_MOST_EMPTY = 1000
-_VALUES_WRITTEN = 2**23
 
 
 def maps_library(name: str) -> Any:
@@ -105,96 +97,3 @@ def project(
     # CF describes a projection in metres even where its axes are in kilometres.
     scale = axis.unit_conversion_factor / 1000 if units.startswith(("km", "kilomet")) else 1
     return x * scale, y * scale, axis.unit_name.startswith("degree")
-
-
-@dataclass(frozen=True)
-class Cells:
-    """Where some sites lie in a grid of degrees, whose first row is the northernmost."""
-
-    rows: np.ndarray
-    columns: np.ndarray
-    west: float
-    north: float
-    width: float
-    height: float
-
-    @classmethod
-    def find(cls, lon: np.ndarray, lat: np.ndarray) -> "Cells":
-        """The grid that has these centres, in any order. It may have other cells too.
-
-        >>> cells = Cells.find(np.array([4.5, 5.5, 4.5]), np.array([51.5, 51.5, 50.5]))
-        >>> cells.rows.tolist(), cells.columns.tolist(), round(cells.west), round(cells.north)
-        ([0, 0, 1], [0, 1, 0], 4, 52)
-        """
-        # The grid starts after the widest gap, so that it may cross any meridian.
-        around = np.unique(lon % 360)
-        first = around[(np.diff(around, append=around[0] + 360).argmax() + 1) % len(around)]
-        if np.ptp(lon) > (across := (lon - first + 1e-9) % 360 - 1e-9).max() + 1e-6:
-            lon = first + across
-        columns, west, width = _evenly_spaced(lon - 360 * (lon.min() >= 180))
-        rows, top, height = _evenly_spaced(-lat)
-        width, height = width or height, height or width
-        # Scattered sites also lie on a grid, that of their last decimal, but do not touch in it.
-        numbers = rows * (stride := columns.max() + 2) + columns
-        touching = np.isin(numbers[:, None] + [-1, 1, -stride, stride], numbers).any(axis=1)
-        empty = (rows.max() + 1.0) * stride > _MOST_EMPTY * len(numbers)
-        if not np.isfinite(width + height) or touching.mean() < 0.5 or empty:
-            raise ValueError(
-                "A GeoTIFF needs sites at the centres of a regular grid of longitude and latitude, "
-                "as grid_sites makes them, with two cells or more. Write other sites to .geojson."
-            )
-        if len(np.unique(numbers)) < len(numbers):
-            raise ValueError("Two sites lie in one cell of the grid. Keep one, or write .geojson.")
-        return cls(rows, columns, west - width / 2, height / 2 - top, width, height)
-
-
-def _evenly_spaced(values: np.ndarray) -> tuple[np.ndarray, float, float]:
-    """Each value's number of steps from the least, the least, and the step, or NaN if uneven."""
-    distinct, which = np.unique(values, return_inverse=True)
-    gaps = np.diff(distinct)
-    if not (real := gaps[gaps > 1e-7]).size:
-        return np.zeros(len(values), int), float(distinct[0]), 0.0
-    steps = np.append(0, np.round(gaps / real[real < 1.5 * real.min()].mean()).cumsum())
-    step, least = np.polyfit(steps, distinct, 1)
-    regular = np.abs(least + step * steps - distinct).max() <= _ROUNDING * step
-    return steps.astype(int)[which], round(least, 11), round(step, 13) if regular else np.nan
-
-
-def write_raster(
-    path: Path,
-    cells: Cells,
-    values: np.ndarray,
-    bands: Iterable[tuple[int, str, str]],
-    tags: dict[str, str],
-) -> None:
-    """Write values over (site, column). Each band is a column, its description and its units."""
-    rasterio = maps_library("rasterio")
-    columns, descriptions, units = zip(*bands, strict=True)
-    height, width = int(cells.rows.max()) + 1, int(cells.columns.max()) + 1
-    order = np.argsort(cells.rows, kind="stable")
-    starts = np.searchsorted(cells.rows[order], np.arange(height + 1))
-    together = min(height, max(1, _VALUES_WRITTEN // (width * len(columns))))
-    with rasterio.open(
-        path,
-        "w",
-        driver="GTiff",
-        width=width,
-        height=height,
-        count=len(columns),
-        dtype="float32",
-        nodata=np.nan,
-        crs="EPSG:4326",
-        transform=rasterio.Affine(cells.width, 0, cells.west, 0, -cells.height, cells.north),
-        interleave="band",
-        blockysize=together,
-        compress="deflate",
-        bigtiff="if_safer",
-    ) as file:
-        file.descriptions, file.units = descriptions, units
-        file.update_tags(**tags)
-        for top in range(0, height, together):
-            rows = min(together, height - top)
-            sites = order[starts[top] : starts[top + rows]]
-            block = np.full((len(columns), rows, width), np.nan, np.float32)
-            block[:, cells.rows[sites] - top, cells.columns[sites]] = values[sites][:, columns].T
-            file.write(block, window=((top, top + rows), (0, width)))

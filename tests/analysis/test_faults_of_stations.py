@@ -114,6 +114,41 @@ def test_an_output_of_either_sign_changes_by_an_offset():
     assert found.change["e"] * data.NO2.std() == pytest.approx(2, rel=0.2)
 
 
+@pytest.mark.parametrize("flicker", [[0, 0.1], [0, 0.1, 0, -0.1]])
+@pytest.mark.parametrize("digits", [1, 8])
+def test_a_monitor_that_moves_only_in_its_last_digit_is_stuck(small_network, flicker, digits):
+    data = small_network[["NO2"]].round(digits).copy(deep=True)
+    data.NO2[2, 100:200] = 33 + np.resize(flicker, 100)
+    found = check(data)
+    assert found.fault.tolist() == ["none"] * 2 + ["stuck"] + ["none"] * 6
+    assert found.stuck.iloc[2] == pytest.approx(100, abs=2)
+
+
+@pytest.mark.parametrize(
+    ("name", "units", "gain", "zero"),
+    [
+        ("T", "K", 1, 273.15),
+        ("T", "degF", 1.8, 32),
+        ("y", "hPa", 1, [[1000], [900]] * 3),
+        ("y", "", 1, 500),
+    ],
+)
+def test_a_shift_is_the_same_fault_in_any_units(name, units, gain, zero):
+    celsius = 10 * np.log(network(days=200).NO2 / 25)
+    celsius[1, 100:] += 3
+    expected = zsr.check_stations(
+        zsr.Problem(celsius.to_dataset(name="temperature"), "temperature")
+    )
+    other = (gain * celsius + np.array(zero)).assign_attrs(units=units).to_dataset(name=name)
+    assert faults(expected) == {"b": "step"}
+    pd.testing.assert_frame_equal(zsr.check_stations(zsr.Problem(other, name)), expected, atol=1e-4)
+
+
+def test_a_direction_is_refused():
+    with pytest.raises(ValueError, match="is a direction"):
+        zsr.check_stations(zsr.Problem(network().rename(NO2="wind_dir"), "wind_dir"))
+
+
 def test_monthly_means_and_a_station_that_reports_less_often(small_network):
     monthly = network(days=1461).resample(time="MS").mean().transpose("target", "time")
     monthly.NO2[2, 30:] *= 0.7

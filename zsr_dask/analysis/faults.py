@@ -20,10 +20,12 @@ from scipy.optimize import nnls
 
 from zsr_dask._checks import check_number, listing, warn
 from zsr_dask.cluster.executor import Executor, one_blas_thread, open_executor
+from zsr_dask.data.compass import is_direction
 from zsr_dask.data.loading import scan_features
 from zsr_dask.data.periods import MIN_COVERAGE, Periods, time_step
 from zsr_dask.data.plausible import NOT_CODES, Extremes, code_error
 from zsr_dask.data.problem import Problem
+from zsr_dask.data.quantities import quantity_kind
 from zsr_dask.kernels.features import strips
 
 _DAY, _YEAR = pd.Timedelta("1D"), 365.25
@@ -43,9 +45,14 @@ _SOFTENING = 0.3
 _WEATHER_DAYS, _WANDER_DAYS = 1.5, 60
 # The sizes of the wander to try, beside the noise, and of the seasonal pattern, in logarithms.
 _WANDERS, _SEASONS = (0.15, 0.4, 1.0), (0.04, 0.25)
-# A run of equal readings is stuck if it lasts a day, has this many readings, and is so many times
-# as long as is usual. Each station reports its longest few.
+# A run of readings is stuck if it lasts a day, has this many readings, and is so many times as long
+# as is usual. Each station reports its longest few.
 _LEAST_RUN, _UNUSUAL, _RUNS = 8, 4, 10
+# A stuck reading may flicker by one in its last digit, or by this share of its usual change.
+_FLICKER = 0.1
+# Such a run has this many readings, and turns from rising to falling or back at this share of them.
+# A dry spell, or a river that falls slowly, does not.
+_LEAST_FLICKERING, _TURNS = 24, 0.15
 
 
 def check_stations(
@@ -59,6 +66,7 @@ def check_stations(
     Parameters
     ----------
     problem : a `Problem` with at least 3 stations. Only its output is read.
+        That may not be a direction.
     min_change : the least step or drift to report: 0.15 is 15% of the readings
     client : the cluster; by default the current client, or else this process
 
@@ -71,8 +79,8 @@ def check_stations(
       with two other stations
     - `since`, `until`: when the fault began and ended, in UTC. `until` is missing if it lasts
     - `change`: how far the readings are from what was to be expected, so -0.3 is 30% too low. For
-      a drift, that is at the record's end. For an output that takes either sign, such as a
-      temperature, it is a share of the standard deviation of the daily means
+      a drift, that is at the record's end. For an output that shifts and does not scale, such as a
+      temperature or a pressure, it is a share of the standard deviation of a station's daily means
     - `stuck`: how many of its readings are stuck
     - `score`: by how many standard errors the likeliest step or drift stands out
 
@@ -94,6 +102,11 @@ def check_stations(
         raise ValueError("The problem has no output to check. Give y, as in Problem(data, 'NO2').")
     if problem.time.dtype.kind != "M":
         raise ValueError("Telling a fault from a season needs dates, but 'time' is a plain index.")
+    for y in (y for y in problem._outputs if is_direction(y, problem.data[y].attrs)):
+        raise ValueError(
+            f"{y!r} is a direction, which has no daily mean to step or drift. Check the wind's "
+            "eastward and northward parts instead."
+        )
     check_number("min_change", min_change, zero=True)
     with open_executor(client) as executor:
         tables = {
@@ -122,7 +135,8 @@ def _check(problem: Problem, min_change: float, executor: Executor) -> pd.DataFr
         for first, last, _, _ in runs.astype(int):
             own[calendar.day[first] : calendar.day[last] + 1] = np.nan
     with one_blas_thread():
-        network = _Network(means, calendar.days, min_change)
+        shifts = quantity_kind(y, problem.data[y].attrs, means) == "level"
+        network = _Network(means, calendar.days, min_change, shifts)
         faults = network.find_faults()
         rows = [
             _describe(network, calendar, station, faults[station], runs)
@@ -190,11 +204,12 @@ class _Calendar:
 
 
 class _Record(NamedTuple):
-    """What is kept of one station: its daily means, and its longest runs of equal readings.
+    """What is kept of one station: its daily means, and its longest runs of readings.
 
-    `runs` is over (kind, run, column), longest first. The first kind is at the station's lowest
-    values, where long runs are natural: no rain, or a limit of detection. The columns are the
-    first and the last time, the number of readings, and their value.
+    `runs` is over (band, kind, run, column), longest first. A run stays within one of the `_bands`.
+    The first kind is at the station's lowest values, where long runs are natural: no rain, or a
+    limit of detection. The columns are the first and the last time, the number of readings,
+    their mean, and how often they turn.
     """
 
     means: np.ndarray
@@ -203,34 +218,70 @@ class _Record(NamedTuple):
 
 
 def _summarise(calendar: _Calendar, rows: np.ndarray, times: np.ndarray) -> _Record:
-    means, runs = np.full(len(calendar.begin), np.nan), np.zeros((2, _RUNS, 4))
+    means = np.full(len(calendar.begin), np.nan)
     if not len(rows):
-        return _Record(means, runs, Extremes())
+        return _Record(means, np.zeros((4, 2, _RUNS, 5)), Extremes())
     order = np.argsort(calendar.rank[times])
     values, when = rows[order, 0], calendar.rank[times][order]
     counts, sums = (np.bincount(calendar.day[when], own, len(means)) for own in (None, values))
     # Of the station's own usual count, since it may report less often than the others.
     complete = counts >= MIN_COVERAGE * np.median(counts[counts > 0])
     means[complete] = sums[complete] / counts[complete]
-    starts = np.flatnonzero(np.diff(values, prepend=np.nan) != 0)
-    lengths = np.diff(starts, append=len(values))
-    low = values[starts] <= np.quantile(values[starts], 0.1)
-    for own, kind in zip(runs, (low, ~low), strict=True):
+    runs = np.array([_longest_runs(values, band, when) for band in _bands(values)])
+    return _Record(means, runs, Extremes.of(values))
+
+
+def _bands(values: np.ndarray) -> list[np.ndarray]:
+    """Four ways to label the readings: by value, and by three staggered sets of narrow bands.
+
+    Readings that only flicker about some value all lie in one band of one of the three sets.
+    """
+    changes = np.abs(np.diff(values))
+    if not len(changes := changes[changes > 0]):
+        return [values] * 4
+    digit, usual = np.quantile(changes, [0.01, 0.5], method="lower")
+    flickers = np.round((values - values.min()) / max(digit, _FLICKER * usual))
+    return [values, *((flickers + stagger) // 3 for stagger in range(3))]
+
+
+def _longest_runs(values: np.ndarray, band: np.ndarray, when: np.ndarray) -> np.ndarray:
+    """Over (kind, run, column), as in `_Record`: the longest runs of readings in one band."""
+    starts = np.flatnonzero(np.diff(band, prepend=np.nan) != 0)
+    lengths, runs = np.diff(starts, append=len(values)), np.zeros((2, _RUNS, 5))
+    means = np.add.reduceat(values, starts) / lengths
+    changes = np.diff(values, prepend=values[0])
+    moves = np.flatnonzero(changes)
+    turning = moves[1:][changes[moves[1:]] * changes[moves[:-1]] < 0]
+    turns = np.diff(turning.searchsorted(np.append(starts, len(values))))
+    low = band[starts] <= np.quantile(band[starts], 0.1)
+    for rows, kind in zip(runs, (low, ~low), strict=True):
         longest = np.flatnonzero(kind)[np.argsort(-lengths[kind], kind="stable")[:_RUNS]]
         first, length = starts[longest], lengths[longest]
-        columns = when[first], when[first + length - 1], length, values[first]
-        own[: len(longest)] = np.column_stack(columns)
-    return _Record(means, runs, Extremes.of(values))
+        columns = when[first], when[first + length - 1], length, means[longest], turns[longest]
+        rows[: len(longest)] = np.column_stack(columns)
+    return runs
 
 
 def _stuck_runs(records: list[_Record], least: int) -> list[np.ndarray]:
     """Each station's runs that are far longer than is usual, both there and in the network."""
-    runs = np.array([one.runs for one in records])
+    runs = np.array([record.runs for record in records])
     lengths = runs[..., 2]
-    own = np.column_stack([lengths[:, 0, _RUNS // 2 - 1], lengths[:, 1, -1]])
-    usual = np.maximum(own, np.median(own[lengths.any(axis=(1, 2))], axis=0))
+    at_station = np.stack([lengths[..., 0, _RUNS // 2 - 1], lengths[..., 1, -1]], axis=-1)
+    usual = np.maximum(at_station, np.median(at_station[lengths.any(axis=(1, 2, 3))], axis=0))
     stuck = lengths >= np.maximum(least, _UNUSUAL * usual)[..., None]
-    return [one[marks] for one, marks in zip(runs, stuck, strict=True)]
+    stuck[:, 1:] &= ((lengths >= _LEAST_FLICKERING) & (runs[..., 4] >= _TURNS * lengths))[:, 1:]
+    return list(map(_apart, runs[..., :4], stuck))
+
+
+def _apart(runs: np.ndarray, stuck: np.ndarray) -> np.ndarray:
+    """One station's stuck runs, with only the longest of any that overlap."""
+    # A run of equal readings has exact ends, where a band may take in a sound reading or two.
+    weights = runs[..., 2] * np.array([1.25, 1, 1, 1])[:, None, None]
+    kept: list[np.ndarray] = []
+    for run in runs[stuck][np.argsort(-weights[stuck], kind="stable")]:
+        if not any(run[0] <= other[1] and other[0] <= run[1] for other in kept):
+            kept.append(run)
+    return np.reshape(kept, (-1, 4))
 
 
 class _Fault(NamedTuple):
@@ -259,20 +310,23 @@ def _shapes(kind: str, days: np.ndarray, starts: np.ndarray, end: float) -> np.n
 class _Network:
     """The stations' daily means as logarithms, in which a change of gain is a step.
 
-    An output that takes either sign is only divided by its standard deviation.
+    An output that `shifts`, such as a temperature, is only divided by its standard deviation.
     """
 
-    def __init__(self, means: np.ndarray, days: np.ndarray, min_change: float) -> None:
-        self.days, self.min_change, present = days, min_change, np.isfinite(means)
-        self.spread = means[present].std() if present.any() else 0.0
-        self.signed = bool(self.spread and np.quantile(means[present], 0.02) < -0.1 * self.spread)
+    def __init__(
+        self, means: np.ndarray, days: np.ndarray, min_change: float, shifts: bool
+    ) -> None:
+        self.days, self.min_change, self.shifts = days, min_change, shifts
+        # About each station's own mean, since height parts pressures more than the weather does.
+        variance = pd.DataFrame(means.T).var(ddof=0).mean()
+        self.spread = float(np.sqrt(variance)) if variance > 0 else 1.0
         table = pd.DataFrame(means.T).clip(lower=0)
         # A low month sets the level, so that a fault which raises the readings does not.
         lows = table.rolling(31, min_periods=1).mean().quantile(0.05)
         levels = np.fmax(lows, table.mean() / 5).to_numpy()
         self.constants = np.where(levels > 0, _SOFTENING * levels, 1)
         self.logs = (
-            means / self.spread if self.signed else np.log(means.clip(0) + self.constants[:, None])
+            means / self.spread if self.shifts else np.log(means.clip(0) + self.constants[:, None])
         )
         self.mended = self.logs.copy()
         width = 1 if len(days) <= _MOST_BINS else 7 * -(-len(days) // (7 * _MOST_BINS))
@@ -310,7 +364,7 @@ class _Network:
     def change_of_value(self, station: int, value: float, days: slice) -> float:
         """How far a stuck value is from what was to be expected on those days."""
         expected = pd.Series(self.expected(station)[days])
-        if self.signed:
+        if self.shifts:
             return float(value / self.spread - expected.mean())
         mean = np.exp(expected).mean() - self.constants[station]
         return float(value / mean - 1) if mean > 0 else np.nan
@@ -352,10 +406,10 @@ class _Network:
         if len(kept := np.flatnonzero(np.isfinite(departures))) < _LEAST_DAYS:
             return None
         days, bins = self.days[kept], np.unique(self.bins[kept], return_inverse=True)[1]
-        least = self.min_change if self.signed else np.log1p(self.min_change) / (1 + _SOFTENING)
+        least = self.min_change if self.shifts else np.log1p(self.min_change) / (1 + _SOFTENING)
         fault = _fit_fault(departures[kept], days, bins, least)
         change = fault.size
-        if not self.signed:
+        if not self.shifts:
             # This undoes the softening, at the level that the readings should have had.
             mended = self.logs[station, kept] - fault.size * fault.shape(days)
             sound = np.exp(np.median(mended[fault.start : fault.stop]))

@@ -23,6 +23,7 @@ nav:
       - campaigns.md
       - network.md
       - trust.md
+      - compliance.md
       - exceedance.md
       - report.md
       - modelling.md

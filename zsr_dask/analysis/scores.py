@@ -77,7 +77,7 @@ def public_scores(
 
 def pair(observed: xr.DataArray, predicted: xr.DataArray) -> xr.Dataset:
     """The two over the targets and times that they share, matched by label."""
-    parts = [_on_grid("observed", observed), _on_grid("predicted", predicted)]
+    parts = [on_grid("observed", observed), on_grid("predicted", predicted)]
     expected, found = (str(array.attrs.get("units", "")) for array in (observed, predicted))
     check_units("predicted", expected, found, "observed")
     if len({part["time"].dtype.kind == "M" for part in parts}) > 1:
@@ -93,7 +93,8 @@ def pair(observed: xr.DataArray, predicted: xr.DataArray) -> xr.Dataset:
     return pairs
 
 
-def _on_grid(name: str, array: xr.DataArray) -> xr.Dataset:
+def on_grid(name: str, array: xr.DataArray) -> xr.Dataset:
+    """A Dataset that has the array under this name, over (target, time), and its time zone."""
     if not isinstance(array, xr.DataArray):
         raise TypeError(f"{name} must be an xarray.DataArray, not a {type(array).__name__}.")
     if not set(array.dims) <= set(DIMS):

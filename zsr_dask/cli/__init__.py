@@ -20,6 +20,7 @@ from typer.core import TyperCommand, TyperGroup
 from zsr_dask import __version__
 from zsr_dask.cli import (
     comparing,
+    complying,
     demo,
     diagnosing,
     doctor,
@@ -31,16 +32,42 @@ from zsr_dask.cli import (
     stores,
     updating,
 )
+from zsr_dask.cli.advice import in_words_of
 
 # How long the command may take to tidy up after SIGTERM. Kubernetes allows 30 seconds.
 _GRACE_SECONDS = 10
 
 
 class _Command(TyperCommand):
-    """Its help shows no type beside a flag, which takes no value."""
+    """Its help shows no type beside a flag, which takes no value. Its messages name its options."""
 
     def get_params(self, ctx: Any) -> list[Any]:
         return _bare_flags(super().get_params(ctx))
+
+    def invoke(self, ctx: Any) -> Any:
+        show = warnings.showwarning
+
+        def show_reworded(message: Warning | str, *details: Any, **more: Any) -> None:
+            if isinstance(message, UserWarning):
+                message.args = (self._reworded(str(message), ctx),)
+            show(message, *details, **more)
+
+        warnings.showwarning = show_reworded
+        try:
+            return super().invoke(ctx)
+        except (OSError, ValueError) as error:
+            if error.args == (str(error),):
+                error.args = (self._reworded(str(error), ctx),)
+            raise
+        finally:
+            warnings.showwarning = show
+
+    def _reworded(self, message: str, ctx: Any) -> str:
+        if not any(str(value).lower().endswith(".toml") for value in ctx.params.values()):
+            return in_words_of(message, self.params)
+        from zsr_dask.cli.experiment import setting_names
+
+        return in_words_of(message, self.params, setting_names())
 
 
 class _Group(TyperGroup):
@@ -65,6 +92,7 @@ _COMMANDS: list[Any] = [
     stores.verify,
     pruning.prune,
     network.check_stations,
+    complying.compliance,
     modelling.evaluate,
     reporting.report,
     diagnosing.diagnose,

@@ -90,6 +90,12 @@ class Contest:
     checkpoint: str | None
 
 
+def setting_names() -> set[str]:
+    """The keys that an experiment may have, in any of its tables."""
+    classes = [*_FEATURES, *_SIDE, *_MODELS, *_SPLITTERS]
+    return {*_KEYS, *(name for cls in classes for name in signature(cls).parameters)}
+
+
 def read_experiment(path: Path, checkpoint: str | None = None) -> Experiment:
     """Read and check an experiment. Its paths are relative to the file.
 

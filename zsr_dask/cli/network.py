@@ -1,13 +1,10 @@
 """The commands that look after a network: its faulty stations, and which to open or close."""
 
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 from zsr_dask.cli.options import Overwrite, Scheduler, SiteColumn, Workers, check_output
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 _Model = Annotated[str, typer.Argument(help="An AutoDSIL or DSIL that `zsr fit` saved.")]
 _Table = Annotated[str | None, typer.Option(help="Write the whole table to this .csv.")]
@@ -31,7 +28,7 @@ def check_stations(
     """Name the stations whose readings have stepped, drifted or stuck."""
     from zsr_dask.analysis import faults
     from zsr_dask.cli.connect import connect_for
-    from zsr_dask.cli.tables import print_table
+    from zsr_dask.cli.tables import print_table, write_table
     from zsr_dask.data.problem import Problem
     from zsr_dask.io.store import open_store
 
@@ -50,7 +47,7 @@ def check_stations(
             change=suspects["change"].map("{:+.0%}".format, na_action="ignore").fillna(""),
         )
         print_table(shown.rename(columns={"since": "since (UTC)", "stuck": "stuck readings"}))
-    _write(found, table)
+    write_table(found, table)
 
 
 def rank_sites(
@@ -66,7 +63,7 @@ def rank_sites(
 ) -> None:
     """Pick the sites whose monitors would most reduce the uncertainty at all of them."""
     from zsr_dask.cli.predicting import read_sites, with_side
-    from zsr_dask.cli.tables import print_table
+    from zsr_dask.cli.tables import print_table, write_table
     from zsr_dask.io.store import open_store
 
     if table:
@@ -75,21 +72,21 @@ def rank_sites(
     sites = with_side(read_sites(candidates, site_column, fitted), [], [], fitted, is_map=False)
     found = fitted.rank_sites(sites, count, readings=network).reset_index()
     print_table(found.assign(reduction=found["reduction"].map("{:.1%}".format)))
-    _write(found, table)
+    write_table(found, table)
 
 
 def redundancy(
     model: _Model, readings: _Readings = None, table: _Table = None, overwrite: Overwrite = False
 ) -> None:
     """Say what is lost by closing each station, the least missed first."""
-    from zsr_dask.cli.tables import print_table
+    from zsr_dask.cli.tables import print_table, write_table
     from zsr_dask.io.store import open_store
 
     if table:
         check_output(table, overwrite, (".csv",))
     found = _load(model).redundancy(readings=open_store(readings) if readings else None)
     print_table(found.reset_index())
-    _write(found.reset_index(), table)
+    write_table(found.reset_index(), table)
 
 
 def _load(path: str) -> Any:
@@ -99,13 +96,3 @@ def _load(path: str) -> Any:
     if not hasattr(model := load_model(path), "rank_sites"):
         raise ValueError(NO_EFFECT)
     return model
-
-
-def _write(found: "pd.DataFrame", path: str | None) -> None:
-    from zsr_dask._archive import write_whole
-    from zsr_dask.io.export import as_text
-
-    if path:
-        names = found.filter(["output", "target", "stand_in"]).map(as_text)
-        write_whole(path, found.assign(**names).to_csv(index=False).encode())
-        typer.echo(f"Wrote {path}.")

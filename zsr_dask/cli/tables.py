@@ -3,16 +3,26 @@
 import pandas as pd
 import typer
 
+from zsr_dask._archive import write_whole
 from zsr_dask.evaluation.results import (
     CrossValidationByOutput,
     CrossValidationResult,
     terminal_text,
 )
+from zsr_dask.io.export import as_text
 from zsr_dask.report.page import NETWORK_NOTE
 
 
 def print_table(table: pd.DataFrame) -> None:
     typer.echo(terminal_text(table))
+
+
+def write_table(table: pd.DataFrame, path: str | None) -> None:
+    """Write a CSV file, if there is a path, in which a spreadsheet takes no name for a formula."""
+    if path:
+        names = table.filter(["output", "target", "stand_in", "units"]).map(as_text)
+        write_whole(path, table.assign(**names).to_csv(index=False).encode())
+        typer.echo(f"Wrote {path}.")
 
 
 def print_validation(result: CrossValidationResult | CrossValidationByOutput) -> None:

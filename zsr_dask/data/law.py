@@ -7,7 +7,7 @@ docs/compliance.md and docs/report.md say which copies of these the figures were
 
 import re
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any, TypeAlias
@@ -349,15 +349,24 @@ def choose_limits(name: object, units: object, limits: LimitChoice = "EU") -> Ch
     if not isinstance(limits, str):
         capture = getattr(find_pollutant(name), "capture", YEAR_COVERAGE)
         return ChosenLimits(_users_limits(limits), units, capture=capture)
-    check_choice("set of limits", wanted := limits.strip().upper(), ["EU", WHO])
     pollutant = known_pollutant(name)
-    chosen = [limit for limit in pollutant.limits if limit.standard.startswith(wanted)]
-    if not chosen:
+    if not (chosen := _limits_by(limits, pollutant)):
         raise ValueError(
             f"The WHO's guidelines of 2021 have no value for {pollutant.name}. Use the EU's "
             "limits, or your own."
         )
     return ChosenLimits(chosen, pollutant.units, pollutant.factor(units), pollutant.capture)
+
+
+def pollutants_in(names: Iterable[object], limits: str = "EU") -> list[str]:
+    """Those of some variables' names for which the EU, or the WHO, has limits."""
+    pollutants = {str(name): find_pollutant(name) for name in names}
+    return [name for name, each in pollutants.items() if each and _limits_by(limits, each)]
+
+
+def _limits_by(author: str, pollutant: Pollutant) -> list[LegalLimit]:
+    check_choice("set of limits", wanted := author.strip().upper(), ["EU", WHO])
+    return [limit for limit in pollutant.limits if limit.standard.startswith(wanted)]
 
 
 def _users_limits(given: Any) -> list[LegalLimit]:

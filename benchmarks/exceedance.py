@@ -61,16 +61,16 @@ def _classifier(problem: zsr.Problem, y: str, threshold: float, period: str) -> 
 
 @on_real_data
 def exceedance(folder: Path) -> Figures:
-    """Brier scores of ConditionalDSIL and of a LightGBM classifier, with processor time."""
+    """Brier scores of AutoDSIL, ConditionalDSIL and a LightGBM classifier, with processor time."""
     network, rows = beijing(folder), {}
     for y, threshold, period in LIMITS:
-        problem, start = network.problem(y), time.process_time()
-        result = zsr.cross_validate(
-            zsr.ConditionalDSIL(periods=period), problem, cv=network.folds, progress=False
-        )
-        ours = result.exceedance_scores(threshold, period).loc["overall"].to_dict()
-        middle, limit = time.process_time(), f"{y} above {threshold} by {period}"
-        rows[limit, "ConditionalDSIL"] = ours | {"seconds": middle - start}
+        problem, limit = network.problem(y), f"{y} above {threshold} by {period}"
+        for model in zsr.AutoDSIL(), zsr.ConditionalDSIL(periods=period):
+            start = time.process_time()
+            result = zsr.cross_validate(model, problem, cv=network.folds, progress=False)
+            ours = result.exceedance_scores(threshold, period).loc["overall"].to_dict()
+            rows[limit, type(model).__name__] = ours | {"seconds": time.process_time() - start}
+        middle = time.process_time()
         theirs = _classifier(problem, y, threshold, period)
         rows[limit, "LightGBM"] = theirs | {"seconds": time.process_time() - middle}
     table = pd.DataFrame(rows).T

@@ -1,6 +1,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+import xarray as xr
 from sklearn.base import clone
 
 import zsr_dask as zsr
@@ -81,14 +82,37 @@ def test_the_clock_is_no_input_to_anything_else(data, result):
     assert [own.columns for own in features if own.label == "DICA"] == [("wind",)]
 
 
-def test_another_models_result_is_scored_with_an_embedding_on_its_folds():
-    problem = posed(network(4, 4).drop_vars("time"))
-    cv = zsr.ZeroShotKFold(2)
-    own, other = (
-        zsr.cross_validate(model, problem, cv=cv)
-        for model in (zsr.ConditionalDSIL(), zsr.DSIL(loss="squared", side_scale=1))
+def test_a_model_without_chances_is_scored_by_its_errors_at_the_other_stations(data):
+    result = zsr.cross_validate(zsr.DSIL(loss="squared", side_scale=1), posed(data), cv=CV)
+    pairs = xr.Dataset({"o": data.NO2, "p": result.predictions.compute()}).to_dataframe().dropna()
+    observed, predicted = (
+        pd.DataFrame({t: daily_values(pairs[name][t], ZONE, "day") for t in data.target.values})
+        for name in "op"
     )
-    pd.testing.assert_frame_equal(other.exceedance_scores(55), own.exceedance_scores(55))
+    errors = observed - predicted
+    scores = result.exceedance_scores(55, "day")
+    for target in observed:
+        others = errors.drop(columns=target).stack().dropna().to_numpy()
+        days = observed[target].dropna()
+        chance = (predicted[target][days.index].to_numpy()[:, None] + others > 55).mean(axis=1)
+        assert scores.brier[target] == pytest.approx(np.mean((chance - (days > 55)) ** 2))
+
+
+@pytest.mark.parametrize("period", ["hour", "day"])
+def test_a_model_with_no_skill_gets_none(data, period):
+    good, useless = (
+        zsr.cross_validate(zsr.DSIL(loss="squared", side_scale=1, C=C), posed(data), cv=CV)
+        .exceedance_scores(55, period)
+        .skill["overall"]
+        for C in (1, 1e-12)
+    )
+    assert useless < 0.02 < 0.1 < good
+
+
+def test_a_limit_that_cannot_be_scored_is_refused():
+    problem = posed(network(4, 4).drop_vars("time"))
+    model = zsr.DSIL(loss="squared", side_scale=1)
+    other = zsr.cross_validate(model, problem, cv=zsr.ZeroShotKFold(2))
     with pytest.raises(ValueError, match="needs dates"):
         other.exceedance_scores(55, "day")
     with pytest.raises(ValueError, match="one finite number"):

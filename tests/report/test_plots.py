@@ -1,9 +1,11 @@
 from dataclasses import replace
+from inspect import signature
 
 import numpy as np
 import pandas as pd
 import pytest
 from matplotlib import pyplot
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from sklearn.linear_model import LinearRegression
 
@@ -131,3 +133,8 @@ def test_importance_bars(result, ax):
     assert [bar.get_width() for bar in bars] == result.importance().importance.tolist()
     labels = [label.get_text() for label in ax.get_yticklabels()]
     assert [label[:8] for label in labels] == [name[:8] for name in result.importance().index]
+
+
+def test_every_plot_is_declared_to_return_axes():
+    plots = [getattr(zsr, name) for name in zsr.__all__ if name.startswith("plot_")]
+    assert {signature(plot).return_annotation for plot in plots} == {Axes}

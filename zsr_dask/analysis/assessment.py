@@ -14,7 +14,7 @@ from distributed import Client
 from scipy import stats
 from sklearn.base import clone
 
-from zsr_dask.analysis.exceedance import CONDITIONAL_PERIODS
+from zsr_dask.analysis.exceedance import WITHIN_A_DAY
 from zsr_dask.analysis.quality import WHOLE_RECORD
 from zsr_dask.analysis.run import (
     CrossValidationRun,
@@ -255,12 +255,13 @@ def site_counts(
     """For each new site, its `n` periods and the `prediction` of how many are above the limit.
 
     That has a `lower` and an `upper` if the model knows how a site's errors go together. A record
-    of a year or more also gives the rate `in a year`.
+    of a year or more also gives the rate `in a year`. If the model has no chances for the period,
+    the counts are a ConditionalDSIL's, and `attrs["stand_in"]` is true.
     """
     model, threshold = final_model(run, client), np.array(limit.threshold)
     at = _at_sites(run, model, sites, client)
     period = None if at.periods(limit.period).are_times else limit.period
-    if not at.model.fit.has_distribution(period) and limit.period in CONDITIONAL_PERIODS:
+    if stand_in := not at.model.fit.has_distribution(period) and limit.period in WITHIN_A_DAY:
         model = ConditionalDSIL().fit(run._setup.problem(client), client=client, progress=False)
         at = _at_sites(run, model, sites, client)
     if at.model.fit.has_distribution("year"):
@@ -274,4 +275,5 @@ def site_counts(
     if (step := step_of(time)) and np.ptp(time) + step >= pd.Timedelta("364D"):
         length = max(step, pd.Timedelta(_LENGTHS[limit.period]))
         table["in a year"] = table["prediction"] / table["n"] * (pd.Timedelta("365D") / length)
+    table.attrs["stand_in"] = stand_in
     return table

@@ -301,7 +301,7 @@ def out_of_fold_intervals(
     run._problem(client)
     periods = fold_periods(run, period)
     if periods.are_times:
-        _calibrate(run, client)
+        calibrate_folds(run, client)
     elif not has_own_distribution(run, period):
         raise ValueError(
             f"This model has no intervals for the {PERIODS[str(period)]}, since it does not know "
@@ -343,7 +343,7 @@ def _period_values(periods: Periods, series: np.ndarray, numbers: np.ndarray) ->
     return periods.values(series, int(numbers[0, 0]))
 
 
-def _calibrate(run: CrossValidationRun, client: Client | None) -> None:
+def calibrate_folds(run: CrossValidationRun, client: Client | None) -> None:
     """Give each model that has no distribution one, from errors inside its own training block.
 
     Folds that differ by only a few stations, as when one is left out at a time, share the

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -11,8 +11,10 @@ from scipy import stats
 from zsr_dask._archive import PathLike, write_whole
 from zsr_dask._checks import listing
 from zsr_dask.io.export import as_text
-from zsr_dask.report.model_plots import critical_difference_diagram
-from zsr_dask.report.style import Figure, one_line
+from zsr_dask.report.page import one_line
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _MEAN_RANK = "mean rank"
 _LATEX = str.maketrans(
@@ -102,7 +104,7 @@ class Comparison:
         problems, models = self.ranks.dropna().shape
         return critical_difference(models, problems, alpha)
 
-    def plot(self, alpha: float = 0.05) -> Figure:
+    def plot(self, alpha: float = 0.05) -> "Figure":
         """Draw the critical-difference diagram: the mean ranks, with a bar over those that tie.
 
         Parameters
@@ -113,6 +115,8 @@ class Comparison:
         -------
         A matplotlib Figure.
         """
+        from zsr_dask.report.model_plots import critical_difference_diagram
+
         return critical_difference_diagram(self.mean_ranks, self.critical_difference(alpha), alpha)
 
     def to_csv(self, path: PathLike | None = None) -> str:

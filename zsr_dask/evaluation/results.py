@@ -32,7 +32,6 @@ from zsr_dask.data.periods import Limit, Thresholds, check_period, limits_of
 from zsr_dask.evaluation.saving import Table, pack_folds, pack_models, unpack_folds, unpack_models
 from zsr_dask.models.wrapper import SklearnRegressor
 from zsr_dask.report.page import NETWORK_NOTE, Options, informative
-from zsr_dask.report.sections import report_page
 from zsr_dask.training.estimator import ESTIMATORS, Estimator
 from zsr_dask.training.outputs import intervals_together, together
 from zsr_dask.training.search import describe
@@ -95,7 +94,7 @@ class Result(ABC):
         check_level(level)
         limits = limits_of([run._record.output for run in self._runs()], threshold, period)
         options = Options(level, coordinates, client, new_sites, limits, units)
-        write_whole(path, report_page(self._runs(), options).encode(errors="replace"))
+        write_whole(path, _report_page(self._runs(), options).encode(errors="replace"))
 
     def _runs(self) -> Sequence[Run]:
         """The runs of one output each that the result holds."""
@@ -220,8 +219,8 @@ class CrossValidationResult(CrossValidationRun, Result):
     ) -> pd.DataFrame:
         """Score the chances of exceeding a limit at the held-out stations.
 
-        The chances are the model's own if it has a distribution for this period. If not, a default
-        `ConditionalDSIL` is fitted on the same folds.
+        The chances are the model's own if it has a distribution for this period. If not, they come
+        from its predictions and its errors at other held-out stations.
 
         Parameters
         ----------
@@ -241,7 +240,7 @@ class CrossValidationResult(CrossValidationRun, Result):
         record, models = self._setup.sealed(client), _packed(self.models)
         if self.models and not (models["models"] and type(self.models[0]) in ESTIMATORS.values()):
             # The last chance to learn what a report needs of these models.
-            report_page([self], Options(LEVEL, None, client))
+            _report_page([self], Options(LEVEL, None, client))
         return {
             "of": "cross_validate",
             "record": record,
@@ -487,6 +486,13 @@ def _packed(models: Sequence[Estimator]) -> dict[str, Any]:
             "hold more than numbers, text and arrays. It keeps its tables and its report."
         )
     return packed
+
+
+def _report_page(runs: Any, options: Options) -> str:
+    # Matplotlib is slow to import, so that waits until something is drawn.
+    from zsr_dask.report.sections import report_page
+
+    return report_page(runs, options)
 
 
 def _restored(content: dict[str, Any], data: xr.Dataset | None) -> Any:

@@ -1,1 +1,1 @@
-"""Plots and the HTML report. matplotlib is imported only when something is drawn."""
+"""Plots and the HTML report. All but `page` import matplotlib, which is slow to load."""

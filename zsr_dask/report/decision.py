@@ -436,6 +436,8 @@ def _site_counts(
     result: Run, options: Options, counts: pd.DataFrame, limit: Limit
 ) -> tuple[str, Table]:
     """A sentence on the site with the most exceedances, and the table of all."""
+    source = " This model has no such chances, so a ConditionalDSIL counted them."
+    source *= counts.attrs["stand_in"]
     counts = counts.dropna(subset="prediction").sort_values("prediction", ascending=False)
     counts = counts.astype({name: int for name in ("n", "lower", "upper") if name in counts})
     event = f"{PERIODS[limit.period]} above {_amount(limit.threshold, result, options)}"
@@ -451,7 +453,7 @@ def _site_counts(
     yearly = f", or {top['in a year']:,.1f} a year" if "in a year" in counts else ""
     return (
         f"A {event} is expected most often at {counts.index[0]}: in {top['prediction']:,.1f}{span} "
-        f"of {top['n']:,.0f} {periods}{yearly}."
+        f"of {top['n']:,.0f} {periods}{yearly}.{source}"
     ), table
 
 

@@ -15,7 +15,8 @@ from zsr_dask.analysis.importance import importance
 from zsr_dask.analysis.record import plain
 from zsr_dask.analysis.run import CrossValidationRun, Run, SearchRun
 from zsr_dask.report import style
-from zsr_dask.report.style import Axes, Figure, one_line
+from zsr_dask.report.page import one_line
+from zsr_dask.report.style import Axes, Figure
 
 _MOST_INPUTS = 15
 _NOT_PARAMETERS = ["fold", "mse", "relative_mse", "error"]

@@ -1,12 +1,9 @@
 """The pieces that a report is made of, and its HTML page, with no script and nothing to fetch."""
 
-import io
-import warnings
-from base64 import b64encode
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral, Real
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -16,30 +13,12 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from zsr_dask.analysis.record import Record, plain
 from zsr_dask.data.periods import Limit
-from zsr_dask.report import style
 
 NETWORK_NOTE = (
     "Network readings are on: predictions use what other stations read in the same hour, which "
     "is an easier setting than weather and site description alone."
 )
 _MOST_ROWS = 2000
-
-# Inches. At a phone's width, its text is still about 11 pixels high.
-_WIDTH = 4.6
-_STYLE = {
-    "font.size": 9.5,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.edgecolor": style.MUTED,
-    "axes.grid": True,
-    "axes.axisbelow": True,
-    "grid.color": "#e9edf0",
-    **dict.fromkeys(["text.color", "axes.labelcolor"], style.OBSERVED),
-    **dict.fromkeys(["xtick.color", "ytick.color"], "#566573"),
-    # Text stays text, so the browser finds a font for any script.
-    "svg.fonttype": "none",
-    "svg.hashsalt": "zsr-dask",
-}
 
 
 @dataclass(frozen=True)
@@ -132,14 +111,24 @@ def _cells(column: pd.Series) -> list[str]:
     ]
 
 
+def one_line(name: object) -> str:
+    """A name without line breaks or control characters."""
+    return "".join(character if character.isprintable() else " " for character in str(name))
+
+
 def informative(table: pd.DataFrame) -> pd.DataFrame:
     """A table of folds or grid points without the columns of remarks that hold none."""
     remarks = [name for name in ("error", "on_edge", "unseen_categories") if name in table]
     return table.drop(columns=[name for name in remarks if not table[name].any()])
 
 
-def render(chapters: Mapping[str, Sequence[Section]], record: Record, extent: str) -> str:
-    """The page of each output's sections. All their text is escaped."""
+def render(
+    chapters: Mapping[str, Sequence[Section]],
+    record: Record,
+    extent: str,
+    picture: Callable[[Plot], str],
+) -> str:
+    """The page of each output's sections, with `picture` of each plot. All text is escaped."""
     templates = Environment(
         loader=PackageLoader("zsr_dask.report", "."),
         autoescape=True,
@@ -152,20 +141,5 @@ def render(chapters: Mapping[str, Sequence[Section]], record: Record, extent: st
         extent=extent,
         notice=NETWORK_NOTE * record.uses_network_readings,
         version=record.versions.get("zsr_dask", ""),
-        picture=_picture,
+        picture=picture,
     )
-
-
-def _picture(plot: Plot) -> str:
-    """The plot as a data URL. It looks the same whatever the user's matplotlib settings."""
-    import matplotlib.style
-
-    with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing from|Matplotlib currently does not")
-        figure, svg = style.figure(_WIDTH, plot.height), io.BytesIO()
-        plot.draw(ax=figure.subplots())
-        # Laid out here, it is drawn once. Left to `savefig`, it would be drawn twice.
-        cast(Any, figure.get_layout_engine()).execute(figure)
-        figure.set_layout_engine(None)
-        figure.savefig(svg, format="svg", dpi=150, metadata={"Date": None, "Creator": None})
-    return f"data:image/svg+xml;base64,{b64encode(svg.getvalue()).decode()}"

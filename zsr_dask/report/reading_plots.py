@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from distributed import Client
+from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 
 from zsr_dask._checks import check_choice, check_level
 from zsr_dask.analysis import summaries
@@ -132,8 +133,6 @@ def plot_series(
         }
         ax.fill_between(time, table["lower"], table["upper"], linewidth=0, **band)
     if dated:
-        from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
-
         ax.xaxis.set_major_locator(ticks := AutoDateLocator(minticks=3, maxticks=8))
         ax.xaxis.set_major_formatter(ConciseDateFormatter(ticks))
     ax.margins(x=0)

@@ -11,7 +11,7 @@ from distributed import Client
 from zsr_dask._checks import listing
 from zsr_dask.analysis import summaries
 from zsr_dask.analysis.baselines import CONSTANT, INTERPOLATION, MODEL, NO_SIDE, baselines
-from zsr_dask.analysis.exceedance import CONDITIONAL_PERIODS, scores_of, tallies
+from zsr_dask.analysis.exceedance import WITHIN_A_DAY, scores_of, tallies
 from zsr_dask.analysis.importance import importance as input_importance
 from zsr_dask.analysis.run import CrossValidationRun, Run, SearchRun, has_own_distribution
 from zsr_dask.analysis.scores import SCORES
@@ -32,7 +32,7 @@ from zsr_dask.report.reading_plots import (
     plot_series,
 )
 from zsr_dask.report.station_plots import against_observed, plot_coverage, plot_error_map
-from zsr_dask.report.style import Axes, by_name
+from zsr_dask.report.style import Axes, by_name, picture
 from zsr_dask.training.search import describe
 
 _NAMES = {
@@ -53,7 +53,7 @@ _BEATS, _UNCLEAR, _LOSES = "beats", "is not clearly different from", "loses to"
 def report_page(results: Sequence[Run], options: Options) -> str:
     """The report as HTML, with a chapter for each result."""
     chapters = {result._record.output: _sections(result, options) for result in results}
-    return render(chapters, results[0]._record, extent(results[0]))
+    return render(chapters, results[0]._record, extent(results[0]), picture)
 
 
 def _sections(result: Run, options: Options) -> list[Section]:
@@ -230,7 +230,7 @@ def exceedances(result: CrossValidationRun, options: Options) -> Section | None:
     client, limits = options.client, options.limits.get(result._record.output, ())
     # Where the model has no chances for a month or a year, there is nothing to score.
     own = {limit: has_own_distribution(result, limit.period) for limit in limits}
-    limits = [limit for limit in limits if own[limit] or limit.period in CONDITIONAL_PERIODS]
+    limits = [limit for limit in limits if own[limit] or limit.period in WITHIN_A_DAY]
     if not limits:
         return None
     leads, words, plots, tables = [], [], [], []
@@ -266,8 +266,8 @@ def exceedances(result: CrossValidationRun, options: Options) -> Section | None:
     )
     if not all(own[limit] for limit in limits):
         note += (
-            " The probabilities are those of a default ConditionalDSIL on the same folds, not of "
-            "the model in the other sections."
+            " This model gives no probabilities itself, so they come from its predictions and its "
+            "errors at other held-out stations."
         )
     return Section("Exceedances", " ".join(leads), [*words, note], plots=plots, tables=tables)
 

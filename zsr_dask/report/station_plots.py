@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from distributed import Client
+from matplotlib.transforms import Bbox
 
 from zsr_dask._checks import check_choice, check_level, unknown_name
 from zsr_dask.analysis import summaries
@@ -103,8 +104,6 @@ def plot_error_map(
 
 def _name_points(ax: Axes, x: pd.Series, y: pd.Series, size: float) -> None:
     """Name the points in order, or the first few of many, wherever a name hides nothing."""
-    from matplotlib.transforms import Bbox
-
     figure = ax.figure.figure
     figure.draw_without_rendering()
     few, radius = len(x) <= style.MOST_NAMES, np.sqrt(size) / 2

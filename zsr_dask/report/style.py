@@ -1,26 +1,43 @@
 """What the plots share: colours, axes, and labels that stay text."""
 
+import io
 import os
-from typing import TYPE_CHECKING, Any
+import warnings
+from base64 import b64encode
+from typing import Any, cast
 
+import matplotlib.style
 import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 
 from zsr_dask._archive import PathLike
 from zsr_dask._files import replacing
 from zsr_dask.analysis import summaries
 from zsr_dask.analysis.run import CrossValidationRun, Run
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
-else:
-    # Matplotlib is slow to import, so that waits until something is drawn.
-    Axes = Figure = Any
+from zsr_dask.report.page import Plot, one_line
 
 # Told apart with any common colour blindness, and in grey.
 OBSERVED, PREDICTED, MUTED, ALERT = "#22303c", "#1f7fb8", "#a9b4be", "#c8551b"
 # Beyond this many, bars or points cannot each carry a name.
 MOST_NAMES = 24
+
+# Inches. At a phone's width, its text is still about 11 pixels high.
+_WIDTH = 4.6
+_STYLE = {
+    "font.size": 9.5,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.edgecolor": MUTED,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "grid.color": "#e9edf0",
+    **dict.fromkeys(["text.color", "axes.labelcolor"], OBSERVED),
+    **dict.fromkeys(["xtick.color", "ytick.color"], "#566573"),
+    # Text stays text, so the browser finds a font for any script.
+    "svg.fonttype": "none",
+    "svg.hashsalt": "zsr-dask",
+}
 
 
 def axes(ax: Axes | None) -> Axes:
@@ -34,8 +51,6 @@ def axes(ax: Axes | None) -> Axes:
 
 def figure(width: float, height: float, layout: Any = "constrained") -> Figure:
     """A figure of this size in inches, which pyplot does not know of."""
-    from matplotlib.figure import Figure
-
     return Figure((width, height), layout=layout)
 
 
@@ -45,6 +60,19 @@ def write_figure(drawn: Figure, path: PathLike) -> None:
         drawn.savefig(file, format=os.fspath(path).rpartition(".")[2].lower(), dpi=150)
 
 
+def picture(plot: Plot) -> str:
+    """The plot as a data URL. It looks the same whatever the user's matplotlib settings."""
+    with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from|Matplotlib currently does not")
+        drawn, svg = figure(_WIDTH, plot.height), io.BytesIO()
+        plot.draw(ax=drawn.subplots())
+        # Laid out here, it is drawn once. Left to `savefig`, it would be drawn twice.
+        cast(Any, drawn.get_layout_engine()).execute(drawn)
+        drawn.set_layout_engine(None)
+        drawn.savefig(svg, format="svg", dpi=150, metadata={"Date": None, "Creator": None})
+    return f"data:image/svg+xml;base64,{b64encode(svg.getvalue()).decode()}"
+
+
 def by_name(result: CrossValidationRun, table: Any) -> Any:
     """A table or Series of stations, headed by their names where the data has names."""
     if table.index.nlevels > 1:
@@ -52,11 +80,6 @@ def by_name(result: CrossValidationRun, table: Any) -> Any:
             index={"target": "station"}
         )
     return table.rename(summaries.names(result)).rename_axis("station")
-
-
-def one_line(name: object) -> str:
-    """A name without line breaks or control characters."""
-    return "".join(character if character.isprintable() else " " for character in str(name))
 
 
 def text(name: object, most: int = 28) -> str:

@@ -14,9 +14,9 @@ COMMANDS = typer.main.get_command(app).commands
     ("command", "advice", "reworded"),
     [
         ("ingest", "Pass encoding='cp1252' or clock=.", "Pass --encoding cp1252 or --clock."),
-        ("predict", "Name it with encoding='cp1252', 'utf-16' or 'big5'.", ""),
-        ("predict", "If so, pass encoding=, or save it as UTF-8.", "If so, save it as UTF-8."),
-        ("predict", "Add it with --append.", ""),
+        ("verify", "Name it with encoding='cp1252', 'utf-16' or 'big5'.", ""),
+        ("verify", "If so, pass encoding=, or save it as UTF-8.", "If so, save it as UTF-8."),
+        ("verify", "Add it with --append.", ""),
         ("predict", "Run zsr ingest with --append.", "Run zsr ingest with --append."),
         (
             "predict",

@@ -27,10 +27,8 @@ _NO_WAY = "\0"
 def in_words_of(message: str, parameters: Sequence[Any], settings: Collection[str] = ()) -> str:
     """A message as a command with these parameters and experiment `settings` should give it.
 
-    >>> from typer.core import TyperOption
-    >>> message = "The file is odd. Pass time_step='1h', or name it with encoding=."
-    >>> in_words_of(message, [TyperOption(param_decls=["--time-step"])])
-    'The file is odd. Pass --time-step 1h.'
+    >>> in_words_of("The fit failed. Use standardize=True, or pass rows=.", [], {"standardize"})
+    'The fit failed. Use standardize = true.'
     """
     options = {
         spelling: parameter

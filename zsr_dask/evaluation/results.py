@@ -488,7 +488,7 @@ def _packed(models: Sequence[Estimator]) -> dict[str, Any]:
     return packed
 
 
-def _report_page(runs: Any, options: Options) -> str:
+def _report_page(runs: Sequence[Run], options: Options) -> str:
     # Matplotlib is slow to import, so that waits until something is drawn.
     from zsr_dask.report.sections import report_page
 

@@ -1,8 +1,11 @@
-"""A year's map, from a store of stations to a GeoTIFF, by the command."""
+"""A year's map, from a store of stations to a GeoTIFF, and what each format costs."""
 
 import time
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 from pathlib import Path
 
+import dask.array as da
 import numpy as np
 import psutil
 import rasterio
@@ -51,3 +54,27 @@ def annual_map(folder: Path) -> Figures:
         "worker memory for ten times the cells": round(megabytes[1] / megabytes[0], 2),
         "peak megabytes of the command, with the scheduler": round(peak_megabytes()),
     }
+
+
+def _write_cells(path: Path, rows: int) -> tuple[float, float]:
+    """The processor seconds, and the megabytes beyond the cells' own, that writing a map takes."""
+    cells = zsr.grid_sites((4e6, 3e6, 4.02e6, 3e6 + 20 * rows), 20, crs="EPSG:3035")
+    values = da.random.default_rng(0).random((cells.sizes["target"], 4), chunks=(2**14, 4))
+    names = ["prediction", "lower", "upper", "probability"]
+    cells = cells.set_coords(["lon", "lat"])
+    cells = cells.assign({name: ("target", values[:, at]) for at, name in enumerate(names)})
+    zsr.write_predictions(cells.isel(target=slice(9)), path, overwrite=True)  # Loads libraries.
+    held, start = psutil.Process().memory_info().rss / 1e6, time.process_time()
+    zsr.write_predictions(cells, path, overwrite=True)
+    return time.process_time() - start, peak_megabytes() - held
+
+
+def map_files(folder: Path) -> Figures:
+    """A lazy map of four variables in each format, at 250,000 cells and at a million."""
+    figures = {}
+    for ending in "tif", "nc", "zarr", "parquet", "gpkg", "csv":
+        with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
+            small, large = pool.map(_write_cells, [folder / f"cells.{ending}"] * 2, [250, 1000])
+        figures[f"{ending}: processor seconds"] = [round(small[0], 1), round(large[0], 1)]
+        figures[f"{ending}: further megabytes"] = [round(small[1]), round(large[1])]
+    return figures

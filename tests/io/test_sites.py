@@ -62,6 +62,25 @@ def test_rows_without_names_are_numbered_and_classes_stay_classes():
     assert (list(sites), sites.cover.values.tolist()) == (["cover", "lon", "lat"], ["1", "44"])
 
 
+def test_a_file_without_names_is_numbered_and_keeps_tubes_that_hung_together(tmp_path):
+    (tmp_path / "a.csv").write_text("Tubes\nLon;Lat;NO2\n4,5;51;20\n\n4,5;51;22\nSource: VMM\n")
+    with pytest.warns(match="numbered from 0"):
+        sites = read_sites(tmp_path / "a.csv")
+    assert sites.NO2.to_series().to_dict() == {"0": 20, "1": 22}
+    assert sites.lon.values.tolist() == [4.5, 4.5]
+    with pytest.raises(ValueError, match="no column 'tube'"):
+        read_sites(tmp_path / "a.csv", site_column="tube")
+
+
+def test_a_path_may_be_a_pattern_or_a_folder_or_mistaken(tmp_path):
+    for row in 0, 1:
+        EASTINGS[row : row + 1].to_csv(tmp_path / f"{row}.csv", index=False)
+    for path in tmp_path, tmp_path / "*.csv":
+        check(read_sites(path, crs=3035))
+    with pytest.raises(FileNotFoundError, match="no file"):
+        read_sites(tmp_path / "a.shp")
+
+
 def test_the_layer_of_points_is_picked_from_a_geopackage(tmp_path):
     LAYER.set_geometry(LAYER.buffer(9)).to_file(path := tmp_path / "a.gpkg", layer="grounds")
     LAYER.to_file(path, layer="schools")

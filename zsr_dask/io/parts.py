@@ -86,10 +86,12 @@ def _with_chances_described(data: xr.Dataset) -> xr.Dataset:
             attrs = data.variables[name].attrs
             facts = data.attrs | attrs
             if (limit := chance["limit"] or facts.get("threshold")) is not None:
-                what = PERIODS.get(facts.get("period", ""), "value")
+                period = PERIODS.get(facts.get("period", ""))
                 output = chance["output"] or facts.get("output")
-                what += f" of {output}" if output else ""
-                attrs.setdefault("long_name", f"Chance that the {what} exceeds {float(limit):.15g}")
+                what = (
+                    " of ".join(filter(None, [period and f"the {period}", output])) or "the value"
+                )
+                attrs.setdefault("long_name", f"Chance that {what} exceeds {float(limit):.15g}")
     return data
 
 

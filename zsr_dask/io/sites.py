@@ -1,8 +1,8 @@
 """Sites as users hold them: tables, GIS layers and Datasets, in degrees or in a projection."""
 
 import os
-import re
 from collections.abc import Iterable, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from zsr_dask._checks import listed, listing, unknown_name, warn
+from zsr_dask._checks import listed, listing, unknown_name, warn, without_secrets
 from zsr_dask._files import filesystem
 from zsr_dask.data.problem import with_targets
 from zsr_dask.data.sites import check_coordinates
@@ -63,8 +63,8 @@ def read_sites(
         or a layer: GeoJSON, GeoPackage, GeoParquet or a shapefile, zipped or not. A polygon, such
         as a building, stands for a point inside it. Layers and projections need the `maps` extra.
     site_column
-        The column of names, if it is not called station, target, site, code, id or name. The rows
-        of a DataFrame or a layer that has none are named by its index.
+        The column of names, if it is not called station, target, site, code, id or name. Without
+        one, a DataFrame's rows are named by its index, and a file's are numbered from 0.
     coordinates
         The columns of the position, east and then north, if they are not called lon and lat,
         longitude and latitude, easting and northing, or x and y.
@@ -101,9 +101,9 @@ def read_sites(
         if getattr(sites, "active_geometry_name", None):
             sites, coordinates, crs = _with_degrees(sites, site_column, crs), None, None
     if not isinstance(sites, xr.Dataset):
-        places = coordinates or [name for axis in (*DEGREES, *_EASTINGS) for name in axis]
-        wanted = [] if side is None else [*listed(side), *places]
-        sites = _from_table(sites, site_column, wanted, encoding)
+        usual = [[x, y] for east, north in (DEGREES, _EASTINGS) for x in east for y in north]
+        places = [list(coordinates)] if coordinates else usual
+        sites = _from_table(sites, site_column, side, places, encoding)
     sites = with_targets(sites)
     if "target" not in sites.dims:
         raise ValueError(
@@ -117,13 +117,16 @@ def _opened(path: str, encoding: str | None) -> Any:
     """A store, a NetCDF file or a layer, opened. A table stays a path."""
     files, name = filesystem(path)
     if not files.isfile(name):
-        if re.search(r"[*?\[]", name) or any(files.glob(f"{name}/*.csv")):
-            return path  # Several tables.
-        if not files.exists(name) and Path(name).suffix.lower() not in ("", ".zarr"):
-            raise FileNotFoundError(f"There is no file {path}.")
-        return open_store(path)
+        try:
+            return open_store(path)
+        except FileNotFoundError:
+            if files.glob(f"{name}/*.csv" if files.isdir(name) else name):
+                return path  # A folder of tables, or a pattern.
+            if Path(name).suffix.lower() in ("", ".zarr"):
+                raise
+            raise FileNotFoundError(f"There is no file {without_secrets(path)}.") from None
     if name.lower().endswith(".nc"):
-        return xr.open_dataset(name, chunks={})
+        return xr.open_dataset(files.open(name) if path.startswith("s3://") else name, chunks={})
     return read_layer(path, "Point", encoding) if is_layer(path) else path
 
 
@@ -172,11 +175,20 @@ def _with_degrees(layer: Any, column: str, crs: Any) -> pd.DataFrame:
     return table.assign(lon=lon, lat=lat)
 
 
-def _from_table(table: Any, column: str, wanted: list[str], encoding: str | None) -> xr.Dataset:
-    """The `wanted` columns of a site table, or all if there are none, by ingest's rules."""
+def _from_table(
+    table: Any,
+    column: str,
+    side: Sequence[str] | None,
+    places: list[list[str]],
+    encoding: str | None,
+) -> xr.Dataset:
+    """A site table by ingest's rules. `places` are the pairs of columns that may place a site."""
+    wanted = [] if side is None else list(dict.fromkeys(chain(listed(side), *places)))
     tally = Tally()
     options = Options(side=wanted, encoding=encoding or "utf-8", given=frozenset({"encoding"}))
-    rows, facts = read_site_table(table, [column], options, tally)
+    rows, facts = read_site_table(
+        table, [column], options, tally, places if column == "station" else ()
+    )
     if not rows:
         raise ValueError("The site table lists no site.")
     names = Spellings()

@@ -95,10 +95,14 @@ def facts_in_title(sheet: Sheet, options: Options, station_of: dict[int, str]) -
 
 
 def read_site_table(
-    sites: Any, key: list[str], options: Options, tally: Tally
+    sites: Any, key: list[str], options: Options, tally: Tally, places: Sequence[list[str]] = ()
 ) -> tuple[list[str], list[Fact]]:
-    """The sites that a table lists, and what it says of them. `key` is its column of names."""
-    wanted = [key, *([name] for name in KEYS + FALLBACK_KEYS)]
+    """The sites that a table lists, and what it says of them. `key` is its column of names.
+
+    A table with no names has its rows numbered, if it has one of the pairs of columns in `places`.
+    """
+    naming = [key, *([name] for name in KEYS + FALLBACK_KEYS)]
+    wanted = [*naming, *places]
     # A source's encoding is that of the agency's files, and a site table is the user's own.
     encoding = options.encoding if "encoding" in options.given else "utf-8"
     request = Request(wanted, encoding, "Name its column of sites with site_column=.")
@@ -111,9 +115,18 @@ def read_site_table(
                 keys = next((ats for ats in found if None not in ats), None) or [
                     sheet.column(name) for name in key
                 ]
+                nameless = not any(None not in map(sheet.find, names) for names in naming)
+                if nameless:
+                    tally.warn(
+                        "nameless",
+                        f"The sites of {sheet.source} are numbered from 0. If a column names "
+                        "them, give it with site_column=.",
+                    )
                 picked = {sheet.find(name) for name in options.side}
                 columns = {
-                    at: name for at, name in enumerate(sheet.names) if name and at not in keys
+                    at: name
+                    for at, name in enumerate(sheet.names)
+                    if name and (nameless or at not in keys)
                 }
                 columns = {at: name for at, name in columns.items() if at in picked or not picked}
                 numbers, top = NumberReader(sheet, options, tally), True
@@ -124,6 +137,8 @@ def read_site_table(
                         sheet, block, [at for at in keys if at is not None], top
                     )
                     top = top and not names
+                    if nameless:
+                        names = [str(len(listed) + row) for row in range(len(names))]
                     listed += names
                     if len(listed) > MAX_SITES:
                         raise ValueError(f"{sheet.source} lists more than {MAX_SITES:,} sites.")

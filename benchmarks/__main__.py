@@ -16,6 +16,7 @@ from benchmarks import (
     faults,
     gram,
     joins,
+    layers,
     maps,
     release,
     reporting,
@@ -79,6 +80,10 @@ BENCHMARKS = {
         reporting.report_cost,
         reporting.leave_one_out,
         reporting.leave_one_out_auto,
+        layers.layer_circles,
+        layers.layer_cells,
+        layers.layer_region,
+        layers.layer_people,
         maps.annual_map,
     ]
 }

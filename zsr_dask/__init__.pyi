@@ -24,10 +24,13 @@ from .evaluation.results import SearchResult as SearchResult
 from .evaluation.results import load_result as load_result
 from .evaluation.validation import cross_validate as cross_validate
 from .evaluation.validation import search as search
+from .io.cells import grid_sites as grid_sites
+from .io.counts import count_in_cells as count_in_cells
 from .io.export import write_predictions as write_predictions
-from .io.grid import grid_sites as grid_sites
 from .io.grid import sample_grid as sample_grid
 from .io.ingest import ingest as ingest
+from .io.layers import Layer as Layer
+from .io.layers import describe_sites as describe_sites
 from .io.masts import sample_stations as sample_stations
 from .io.store import describe_store as describe_store
 from .io.store import open_store as open_store

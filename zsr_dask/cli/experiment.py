@@ -8,10 +8,11 @@ from inspect import Parameter, signature
 from pathlib import Path
 from typing import Any
 
+import xarray as xr
 from distributed import Client
 from sklearn.utils import all_estimators
 
-from zsr_dask._checks import unknown_name
+from zsr_dask._checks import listing, unknown_name
 from zsr_dask.cli.tables import print_validation
 from zsr_dask.cluster.checkpoint import digest
 from zsr_dask.data.features import Calendar, Lags, RunningMeans, Wind
@@ -20,6 +21,7 @@ from zsr_dask.data.problem import Problem
 from zsr_dask.embeddings import BAHSIC, DICA, KMM, MeanEmbedder
 from zsr_dask.evaluation.results import CrossValidationByOutput, CrossValidationResult
 from zsr_dask.evaluation.validation import cross_validate
+from zsr_dask.io.layers import RECORD, Layer, describe_sites
 from zsr_dask.io.store import open_store
 from zsr_dask.models.auto import AutoDSIL
 from zsr_dask.models.baseline import Baseline
@@ -44,6 +46,7 @@ _KEYS = [
     "y",
     "features",
     "side",
+    "layers",
     "new_sites",
     "model",
     "models",
@@ -107,6 +110,9 @@ def read_experiment(path: Path, checkpoint: str | None = None) -> Experiment:
         return given
     # The name of a stored array covers the store's version.
     arrays = sorted(array.data.name for array in given.problem.data.values() if array.chunks)
+    # A descriptor's record covers its layer's content.
+    records = (array.attrs.get(RECORD) for array in given.problem.data.values())
+    arrays += [record for record in records if isinstance(record, str)]
     return replace(given, checkpoint=f"{checkpoint.rstrip('/')}/{digest(document, arrays)}")
 
 
@@ -151,6 +157,15 @@ def read_contest(path: Path) -> Contest:
         return Contest(problems, models, _grid(given, bare), *_procedure(given, path.parent))
 
 
+def read_layers(path: Path) -> tuple[list[Layer], str | None]:
+    """An experiment's layers, and its store if it names one. It needs no other setting."""
+    with _reading(path) as document:
+        given = _named("setting", document, _KEYS)
+        if not (layers := _layers(given, path.parent)):
+            raise ValueError("It lists no layers. Add a [[layers]] table with a source.")
+        return layers, _located("store", given["store"], path.parent) if "store" in given else None
+
+
 @contextmanager
 def _reading(path: Path) -> Iterator[dict[str, Any]]:
     """The file's settings. An error in using them is told with the file's name."""
@@ -188,7 +203,29 @@ def _problem(given: dict[str, Any], folder: Path) -> Problem:
     side = _with_tables("side", given.get("side", []), _SIDE)
     sites = given.get("new_sites")
     sites = None if sites is None else open_store(_located("new_sites", sites, folder))
+    if layers := _layers(given, folder):
+        described = describe_sites(data, layers)
+        if taken := [n for n in described if n in data.variables and RECORD not in data[n].attrs]:
+            raise ValueError(
+                f"The store already has {listing(taken)}. Give the layer another name."
+            )
+        data = data.assign(described)
+        side = side if isinstance(side, list) else [side]
+        side += [name for name in _varying(described) if name not in side]
     return Problem(data, given["y"], features, side, new_sites=sites)
+
+
+def _layers(given: dict[str, Any], folder: Path) -> list[Layer]:
+    tables = given.get("layers", [])
+    if not isinstance(tables, list):
+        raise ValueError("Begin each layer with [[layers]], in double brackets.")
+    layers = [_build("layers", table, [Layer]) for table in tables]
+    return [replace(layer, source=_located("source", layer.source, folder)) for layer in layers]
+
+
+def _varying(described: xr.Dataset) -> list[Any]:
+    """The descriptors that differ between stations. A model can learn nothing from the others."""
+    return [name for name, values in described.items() if (values != values[0]).any()]
 
 
 def _with_tables(kind: str, given: Any, classes: list[Any]) -> Any:

@@ -1,0 +1,193 @@
+"""Bringing a layer's amounts, such as people, to cells or sites, with their total kept."""
+
+from collections.abc import Iterator
+from itertools import product
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from scipy.spatial import KDTree
+
+from zsr_dask._checks import warn
+from zsr_dask.io.cells import Cells
+from zsr_dask.io.gis import WGS84, read_crs
+from zsr_dask.io.layer_files import (
+    Box,
+    Raster,
+    Shapes,
+    boxes_in,
+    east_of,
+    ground_areas,
+    metres_per_unit,
+    reproject,
+)
+from zsr_dask.io.layers import Layer, degrees_of, layer_name, read_content
+from zsr_dask.io.rasters import maps_library
+from zsr_dask.io.sites import read_sites
+from zsr_dask.io.surroundings import zones_of
+
+# A grid is of the layer's own area if this share of the total lies in its cells or beside them.
+_COVERED = 0.99
+# The cells beyond a grid that are searched for such amounts, and the cuts along a cell's side
+# with which a pixel is shared out.
+_MARGIN, _CUTS = 5, 10
+# For scattered sites a layer is cut into this many squares along its longer side.
+_SQUARES, _WIDEST_METRES = 500, 3e6
+
+# Amounts, and their positions in cells' sides from the grid's south-west corner.
+Pieces = Iterator[tuple[np.ndarray, np.ndarray]]
+
+
+def count_in_cells(cells: Any, layer: Layer) -> xr.DataArray:
+    """How much of a layer's `weight`, such as people, each cell holds.
+
+    A polygon's amount is spread evenly over it, and so is a pixel's. Points with no weight are
+    counted.
+
+    Parameters
+    ----------
+    cells
+        Those of `grid_sites`. If they are of the layer's own area, its total is kept: what lies
+        just outside their stepped outline goes to the nearest one. If the layer reaches further,
+        that part is left out, with a warning. Other sites each take what is nearest to them.
+    layer
+        Polygons with a `weight`, points, or a raster of amounts per pixel.
+
+    Returns
+    -------
+    xarray.DataArray
+        Over `target`, named after the weight or else the layer.
+
+    Examples
+    --------
+    >>> import geopandas, shapely
+    >>> from zsr_dask import grid_sites
+    >>> town = {"people": [600], "geometry": [shapely.box(4, 51, 4.03, 51.02)]}
+    >>> census = Layer(geopandas.GeoDataFrame(town, crs=4326), weight="people")
+    >>> count_in_cells(grid_sites((4, 51, 4.04, 51.02), 0.02), census).values.round()
+    array([400., 200.])
+    """
+    if not isinstance(layer, Layer) or layer.classes:
+        raise ValueError("Give one Layer with no classes, such as Layer(path, weight='people').")
+    sites, content = read_sites(cells, side=[]), read_content(layer, amounts=True)
+    name = layer_name(layer, content)
+    if content.kind == "lines" or (content.kind == "polygons" and not layer.weight):
+        raise ValueError(
+            f"The layer {name!r} must be points, a raster, or polygons with their amounts named, "
+            "as in weight='people'."
+        )
+    if grid := Cells.named(sites):
+        counts = _in_cells(grid, content)
+    else:
+        counts = _at_nearest(degrees_of(sites), content)
+    if content.total and not counts.any():
+        raise ValueError(f"Nothing of the layer {name!r} lies in these cells. Check their area.")
+    if counts.sum() < 0.999 * content.total:
+        warn(
+            f"The cells hold {counts.sum():,.0f} of the {content.total:,.0f} in the layer "
+            f"{name!r}. The rest lies outside them."
+        )
+    name = layer.weight if isinstance(layer.weight, str) else name
+    return xr.DataArray(counts, {"target": sites["target"].values}, name=name)
+
+
+def _in_cells(grid: Cells, content: Shapes | Raster) -> np.ndarray:
+    (height, width), sides = grid.shape, np.array([grid.width, grid.height])
+    size, corner = np.array([width, height]), np.array([grid.west, grid.north - height * sides[1]])
+    squares = np.column_stack([grid.columns, height - 1 - grid.rows])
+    numbering = np.array([1, width + 4 * _MARGIN])
+    index, counts = pd.Index(squares @ numbering), np.zeros(len(squares))
+    outside = [(np.empty((0, 2)), np.empty(0))]
+    crs, start = read_crs(grid.crs), corner - _MARGIN * sides
+    for xy, amounts in _pieces(content, crs, start, sides, size + 2 * _MARGIN, _CUTS):
+        cell = index.get_indexer(np.floor(xy := xy - _MARGIN).astype(int) @ numbering)
+        np.add.at(counts, cell[cell >= 0], amounts[cell >= 0])
+        outside.append((xy[lost := (cell < 0) & (amounts > 0)], amounts[lost]))
+    xy, amounts = map(np.concatenate, zip(*outside, strict=True))
+    if len(xy) and counts.sum() + amounts.sum() >= _COVERED * content.total:
+        tree = KDTree(squares + 0.5)
+        # A cell is dropped if its centre is outside the area, so a straight edge sheds half a cell
+        # at most. A ragged one may shed whole cells.
+        reach = 1.5 if len(squares) < size.prod() else 0.99
+        beside = tree.query(xy, p=np.inf)[0] < reach
+        if counts.sum() + amounts[beside].sum() >= _COVERED * content.total:
+            np.add.at(counts, tree.query(xy)[1], amounts)
+    return counts
+
+
+def _at_nearest(degrees: np.ndarray, content: Shapes | Raster) -> np.ndarray:
+    zone = max(zones_of(degrees, np.arange(len(degrees))), key=lambda zone: len(zone.sites))
+    ((west, south, east, north),) = boxes_in(crs := zone.crs, content.bounds, content.crs)
+    if not (span := max(east - west, north - south, 1)) < _WIDEST_METRES:
+        raise ValueError(
+            f"A layer that is shared between sites can be {_WIDEST_METRES / 1000:,.0f} km wide at "
+            "most. Clip it to the sites' area."
+        )
+    side = span / _SQUARES
+    corner = np.array([west, south]) - side
+    tree, counts = KDTree((reproject(degrees, WGS84, crs) - corner) / side), np.zeros(len(degrees))
+    sides, size = np.full(2, side), np.full(2, _SQUARES + 2)
+    for xy, amounts in _pieces(content, crs, corner, sides, size, cuts=1):
+        np.add.at(counts, tree.query(xy)[1], amounts)
+    return counts
+
+
+def _pieces(
+    content: Shapes | Raster,
+    crs: Any,
+    corner: np.ndarray,
+    sides: np.ndarray,
+    size: np.ndarray,
+    cuts: int,
+) -> Pieces:
+    """The layer's part in a grid of `size` columns and rows, cut along the cells' edges."""
+    shapely = maps_library("shapely")
+    box: Box = (*corner, *(corner + size * sides))
+
+    def in_grid(xy: np.ndarray) -> np.ndarray:
+        middle = (box[0] + box[2]) / 2
+        return ((east_of(middle - 180, xy) if crs.is_geographic else xy) - corner) / sides
+
+    if isinstance(content, Raster):
+        spacing = sides.min() * metres_per_unit(crs) / cuts
+        with content.opened() as file:
+            for centres, _, values, share in content.samples(file, box, crs, spacing):
+                xy = in_grid(centres)
+                kept = ((xy >= 0) & (xy < size)).all(axis=1)
+                cell, _ = pd.factorize(xy[kept].astype(int) @ [1, size[0]])
+                sums = [np.bincount(cell, along) for along in xy[kept].T]
+                middles = np.column_stack(sums) / np.bincount(cell)[:, None]
+                yield middles, np.bincount(cell, values[kept] * share)
+        return
+    rows, shapes = content.near(box, crs)
+    if content.kind == "points":
+        xy = in_grid(shapely.get_coordinates(shapes))
+        kept = ((xy >= 0) & (xy < size)).all(axis=1)
+        yield xy[kept], content.weights[rows[kept]]
+        return
+    polygons = shapely.make_valid(shapely.transform(shapes, in_grid))
+    amounts = content.weights[rows] * ground_areas(shapes, crs)
+    for polygon, amount in zip(polygons, amounts, strict=True):
+        if amount and polygon.area:
+            for xy, areas in _cut(polygon, size):
+                yield xy, areas * (amount / polygon.area)
+
+
+def _cut(polygon: Any, size: np.ndarray) -> Pieces:
+    """The centre and the area of a polygon's part in each unit square of a grid."""
+    shapely, step = maps_library("shapely"), 64
+    left, bottom = np.floor(polygon.bounds[:2]).clip(0, size).astype(int)
+    right, top = np.ceil(polygon.bounds[2:]).clip(0, size).astype(int)
+    for x, y in product(range(left, right, step), range(bottom, top, step)):
+        part = polygon.intersection(shapely.box(x, y, x + step, y + step))
+        shapely.prepare(part)
+        columns, rows = np.mgrid[x : min(x + step, right), y : min(y + step, top)].reshape(2, -1)
+        squares = shapely.box(columns, rows, columns + 1, rows + 1)
+        xy, areas = np.column_stack([columns, rows]) + 0.5, 1.0 * shapely.contains(part, squares)
+        edge = np.flatnonzero((areas == 0) & shapely.intersects(part, squares))
+        pieces = shapely.intersection(squares[edge], part)
+        areas[edge] = shapely.area(pieces)
+        filled = areas[edge] > 1e-12
+        xy[edge[filled]] = shapely.get_coordinates(shapely.centroid(pieces[filled]))
+        yield xy[areas > 1e-12], areas[areas > 1e-12]

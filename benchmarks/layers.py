@@ -1,6 +1,7 @@
 """Describing sites from the GIS layers of three cities, and bringing people to cells."""
 
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import geopandas as gpd
@@ -15,6 +16,38 @@ from benchmarks.networks import DATA
 CITIES = DATA / "cities"
 GHENT, BRADFORD, LONDON = (CITIES / city for city in ("ghent", "bradford", "london"))
 ABSENT = {"skipped": "ZSR_DATA has no folder cities"}
+# Classes joined as a user might, by each city's column of roads and of CORINE's land cover.
+GROUPS = {
+    "functional_roadclass": {
+        "motorway": [0],
+        "major": [1, 2],
+        "middle": [3, 4, 5],
+        "local": range(6, 11),
+    },
+    True: {
+        "dense": [1],
+        "open": [2],
+        "industry": [3],
+        "transport": [4, 6],
+        "port": [5],
+        "green": [10, 11],
+        "farm": range(12, 23),
+        "nature": range(23, 40),
+        "water": range(40, 45),
+    },
+    "TYPE": {
+        "major": ["motorway", "motorway_link", "trunk", "trunk_link", "primary", "primary_link"],
+        "middle": ["secondary", "tertiary"],
+        "local": ["residential", "unclassified"],
+    },
+    "CODE_00n": {
+        "dense": [111],
+        "open": [112],
+        "industry": range(121, 134),
+        "green": [141, 142],
+        "rural": range(211, 524),
+    },
+}
 
 
 def city_layers(city: str) -> list[zsr.Layer]:
@@ -37,11 +70,14 @@ def city_layers(city: str) -> list[zsr.Layer]:
     }[city]
 
 
-def described_tubes(city: str) -> tuple[xr.Dataset, list[str]]:
+def described_tubes(city: str, grouped: bool = False) -> tuple[xr.Dataset, list[str]]:
     """Ghent's or Bradford's tubes with `NO2` and `fold`, and the descriptors that vary."""
     table = pd.read_csv(DATA / "tables" / f"{city}.csv", dtype={"site": str})
     tubes = table.set_index("site").rename_axis("target")[["NO2", "lon", "lat", "fold"]].to_xarray()
-    described = zsr.describe_sites(tubes, city_layers(city))
+    layers = city_layers(city)
+    if grouped:
+        layers = [replace(layer, groups=GROUPS.get(layer.classes)) for layer in layers]
+    described = zsr.describe_sites(tubes, layers)
     return tubes.assign(described), [name for name in described if np.ptp(described[name].values)]
 
 

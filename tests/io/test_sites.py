@@ -35,7 +35,7 @@ def test_a_shapefile_may_be_zipped_in_a_folder_and_lack_its_projection_and_encod
     for ending in "prj", "cpg":
         (folder / f"a.{ending}").unlink()
     path = shutil.make_archive(tmp_path / "a", "zip", folder.parent)
-    with pytest.raises(ValueError, match="--crs"):
+    with pytest.raises(ValueError, match="crs="):
         read_sites(path)
     check(read_sites(path, crs=3035, encoding="cp850"))
 
@@ -93,7 +93,7 @@ def test_the_layer_of_points_is_picked_from_a_geopackage(tmp_path):
 @pytest.mark.parametrize(
     ("sites", "options", "message"),
     [
-        (EASTINGS, {}, "--crs"),
+        (EASTINGS, {}, "crs="),
         (EASTINGS, {"crs": "British"}, "no projection 'British'"),
         (EASTINGS, {"crs": 27700}, "far from where"),
         (EASTINGS, {"crs": 4326}, "far from where"),

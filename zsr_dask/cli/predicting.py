@@ -26,7 +26,7 @@ from zsr_dask.data.problem import Inputs
 from zsr_dask.io import rasters
 from zsr_dask.io import sites as site_files
 from zsr_dask.io.cells import grid_sites
-from zsr_dask.io.grid import sample_grid
+from zsr_dask.io.grid import open_netcdf, sample_grid
 from zsr_dask.io.ingest.sheet import fold
 from zsr_dask.io.masts import sample_stations
 from zsr_dask.io.store import open_store
@@ -107,7 +107,7 @@ def with_side(
             raise unknown_name("side information", name, known.values())
         name = known[fold(name)]
         if value.lower().endswith(_GRIDS):
-            sites[name] = _band(name, value, sites, method)
+            sites[name] = _band(name, value, sites, method, name in _categories(model))
             sampled.append(name)
         else:
             sites[name] = "target", np.full(sites.sizes["target"], _constant(name, value, model))
@@ -119,8 +119,8 @@ def with_side(
     return _as_trained(sites, model)
 
 
-def _band(name: str, path: str, sites: xr.Dataset, method: Any) -> xr.Variable:
-    found = sample_grid(path, site_files.read_sites(sites), method=method)
+def _band(name: str, path: str, sites: xr.Dataset, method: Any, classes: bool) -> xr.Variable:
+    found = sample_grid(path, site_files.read_sites(sites), method=method, classes=classes)
     bands = [key for key in found if len(found) == 1 or fold(key) == fold(name)]
     if not bands:
         raise ValueError(f"{path}: {unknown_name('band', name, found)}")
@@ -182,9 +182,9 @@ def size(sites: xr.Dataset, network: xr.Dataset | None) -> int:
 
 
 def _open(path: str) -> xr.Dataset:
-    """A store, or a NetCDF file of stations or of a grid."""
-    if path.lower().endswith(".nc"):
-        return xr.open_dataset(Path(path).expanduser().resolve(), chunks={})
+    """A store, or a NetCDF file of stations or of a grid, which may be zipped."""
+    if path.lower().endswith((".nc", ".zip")):
+        return open_netcdf(Path(path).expanduser())
     return open_store(path)
 
 

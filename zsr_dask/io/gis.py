@@ -15,7 +15,7 @@ from zsr_dask.io.store.repository import is_remote
 
 WGS84 = "EPSG:4326"
 _LAYERS = (".geojson", ".json", ".gpkg", ".shp", ".fgb", ".kml", ".gml")
-NAME_THE_CRS = "Name the projection with crs= (--crs in a command), such as EPSG:27700."
+NAME_THE_CRS = "Name the projection with crs=, such as EPSG:27700."
 
 
 def read_crs(crs: Any) -> Any:
@@ -86,7 +86,7 @@ def read_layer(path: str, shape: str, encoding: str | None = None) -> Any:
     except (UnicodeError, LookupError) as error:
         raise ValueError(
             f"Cannot read the text of {path} ({error}). Name its encoding, such as cp1252, with "
-            "encoding= (--encoding in a command)."
+            "encoding=."
         ) from None
 
 

@@ -227,8 +227,8 @@ def _placed(
         absent = next(name for name in wanted if not _first([name], sites.variables))
         raise ValueError(
             f"{unknown_name('coordinate', absent, set(sites.variables) - {'target'})} Call the "
-            "columns of the position lon and lat, or easting and northing. In Python you may "
-            "name them with coordinates=."
+            "columns of the position lon and lat, or easting and northing. Or name them "
+            "with coordinates=."
         )
     try:
         x, y = (_numbers(sites[name]) for name in pair)

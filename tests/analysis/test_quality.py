@@ -1,5 +1,7 @@
 """FAIRMODE's indicator, against its formulas written out for one station at a time."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -10,6 +12,7 @@ from matplotlib.figure import Figure
 
 import zsr_dask as zsr
 from tests.oracles import daily_values
+from zsr_dask.analysis.scores import pair_sums
 
 # LV, U0, Ur and β, by pollutant and period.
 GUIDANCE = {
@@ -204,6 +207,13 @@ def test_a_result_is_judged_by_its_out_of_fold_predictions():
     )
     pd.testing.assert_frame_equal(found.stations, expected.stations)
     assert found.years.index.tolist() == ["2021"]
+
+    # With no models, a result of format 2 has only these sums to be judged by.
+    paired = result.predictions.where(data.NO2.notnull())
+    sums = pair_sums(data.NO2.where(paired.notnull()).values, paired.values)
+    saved = {"yearly moments by hour": sums.set_axis(found.stations.index)}
+    stored = replace(result, models=[], _summaries=saved).quality_indicator()
+    pd.testing.assert_frame_equal(stored.stations, found.stations, rtol=1e-3)
 
     points = zsr.plot_target(result, ax=Figure().subplots()).collections[0].get_offsets()
     drawn = expected.stations.sort_values("short_term", ascending=False)

@@ -140,6 +140,7 @@ def test_a_daily_value_stays_on_its_date_in_summer_time(zone):
             assert table.MB["overall"] == pytest.approx(-6.5)
 
 
+@pytest.mark.filterwarnings("ignore:At . of 5 stations")
 def test_a_year_needs_its_data_capture_in_all_and_in_no_quarter():
     observed = grid(np.ones((5, 8760)), "2021-01-01")
     observed[1, np.arange(8760) % 10 == 0] = np.nan
@@ -161,7 +162,8 @@ def test_a_sampler_is_judged_by_its_schedule(interval):
     observed = xr.DataArray(
         values, {"time": pd.date_range("2021", periods=365)}, ("target", "time")
     )
-    assert zsr.scores(observed, observed, "year").n[:4].tolist() == [1, 1, 0, 0]
+    with pytest.warns(UserWarning, match="At 2 of 4 stations, no year has pairs"):
+        assert zsr.scores(observed, observed, "year").n[:4].tolist() == [1, 1, 0, 0]
 
 
 def test_folds_that_test_one_season_give_no_annual_mean():
@@ -180,7 +182,8 @@ def test_a_results_years_need_only_the_weeks_that_were_tested():
     pd.testing.assert_frame_equal(
         result.scores("day"), zsr.scores(data.NO2, result.predictions, "day")
     )
-    annual = result.scores("year")
+    with pytest.warns(UserWarning, match="At 1 of 3 stations"):
+        annual = result.scores("year")
     # The first station was silent for most of 2021, and the data has too little of 2022.
     assert annual.n.tolist() == [0, 1, 1, 2]
     bias = (result.predictions - data.NO2).sel(time="2021").mean("time")

@@ -111,6 +111,19 @@ def test_a_model_with_a_station_effect_gives_its_own_annual_intervals(city, tmp_
     np.testing.assert_allclose(site_means(result, city[1], 0.8, [35], None)[35], expected[:, 0])
 
 
+def test_a_constituent_has_its_own_limit_and_stations_left_out_are_counted(
+    city, tmp_path, unrendered
+):
+    benzo = (city[0].PM10 / 10).assign_attrs(units="ng/m3")
+    benzo[0, :120] = np.nan
+    data = city[0].assign({"BaP in PM10": benzo})
+    result = zsr.cross_validate(MODEL, zsr.Problem(data, "BaP in PM10", ["wind_speed"]), cv=CV)
+    page = words(result, tmp_path, new_sites=city[1])
+    assert re.findall("Against the EU's (.*?):", page["Verdict"]) == ["limit of 1 ng/m³"]
+    assert "1 station had no year with 85% of the readings" in page["Verdict"]
+    assert "left out for having under 75% of 2021: 'Harbour'" in page["Quality objective"]
+
+
 def test_a_record_without_a_summer_gets_no_annual_verdict(city, tmp_path, unrendered):
     data = city[0].assign(PM10=city[0].PM10.where(city[0].time.dt.season != "JJA"))
     page = words(zsr.cross_validate(MODEL, posed(data), cv=CV), tmp_path)

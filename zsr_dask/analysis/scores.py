@@ -66,12 +66,18 @@ def scores(
 def public_scores(
     table: pd.DataFrame, period: str | None, min_coverage: float | None
 ) -> pd.DataFrame:
-    """The columns of `agreement` that users get, with a warning if no period could be scored."""
+    """The columns of `agreement` that users get, with a warning of what could not be scored."""
+    need = "the share of its times that the law asks for"
+    need = need if min_coverage is None else f"{min_coverage:.0%} of its times"
+    unscored = table.index[:-1][table["n"].iloc[:-1] == 0]
     if period and not table["n"].any():
-        need = "the share of its times that the law asks for"
-        need = need if min_coverage is None else f"{min_coverage:.0%} of its times"
         span = "day" if period == "max8h" else period
         warn(f"No {span} has pairs for {need}. Pass a lower min_coverage to score it anyway.")
+    elif period == "year" and len(unscored):
+        warn(
+            f"At {len(unscored):,} of {len(table) - 1:,} stations, no year has pairs for {need}, "
+            f"so they have no score: {listing(unscored, 4)}."
+        )
     return table[SCORES].copy()
 
 

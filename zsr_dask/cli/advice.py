@@ -43,7 +43,8 @@ def in_words_of(message: str, parameters: Sequence[Any], settings: Collection[st
     sentences = [_reworded(first, options, settings, keep=True)]
     sentences += [_possible(_reworded(text, options, settings, keep=False)) for text in others]
     # A message that gave both spellings would now say one thing twice.
-    return re.sub(r"(--[a-z][^,()\n]*?)(?:,? or \1(?![\w-])| \(\1\))", r"\1", "".join(sentences))
+    twice = r"(--[a-z][^,()\n]*?)(?:,? or \1(?![\w-])| \(\1(?: [^()]*)?\))"
+    return re.sub(twice, r"\1", "".join(sentences))
 
 
 def _option(name: str) -> str:

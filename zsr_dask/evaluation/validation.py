@@ -78,7 +78,7 @@ def cross_validate(
         except ValueError as error:
             raise ValueError(
                 f"Cannot tune inside the training set of {name}. {error} "
-                "inner_cv sets these folds, and grid=None needs none."
+                "inner_cv sets these folds, and one set of parameters needs none."
             ) from None
 
     def planner(targets: np.ndarray) -> list[Plan]:

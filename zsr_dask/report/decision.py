@@ -21,8 +21,9 @@ from zsr_dask.analysis.quality import WHOLE_RECORD, QualityIndicator, run_qualit
 from zsr_dask.analysis.record import NotSavedError
 from zsr_dask.analysis.run import CrossValidationRun, Run, tested_times
 from zsr_dask.analysis.summaries import names_in
+from zsr_dask.analysis.summaries import stations as tested_stations
 from zsr_dask.data.law import EU_2030, EU_NOW, choose_limits, find_pollutant, stated_units
-from zsr_dask.data.periods import PERIODS, Limit, counted_in
+from zsr_dask.data.periods import PERIODS, YEAR_COVERAGE, Limit, counted_in
 from zsr_dask.data.problem import Problem, with_targets
 from zsr_dask.report import style
 from zsr_dask.report.page import Options, Plot, Section, Table, number
@@ -119,6 +120,11 @@ def annual_error(result: CrossValidationRun, options: Options) -> Section:
     masks, pattern = tested_times(result)
     share = masks.mean(axis=1)[pattern]
     notes = [] if is_annual(table) else ["No station has the data capture of a whole year."]
+    if left_out := len(tested_stations(result, options.client)) - len(stations):
+        notes.append(
+            f"{_count(left_out, 'station')} had no year with {YEAR_COVERAGE:.0%} of the readings, "
+            f"which the law asks for, and {'is' if left_out == 1 else 'are'} left out."
+        )
     if (tested := share[share > 0].mean()) < 0.95:
         notes.append(
             f"Means are over the {tested:.0%} of the times at which a station was tested; folds "

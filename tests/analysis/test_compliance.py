@@ -69,7 +69,8 @@ def test_it_equals_pandas(seed):
     ],
 )
 def test_it_equals_pandas_on_real_networks(real_data, file, name):
-    assert_as_pandas(xr.load_dataset(real_data / file)[name].transpose("target", "time"))
+    data = xr.load_dataset(real_data / file).transpose("target", "time")
+    assert_as_pandas(data[name].assign_attrs(data.attrs))
 
 
 def test_gaps_leave_a_verdict_open_only_if_they_could_change_it():
@@ -119,7 +120,8 @@ def test_the_whos_ozone_season_is_the_highest_six_months():
     time = pd.date_range("2023", periods=8760, freq="h")
     values = np.random.default_rng(0).gamma(9, 4 + 2 * time.month.isin(range(3, 9)))
     peaks = daily_values(pd.Series(values, time), "UTC", "max8h")
-    season, daily = compliance(series(values, "O3", time), "WHO").statistic
+    with pytest.warns(UserWarning, match="midnight UTC"):
+        season, daily = compliance(series(values, "O3", time), "WHO").statistic
     assert season == pytest.approx(
         peaks[pd.DatetimeIndex(peaks.index).month.isin(range(3, 9))].mean()
     )

@@ -9,6 +9,7 @@ import xarray as xr
 from distributed import Client
 from numpy.lib.stride_tricks import sliding_window_view
 
+from zsr_dask._checks import warn
 from zsr_dask.analysis.scores import Columns, on_grid, reduce_batches
 from zsr_dask.data.law import (
     SEASON,
@@ -60,6 +61,7 @@ def compliance(
     pollutant : such as "NO2"; by default the name of `readings`
     units : such as "µg/m³" or "ppb"; by default the `units` attribute, or those in the name
     timezone : where days and years begin; by default the `timezone` attribute, or else UTC
+        A variable does not take that attribute from its Dataset, so pass `data.timezone`.
     client : the cluster; by default the current client, or else this process
 
     Returns
@@ -93,6 +95,11 @@ def compliance(
         raise ValueError(
             f"Readings every {step / pd.Timedelta('1h'):g} hours cannot be held to any of these "
             "limits. If they are daily 8-hour maxima, say so, as in pollutant='O3 MDA8'."
+        )
+    if step < _DAY and not judge.timezone:
+        warn(
+            "The readings name no time zone, so their days and years begin at midnight UTC. "
+            "Name the stations' zone with timezone=."
         )
     batches = reduce_batches({"y": data["readings"].variable}, judge, client)
     tables, extremes = zip(*batches, strict=True)

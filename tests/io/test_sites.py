@@ -62,6 +62,13 @@ def test_rows_without_names_are_numbered_and_classes_stay_classes():
     assert (list(sites), sites.cover.values.tolist()) == (["cover", "lon", "lat"], ["1", "44"])
 
 
+def test_a_layers_text_stays_text_unless_it_is_all_numbers():
+    sites = read_sites(LAYER.assign(house=["12", "12a"], traffic=["30.5", "n/a"], note=None))
+    assert sites.house.values.tolist() == ["12", "12a"]
+    np.testing.assert_array_equal(sites.traffic, [30.5, np.nan])
+    assert list(read_sites(LAYER.geometry)) == ["lon", "lat"]
+
+
 def test_a_file_without_names_is_numbered_and_keeps_tubes_that_hung_together(tmp_path):
     (tmp_path / "a.csv").write_text("Tubes\nLon;Lat;NO2\n4,5;51;20\n\n4,5;51;22\nSource: VMM\n")
     with pytest.warns(match="numbered from 0"):

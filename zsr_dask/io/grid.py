@@ -18,7 +18,6 @@ from zsr_dask._checks import check_choice, listing, unknown_name
 from zsr_dask.data.compass import IS_DIRECTION, is_direction, to_bearing, to_vectors
 from zsr_dask.data.plausible import find_codes
 from zsr_dask.data.units import is_unit
-from zsr_dask.io.cells import grid_sites as grid_sites
 from zsr_dask.io.cells import site_positions
 from zsr_dask.io.ingest.netcdf import (
     is_instant,

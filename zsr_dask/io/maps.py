@@ -4,6 +4,7 @@ Each writer takes a Dataset over (target, time) or over target alone, with times
 """
 
 from collections.abc import Iterator, Sequence
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -301,7 +302,7 @@ def _cf_grid(cells: Cells) -> tuple[dict[str, xr.Variable], dict[str, Any]]:
     mapping: dict[str, Any] = {"GeoTransform": " ".join(map(str, corner))}
     if cells.crs == WGS84:
         axes = {"lat": (y, _DEGREES["lat"]), "lon": (x, _DEGREES["lon"])}
-        mapping |= _CF_WGS84
+        mapping |= read_crs(WGS84).to_cf() if find_spec("pyproj") else _CF_WGS84
     else:
         crs = read_crs(cells.crs)
         units = crs.axis_info[0].unit_name.replace("metre", "m").replace(" ", "_")

@@ -35,7 +35,9 @@ def as_dataset(predictions: xr.DataArray | xr.Dataset) -> xr.Dataset:
         attrs = {k: v for k, v in predictions.attrs.items() if k in _OF_THE_WHOLE}
         predictions = predictions.to_dataset(name=predictions.name or "prediction")
         predictions = predictions.assign_attrs(attrs)
-    data = with_targets(predictions)
+    data = with_targets(predictions).drop_vars(
+        "time_bounds", errors="ignore"
+    )  # As read from NetCDF.
     if "time" in data.coords and not data["time"].dims:  # One time was selected.
         dates = {"date": ("time", [data["date"].values])} if "date" in data.coords else {}
         data = data.expand_dims("time").assign_coords(dates)

@@ -25,6 +25,7 @@ from zsr_dask.io.gis import (
     transform,
 )
 from zsr_dask.io.ingest.layouts import storable
+from zsr_dask.io.ingest.numbers import GAPS, meanings
 from zsr_dask.io.ingest.options import Options
 from zsr_dask.io.ingest.sheet import Spellings, fold
 from zsr_dask.io.ingest.sites import FALLBACK_KEYS, KEYS, read_site_table, side_information
@@ -96,6 +97,8 @@ def read_sites(
         sites = _opened(os.fspath(sites), encoding)
     if isinstance(sites, xr.DataArray):
         sites = sites.to_dataset(name=sites.name or "value")
+    if isinstance(sites, pd.Series):
+        sites = sites.to_frame(sites.name or "geometry")
     if isinstance(sites, pd.DataFrame):
         sites, site_column = _named_rows(sites, site_column)
         if getattr(sites, "active_geometry_name", None):
@@ -172,6 +175,12 @@ def _with_degrees(layer: Any, column: str, crs: Any) -> pd.DataFrame:
     lon, lat = _to_degrees(points.x.to_numpy(), points.y.to_numpy(), declared, names)
     outdated = [name for name in layer if fold(storable(str(name))) in ("lon", "lat")]
     table = pd.DataFrame(layer.drop(columns=[*layer.select_dtypes("geometry"), *outdated]))
+    for name, cells in table.items():
+        # A layer declares its text, so house numbers such as 12 and 12a are no faulty numbers.
+        if name != column and pd.api.types.is_string_dtype(cells.dropna()):
+            filled = cells.dropna()[lambda text: ~text.map(fold).isin(GAPS)]
+            if not all(map(meanings, filled)):
+                table[name] = cells.astype("category")
     return table.assign(lon=lon, lat=lat)
 
 
@@ -194,12 +203,12 @@ def _from_table(
     names = Spellings()
     targets = list(dict.fromkeys(map(names.of, rows)))
     facts = [fact._replace(target=names.of(fact.target)) for fact in facts]
-    sites = side_information(facts, targets, None, options, tally)
+    # Columns that are declared to be categories are read as those of a store that holds text.
+    declared = table.select_dtypes("category") if isinstance(table, pd.DataFrame) else ()
+    as_text = {storable(str(name)): ("target", np.array([], object)) for name in declared}
+    sites = side_information(facts, targets, xr.Dataset(as_text), options, tally)
     for message in tally.warnings.values():
         warn(message, IngestWarning)
-    for name in table.select_dtypes("category") if isinstance(table, pd.DataFrame) else ():
-        if name in sites.data_vars:
-            sites[name] = "target", as_categories(sites[name].values)
     return sites
 
 

@@ -17,7 +17,7 @@ def _option(panel: str, help: str, *names: str) -> Any:
 _sites, _time, _layout, _values, _store = (
     partial(_option, panel) for panel in ["Stations", "Time", "Layout", "Values", "Store"]
 )
-_SOURCES = "uk-air, eea, openaq, epa, madrid, ndbc, stateair, uci-air-quality"
+_SOURCES = "uk-air, eea, openaq, epa, madrid, ndbc, open-meteo, stateair, uci-air-quality"
 Text = str | None
 Several = list[str] | None
 

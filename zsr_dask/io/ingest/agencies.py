@@ -80,6 +80,15 @@ _MADRID = {
     **{88: ("solar_radiation", "W/m2"), 89: ("rain", "mm")},
 }
 
+# Open-Meteo gives these for the hour before their stamp, and all else for the instant.
+_PRECEDING_HOUR = (
+    r"(precipitation(?!_type)|rain|showers|snowfall(?!_height)|runoff|et0|evapotranspiration"
+    r"|sunshine_duration|wind_?gusts|\w+_(radiation|irradiance)(?!\w*_instant))(_\w+)?"
+)
+_OPEN_METEO: Layout = {"totals": _PRECEDING_HOUR, "states_clock": True}
+_OPEN_METEO |= {"named_by_position": True, "modelled": True}
+_OPEN_METEO["positions"] = {name: name for name in ["latitude", "longitude", "elevation"]}
+
 SOURCES: dict[str, list[Layout]] = {
     "uk-air": [
         _UK_AIR | {"time": time} for time in (["Date", "Time"], ["End Date", "End Time"], "Date")
@@ -112,6 +121,7 @@ SOURCES: dict[str, list[Layout]] = {
         | {"usual_units": dict(_MADRID.values())}
     ],
     "ndbc": [{"clock": "UTC", "positions": {"longitude": "longitude", "latitude": "latitude"}}],
+    "open-meteo": [_OPEN_METEO | {"target": target} for target in ("location_id", [])],
     "stateair": [
         {"target": "Site", "time": "Date (LST)", "dayfirst": False, "timezone": "Asia/Shanghai"}
         | {"variable": "Parameter", "value": "Value", "missing": -999, "encoding": "latin-1"}

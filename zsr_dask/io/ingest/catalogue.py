@@ -10,10 +10,11 @@ from zsr_dask._checks import listing, unknown_name
 from zsr_dask.data.compass import IS_DIRECTION, is_direction
 from zsr_dask.data.plausible import NOT_CODES, Extremes, is_customary
 from zsr_dask.data.units import check_units, looks_like_units, normal_form
+from zsr_dask.io.ingest.layouts import storable
 from zsr_dask.io.ingest.numbers import settle_codes
 from zsr_dask.io.ingest.options import Options, matches
 from zsr_dask.io.ingest.series import Treatment
-from zsr_dask.io.ingest.sheet import Spellings, fold, split_units
+from zsr_dask.io.ingest.sheet import Spellings, fold, short_forms, split_units
 from zsr_dask.io.ingest.sites import Fact, side_information
 from zsr_dask.io.ingest.staging import Piece, Staged
 from zsr_dask.io.ingest.summary import Tally
@@ -80,6 +81,33 @@ def catalogue(
     stations = Spellings(base.targets if base else ())
     listed = [stations.of(name) for name in sites[0]] if sites else []
     variables = Spellings(base.series if base else ())
+    for name in base.series if base else ():  # A column "rain (inch)" adds to a stored namesake.
+        variables.stands_for(split_units(name)[0], name)
+    pieces = _respelt(files, stations, variables)
+    side = _side(files, sites, listed, [t for t in pieces if t], stations, base, options, tally)
+    text = _text_columns(files, base)
+    if files:
+        names = _series_names(files, variables, text, side, base, options, tally)
+        _check_asked(files, options)
+        _check_flags(files, options, tally)
+    else:  # The arguments may describe what is stored.
+        names = list(base.series) if base else []
+    found = _gather(files, names, variables)
+    side = _with_units(side, base, options)
+    _check_named(found, [*side.data_vars, *text, *_stored_names(base)], options)
+    for name in options.units:
+        if fold(name) not in map(fold, side.data_vars):
+            _known(name, names, variables)
+    _check_steps(found, base, options)
+    series, treatments = _descriptions(found, base, options, zone, from_files=bool(files))
+    wind = tuple(_known(name, names, variables) for name in options.wind)
+    return Catalogue(pieces, series, side, treatments, wind, [name for name, _ in text.values()])
+
+
+def _respelt(
+    files: list[Staged], stations: Spellings, variables: Spellings
+) -> dict[str | None, list[Piece]]:
+    """The pieces of each station, with every name spelt one way."""
     pieces: dict[str | None, list[Piece]] = {}
     spelt: dict[tuple[str, ...], tuple[str, ...]] = {}
     for piece in (piece for file in files for piece in file.pieces):
@@ -89,49 +117,63 @@ def catalogue(
         pieces.setdefault(target, []).append(
             piece._replace(target=target, names=spelt[piece.names])
         )
+    return pieces
 
-    side = _side(files, sites, listed, [t for t in pieces if t], stations, base, options, tally)
-    text = _text_columns(files, base)
+
+def _series_names(
+    files: list[Staged],
+    variables: Spellings,
+    text: dict[str, tuple[str, str]],
+    side: xr.Dataset,
+    base: Snapshot | None,
+    options: Options,
+    tally: Tally,
+) -> list[str]:
+    """The variables to store along time: those that are neither text nor side information."""
+    written = dict.fromkeys(name for file in files for piece in file.pieces for name in piece.names)
+    names = [name for name in dict.fromkeys(map(variables.of, written)) if fold(name) not in text]
     described = {fold(name) for name in [*side.data_vars, *(base.side.data_vars if base else ())]}
-    names = [
-        n for n in dict.fromkeys(n for part in spelt.values() for n in part) if fold(n) not in text
-    ]
     if not options.variables and (repeated := [name for name in names if fold(name) in described]):
         tally.warn(
             "side", f"{listing(repeated)} is side information, so it was not stored by the hour."
         )
         names = [name for name in names if name not in repeated]
-    if files and not names:
+    if not names:
         raise ValueError("The files hold no readings. " + next(iter(text.values()), ("", ""))[1])
-    _check_asked(files, options)
+    return names
+
+
+def _check_flags(files: list[Staged], options: Options, tally: Tally) -> None:
     flagged = {file.found.any_valid for file in files}
     if False in flagged and True not in flagged:
         tally.warn("valid", f"No reading is flagged {listing(options.valid)}. Check valid=.")
-    if not files and base:  # The arguments may describe what is stored.
-        names = list(base.series)
-    found = _gather(files, names, variables)
-    side = _with_units(side, base, options)
-    _check_named(found, [*side.data_vars, *text, *_stored_names(base)], options)
-    for name in options.units:
-        if fold(name) not in {fold(other) for other in side.data_vars}:
-            _known(name, names, variables)
-    _check_steps(found, base, options)
+
+
+def _descriptions(
+    found: dict[str, _Variable],
+    base: Snapshot | None,
+    options: Options,
+    zone: str | None,
+    from_files: bool,
+) -> tuple[dict[str, Series], dict[str, Treatment]]:
+    """Each variable as the store is to describe it, and what is done to its values."""
     moved = {} if options.step else _to_move(found, base, zone)
     series, treatments = {}, {}
     for name, variable in found.items():
         stored = base.series.get(name) if base else None
         attrs, treatment = _describe(name, variable, base, options)
-        if not files and treatment.degrees not in (None, 1):
+        if not from_files and treatment.degrees not in (None, 1):
             raise ValueError(
                 f"A store holds directions in degrees, and cannot convert its {name!r}. Ingest the "
                 f"files into a new store, with units={{{name!r}: {attrs[_CONVERTED]!r}}}."
             )
+        if from_files and stored and (in_name := split_units(name)[1]):
+            check_units(name, in_name, attrs.pop("units", None), "the store")
         treatments[name] = replace(treatment, moved=moved.get(name, 0))
         attrs |= {INTERPOLATED: 1} if name in moved else {}
-        shared = stored.shared if stored and not files else options.shared
+        shared = stored.shared if stored and not from_files else options.shared
         series[name] = Series(shared, np.dtype("f8"), attrs)
-    wind = tuple(_known(name, names, variables) for name in options.wind)
-    return Catalogue(pieces, series, side, treatments, wind, [name for name, _ in text.values()])
+    return series, treatments
 
 
 def _stored_names(base: Snapshot | None) -> list[Any]:
@@ -276,7 +318,7 @@ def _text_columns(files: list[Staged], base: Snapshot | None) -> dict[str, tuple
 
 def _check_asked(files: list[Staged], options: Options) -> None:
     offered = sorted({name for file in files for name in file.found.offered if name})
-    folded = {fold(form) for name in offered for form in (name, split_units(name)[0])}
+    folded = set().union(*map(short_forms, offered))
     for name in options.variables:
         if files and fold(name) not in folded:
             raise unknown_name("variable", name, offered)
@@ -332,10 +374,13 @@ def _side(
     given = {fold(fact.name) for fact in tabled}
     facts = tabled + [f for file in files for f in file.facts if fold(f.name) not in given]
     facts = [fact._replace(target=stations.of(fact.target)) for fact in facts]
+    filled = {fold(fact.name) for fact in facts}
     for name in options.side:
-        if fold(split_units(name)[0]) not in {fold(fact.name) for fact in facts}:
+        if filled.isdisjoint([*short_forms(name), fold(storable(name))]):
             raise ValueError(f"side= names {name!r}, which no file has as a filled column.")
     stored = set(base.targets if base else ())
+    if options.modelled and options.positions:  # A station keeps its own position.
+        facts = [fact for fact in facts if fact.target not in stored]
     known = stored.union(listed)
     fresh = [name for name in read if name not in known]
     unpadded = {name.lstrip("0"): name for name in known}

@@ -45,6 +45,8 @@ _WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 _COMPRESSED = re.compile(r"\.(gz|bz2|xz)$")
 _PARQUET, _NETCDF = (".parquet", ".pq"), (".nc", ".nc4", ".cdf")
 _TABLES = (".csv", ".tsv", ".txt", ".dat", ".zip", *_WORKBOOKS, *_PARQUET, *_NETCDF)
+# What comes with a download, and stores.
+_NOT_DATA = re.compile(r"(read_?me|licen[cs]e)\b.*|__macosx|.*\.(pdf|md|html?|docx?|zarr)")
 
 # A table, or the reason why a worksheet or a member of an archive is not one.
 Found = Sheet | NoHeaderError
@@ -86,14 +88,7 @@ def expand(files: Any) -> list[Source]:
             found[id(item)] = item
             continue
         system, path = filesystem(text := os.fspath(item))
-        if system.isfile(path):
-            paths = [path]
-        else:
-            listed = system.glob(f"{path}/*" if system.isdir(path) else path, detail=True)
-            paths = [
-                name for name, f in listed.items() if f["type"] != "directory" and _shown(name)
-            ]
-        if not paths:
+        if not (paths := _paths(system, path)):
             raise FileNotFoundError(f"No file matches {without_secrets(text)}.")
         for path in sorted(paths):
             url = system.unstrip_protocol(path)
@@ -101,6 +96,32 @@ def expand(files: Any) -> list[Source]:
             on_s3 = text.startswith("s3://")
             found[system, path] = File(None if on_s3 else system, url if on_s3 else path, label)
     return list(found.values())
+
+
+def _paths(system: Any, path: str) -> list[str]:
+    """The files that a path, a folder or a glob stands for."""
+    if system.isfile(path):
+        return [path]
+    if system.isdir(path):
+        return _in_folder(system, path, top=True)
+    listed = {name: f for name, f in system.glob(path, detail=True).items() if _shown(name)}
+    files = [name for name, facts in listed.items() if facts["type"] != "directory"]
+    return files or [file for folder in listed for file in _in_folder(system, folder, top=False)]
+
+
+def _in_folder(system: Any, folder: str, top: bool) -> list[str]:
+    """A folder's files but for its documents, and the tables in the folders below it."""
+    files = []
+    for entry in system.ls(folder, detail=True):
+        path = entry["name"].rstrip("/")
+        name = _COMPRESSED.sub("", PurePosixPath(path).name.lower())
+        if path == folder.rstrip("/") or not _shown(path) or _NOT_DATA.fullmatch(name):
+            continue
+        if entry["type"] == "directory":
+            files += _in_folder(system, path, top=False)
+        elif top or name.endswith(_TABLES):
+            files.append(path)
+    return files
 
 
 def _shown(path: str) -> bool:

@@ -19,7 +19,8 @@ Duplicates = Literal["error", "first", "last", "mean"]
 
 # Arguments that settle one matter between them. Giving one discards what a source says of all.
 _ALTERNATIVES = [
-    {"target", "target_name", "target_pattern", "shared", "wide", "station_code"},
+    {"target", "target_name", "target_pattern", "shared", "wide"}
+    | {"station_code", "named_by_position"},
     {"value", "wide", "hours", "readings"},
 ]
 
@@ -69,6 +70,10 @@ class Options:
     station_code: str | None = None  # a regular expression that finds it in a longer name
     # Where present, one of these has the percentage of a day's readings that its mean rests on.
     percent_columns: list[str] = field(default_factory=list)
+    totals: str | None = None  # a regular expression for the columns whose stamps end their period
+    states_clock: bool = False  # whether stamps mean nothing without the offset in the title
+    named_by_position: bool = False  # whether stations take their names from the title's positions
+    modelled: bool = False  # whether the positions are a model's cells, and not the stations' own
     eea_stations: bool = False  # whether sites= may be the EEA's table of stations
     period_column: str | None = None  # where present, it tells "hour" from "day" and longer
 
@@ -98,7 +103,10 @@ class Options:
                 "flag= and valid= go together: the flag's column, and the flags of good readings.",
             ),
             (not 1 <= len(self.time) <= 6, "time= takes one to six columns."),
-            (not self.target, "target= takes the name of at least one column."),
+            (
+                not (self.target or self.named_by_position),
+                "target= takes the name of at least one column.",
+            ),
             (self.decimal not in (None, ".", ","), "decimal= is '.' or ','."),
             (len(self.wind) not in (0, 2), "wind= takes two variables: speed, then direction."),
         ]:
@@ -165,6 +173,8 @@ def read_arguments(source: str | None, arguments: Mapping[str, Any]) -> list[Opt
             dropped.add("positions")
         if "flag" in given and not as_list(given["flag"]):
             dropped.add("valid")
+        if "hour_ending" in given:
+            dropped.add("totals")
         both = {key: one for key, one in layout.items() if key not in dropped} | given
         if isinstance(both.get("units"), str):
             both["unit_column"] = both.pop("units")

@@ -100,8 +100,9 @@ def ingest(
     store
         A local path or an s3:// URL.
     source
-        Who published the files: "uk-air", "eea", "openaq", "epa", "madrid", "ndbc", "stateair" or
-        "uci-air-quality". It sets the arguments that their files need. Any that you pass wins.
+        Who published the files: "uk-air", "eea", "openaq", "epa", "madrid", "ndbc",
+        "open-meteo", "stateair" or "uci-air-quality". It sets the arguments that their files
+        need. Any that you pass wins.
     sites, site_column
         A table with a row of side information for each site, and its column of names if that
         differs from `target`. It must list every station that has readings.
@@ -117,7 +118,7 @@ def ingest(
         minute.
     timezone, clock
         The stations' zone, which the store records, and the zone that the stamps are written
-        in if that differs. Stamps with offsets, or a column of zones, need neither.
+        in if that differs. Stamps with offsets, or whose zone the file states, need neither.
     dayfirst
         Whether 01/02/2020 is in February. Needed only if the file cannot settle it.
     hour_ending
@@ -327,6 +328,9 @@ class Job:
         named = [zone for zone in known if "/" in zone and zone != self._options.clock]
         if not self._zone and len(known) == len(named) == 1:
             self._zone = named[0]
+        stated = {zone for file in files for zone in file.found.local_zones if "/" in zone}
+        if not self._zone and known and len(stated) == 1:
+            self._zone = stated.pop()
         if self._zone:
             return {"timezone": self._zone}
         return {CLOCK: "UTC" if known else UNKNOWN} if zones else {}

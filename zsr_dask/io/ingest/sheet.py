@@ -25,10 +25,18 @@ NARROW = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)}
 # Quotes that the CSV reader leaves, and ="007", which keeps a spreadsheet from dropping zeros.
 _QUOTED = re.compile(r"""=?(["'])(.*)\1""")
 
-_UNITS_LABEL = re.compile(
+UNITS_LABEL = re.compile(
     r"#? ?(units?|unités?|unità|unidad(e|es)?|einheit(en)?|eenheid|enhet|jednostka|单位|單位):?",
     re.IGNORECASE,
 )
+_BRACKETED = re.compile(r"(.+?)[ _]*([(\[{（【])((?:[^()\[\]{}（）【】]|\([^()]*\))*)[)\]}）】]")
+# What also stands in the place of units: codes, indices, and the ways of writing a time.
+_LIKE_UNITS = re.compile(
+    r"pphm|wmo code|e?aqi|usaqi|iso ?8601|unixtime|(?:(?:yy|aa|jj|dd|tt|mm|hh|ss)\W?){2,}|",
+    re.IGNORECASE,
+)
+# In round brackets these are as likely part of a name: "Temp (min)", "NO2 (1)", "NO2 (Site-2)".
+_UNITS_OR_NOT = re.compile(r"min|[1vg]|ly|mi|deg(?!rees?\b).{3,}|[^/ ]*-\d.*", re.IGNORECASE)
 # What stands before a station's name in a title, and what may follow it.
 _LABEL = (
     r"(?:site|station|location|monitor|estaci[oó]n|messstelle|stacja)(?:[ _]?(?:name|id|code))?"
@@ -92,7 +100,7 @@ class Sheet:
         return f"{self.source}, {self.line_word} {line}" + (f", column {names}" if names else "")
 
     def find(self, name: str) -> int | None:
-        """The column with this name: as spelt, else in any case, else followed by units."""
+        """The column with this name: as spelt, else in any case, else by a shorter form."""
         found = self.find_all(name)
         if len(found) > 1:
             raise ValueError(f"{self.source} has several columns named {name!r}. Rename them.")
@@ -102,11 +110,11 @@ class Sheet:
         """Like `find`, where several columns may have the name."""
         if not name:  # pandas writes an index with no name.
             return [0] if self.names[:1] == [""] else []
-        for spell in (clean, fold, lambda text: fold(split_units(text)[0])):
-            wanted = clean(name) if spell is clean else fold(name)
-            if found := [at for at, other in enumerate(self.names) if spell(other) == wanted]:
-                return found
-        return []
+        return (
+            [at for at, other in enumerate(self.names) if other == clean(name)]
+            or [at for at, other in enumerate(self.names) if fold(other) == fold(name)]
+            or [at for at, other in enumerate(self.names) if fold(name) in short_forms(other)]
+        )
 
     def column(self, name: str) -> int:
         if (found := self.find(name)) is None:
@@ -133,13 +141,35 @@ def fold(name: Hashable) -> str:
 
 @lru_cache(maxsize=2**12)
 def split_units(name: str) -> tuple[str, str | None]:
-    """A column's name, and the units in brackets after it.
+    """A column's name in its first language, and the units in brackets after it.
 
-    >>> split_units("NO2 [µg/m3]"), split_units("CO(GT)")
-    (('NO2', 'µg/m3'), ('CO(GT)', None))
+    >>> split_units("NO2 [pphm]"), split_units("CO(GT)"), split_units("Rain//Pluie (inch)")
+    (('NO2', 'pphm'), ('CO(GT)', None), ('Rain', 'inch'))
     """
-    match = re.fullmatch(r"(.+?)[ _]*[(\[]([^()\[\]]+)[)\]]", name)
-    return (match[1], match[2].strip()) if match and looks_like_units(match[2]) else (name, None)
+    versions = [_in_brackets(text) for text in re.split(r"(?<=[^:/ ]) ?// ?(?=[^/])", name)]
+    return versions[0][0], next((units for _, units in versions if units), None)
+
+
+def _in_brackets(name: str) -> tuple[str, str | None]:
+    if not (match := _BRACKETED.fullmatch(name)):
+        return name, None
+    text, is_plural = match[3].strip(), name.endswith(f"{match[1]}(s)")
+    doubtful = is_plural or (match[2] in "(（" and _UNITS_OR_NOT.fullmatch(text))
+    if looks_like_units(text) or _LIKE_UNITS.fullmatch(text) or (is_unit(text) and not doubtful):
+        return match[1], text or None
+    return name, None
+
+
+def languages(name: str) -> list[str]:
+    """A name in each language that it is given in, as in "City//Ville" and "City / Ville"."""
+    return re.split(r" ?// ?| / ", name)
+
+
+@lru_cache(maxsize=2**15)
+def short_forms(name: str) -> frozenset[str]:
+    """The folded forms by which a column is also known: without units, and in one language."""
+    versions = [name, *languages(name)]
+    return frozenset(fold(form) for text in versions for form in (text, split_units(text)[0]))
 
 
 def _uncommented(header: list[str]) -> list[str]:
@@ -148,7 +178,8 @@ def _uncommented(header: list[str]) -> list[str]:
 
 
 def unbracketed(units: str) -> str:
-    return units[1:-1].strip() if units[:1] + units[-1:] in ("()", "[]") else units
+    brackets = "()", "[]", "{}", "（）", "【】"
+    return units[1:-1].strip() if units[:1] + units[-1:] in brackets else units
 
 
 def units_in(row: Sequence[str], columns: Iterable[int]) -> dict[int, str]:
@@ -160,12 +191,12 @@ def units_in(row: Sequence[str], columns: Iterable[int]) -> dict[int, str]:
     ({1: 'ppb', 2: 'cfs'}, {2: 'ppb'})
     """
     cells = {at: unbracketed(row[at]) for at in columns if row[at].strip("-–—.? ")}
-    cells = {at: cell for at, cell in cells.items() if not _UNITS_LABEL.fullmatch(cell)}
+    cells = {at: cell for at, cell in cells.items() if not UNITS_LABEL.fullmatch(cell)}
     if named := {at: units for at, cell in cells.items() if (units := split_units(cell)[1])}:
         cells = {at: cell for at, cell in cells.items() if is_unit(cell)}
         return named | {at: cell for at, cell in cells.items() if " (" not in cell}
     cells = {at: cell for at, cell in cells.items() if fold(cell) not in ("na", "n/a", "none")}
-    if _UNITS_LABEL.fullmatch(next(filter(None, row), "")):
+    if UNITS_LABEL.fullmatch(next(filter(None, row), "")):
         return cells
     known = {at: cell for at, cell in cells.items() if is_unit(cell)}
     if all(cell.isdigit() or not cell for cell in row) or 2 * len(known) < len(cells):
@@ -201,7 +232,7 @@ def pick_header(rows: Iterable[tuple[int, list[str]]], wanted: Wanted) -> int | 
     ranked = []
     for number, row in rows:
         cells = _uncommented([fold(cell) for cell in row])
-        names = {*cells, *(split_units(cell)[0] for cell in cells)}
+        names = set().union(*map(short_forms, cells))
         if any(names.issuperset(map(fold, choice)) for choice in wanted):
             numeric = sum(cell[:1].isdigit() for cell in cells)
             ranked.append((-sum(map(bool, cells)), numeric, number))
@@ -294,6 +325,10 @@ class Spellings:
         if name not in self._exact:
             return self._folded.setdefault(_key(name), name)
         return name
+
+    def stands_for(self, other: str, name: str) -> None:
+        """Spell `other` as `name`, unless it is a name itself."""
+        self._folded.setdefault(_key(other), name)
 
     def together(self, names: Iterable[str]) -> list[str]:
         """Spell the names of one header, where two that differ only in case are two things."""

@@ -14,9 +14,10 @@ import pyarrow.compute as pc
 from dateutil import parser
 
 from zsr_dask.io.ingest.options import Options
-from zsr_dask.io.ingest.sheet import Block, Sheet, distinct, fold
+from zsr_dask.io.ingest.sheet import Block, Sheet, distinct, fold, labels
+from zsr_dask.io.ingest.titles import Title
 from zsr_dask.io.ingest.zones import CLOCK, UTC, is_zone, zone_named
-from zsr_dask.io.store.schema import DAY, HOUR, NEVER
+from zsr_dask.io.store.schema import DAY, HOUR, NEVER, to_wall
 
 _PARTS = ["year", "month", "day", "hour", "minute", "second"]
 _ZONE_COLUMN = re.compile(
@@ -42,7 +43,7 @@ _CLOCK = re.compile(
 )
 _INTERVAL = re.compile(r"(\d\d?):(\d\d) ?[-–] ?(\d\d?):(\d\d)")
 _ISO_MINUTES = re.compile(r"(\dT\d\d:\d\d)-")
-_NUMERIC_DATE = r"\d{1,4}[-/.] ?\d\d?[-/.] ?\d{1,4}\.?|\d{8}"
+_NUMERIC_DATE = r"\d{1,4}[-/.] ?\d\d?[-/.] ?\d{1,4}\.?|\d{8}|\d{6}"
 _DATE_THEN_CLOCK = re.compile(rf"({_NUMERIC_DATE})(?:[T_]|,? )(\d.*)")
 _CLOCK_WITHIN = re.compile(
     r"(.*?)(?:^|[T:]|,? )(\d\d?:\d\d(?::\d\d(?:\.\d+)?)?(?: ?[ap]m)?(?: ?(?:Z|UTC|GMT))?"
@@ -52,6 +53,12 @@ _CLOCK_WITHIN = re.compile(
 _YEAR_FIRST = re.compile(r"(\d{4})(?:\.0)?[-/.|年] ?(\d\d?)(?:\.0)?[-/.|月] ?(\d\d?)(?:\.0)?[日.]?")
 _YEAR_LAST = re.compile(r"(\d\d?)[-/. |] ?(\d\d?)[-/. |] ?(\d{4}|(?<!\|)\d\d)\.?")
 _COMPACT = re.compile(r"((?:19|20)\d\d)(\d\d)(\d\d)(\d\d)?(\d\d)?(\d\d)?")
+
+# A date's order, spelt out in English, or with the letters of German, French or Spanish.
+_DATE_FORMAT = re.compile(
+    r"(?<![a-z])(y{2,4}|a{2,4}|j{2,4}|dd?|tt|mm?)[-/. ]?(mm?|dd?)[-/. ]?"
+    r"(y{2,4}|a{2,4}|j{2,4}|dd?|tt|mm?)(hh(?:mm)?(?:ss)?)?(?![a-su-z])"
+)
 
 
 @dataclass
@@ -74,6 +81,10 @@ class TimeReader:
             names = sorted(names, key=lambda name: _PARTS.index(fold(name)))
         self.columns = [sheet.column(name) for name in names]
         self._sheet, self._options, self.dayfirst = sheet, options, options.dayfirst
+        self.title = Title(sheet)
+        self._stated_clocks = {} if "clock" in options.given else self.title.clocks()
+        self._format: str | None = None  # such as "dd-mm-yy", where the table spells it out
+        self.only_hours = False  # whether a column says that the rows are hours
         others = [column for column in range(len(sheet.names)) if column not in self.columns]
         self.zone_columns = [column for column in others if _holds_zones(sheet, column)]
         self.zones = ["", "UTC"]  # The zones that rows name are added as they come.
@@ -85,10 +96,14 @@ class TimeReader:
 
     @property
     def header(self) -> str:
-        """The names and units of the time columns."""
-        return " ".join(
-            f"{self._sheet.names[c]} {self._sheet.units.get(c, '')}" for c in self.columns
-        )
+        """The names and units of the time columns, and any short name of a zone in the title."""
+        sheet = self._sheet
+        columns = [f"{sheet.names[c]} {sheet.units.get(c, '')}" for c in self.columns]
+        return " ".join([*columns, *self.title.short_names])
+
+    @property
+    def _states_year_last(self) -> bool:
+        return (self._format or "y")[0] != "y"
 
     def read(self, block: Block) -> Times:
         cells = [block.columns[column] for column in self.columns]
@@ -110,6 +125,9 @@ class TimeReader:
                 whole = [re.fullmatch(r"([0-5]?\d)(\.0)?", text) for text in texts]
                 found = [(int(match[1]) * unit, False) if match else None for match in whole]
             _add(times, found, codes)
+        name = self._options.period_column
+        if name and (period := self._sheet.find(name)) is not None:
+            self.only_hours = set(map(fold, distinct(block.columns[period])[1])) == {"hour"}
         if self.only_dates and times.valid.any():
             self.only_dates = self._are_dates(block, times)
             first = str(cells[0][int(times.valid.argmax())].as_py())
@@ -129,7 +147,7 @@ class TimeReader:
         return np.ptp(seconds) > 0 or not split_stamp(str(first))[1]
 
     def place(self, block: Block, times: Times) -> None:
-        """Apply the zone that the header or a column gives to stamps with no offset, in place."""
+        """Apply the zone that the header, a column or the title gives to stamps, in place."""
         sheet, local = self._sheet, times.zones == CLOCK
         if found := _ZONE_IN_HEADER.search(fold(re.sub("(?<=[a-z])(?=[A-Z])", " ", self.header))):
             self._set_zone(times, local, zone_named(found[0], None, False))
@@ -144,6 +162,44 @@ class TimeReader:
                 except ValueError as error:
                     raise ValueError(f"{sheet.at(block.lines[rows][0], column)}: {error}") from None
                 self._set_zone(times, rows, zone)
+        elif self._stated_clocks:
+            for rows, clock in self._rows_by_clock(block):
+                clock = self._days_zone(clock) if self.only_dates else clock
+                self._set_zone(times, local & rows, clock)
+        elif self._options.states_clock and "clock" not in self._options.given and local.any():
+            raise ValueError(
+                f"{sheet.source} has lost the rows above its header, which give the stamps' offset "
+                "from UTC. Use the file as it was downloaded, or name their zone with clock=, such "
+                "as 'UTC', or 'Etc/GMT-2' for two hours ahead of UTC."
+            )
+
+    def _rows_by_clock(self, block: Block) -> list[tuple[np.ndarray, str | int]]:
+        """The rows of each location, and the clock that the title states for it."""
+        clocks, key = self._stated_clocks, self.title.key
+        if len(set(clocks.values())) == 1:
+            return [(np.ones(len(block.lines), bool), next(iter(clocks.values())))]
+        if key is not None:
+            codes, names = labels([block.columns[key]])
+            if clocks.keys() >= set(names):
+                return [(codes == code, clocks[name]) for code, name in enumerate(names)]
+        raise ValueError(
+            f"{self._sheet.source} states several time zones above its header, and not which rows "
+            "are in each. Save each location as its own file."
+        )
+
+    def _days_zone(self, clock: str | int) -> str | int:
+        """The zone whose midnights begin a table's days. Unlike an offset, it has summer time."""
+        zone = self._options.timezone or self.title.zone
+        if isinstance(clock, str) or not zone:
+            return clock
+        seasons = np.array(["2020-01-15", "2020-07-15"], "M8[s]").astype(np.int64)
+        if (apart := np.abs(to_wall(seasons, zone) - seasons - clock).min()) > HOUR:
+            raise ValueError(
+                f"{self._sheet.source} states that its days are in UTC{clock / HOUR:+g}, so they "
+                f"begin {apart / HOUR:g} hours from those in {zone}. Download them in that zone, "
+                f"or pass clock={zone!r} to take them for its days all the same."
+            )
+        return zone
 
     def _set_zone(self, times: Times, rows: np.ndarray, zone: str | int) -> None:
         if isinstance(zone, int):
@@ -168,6 +224,13 @@ class TimeReader:
             return codes, texts, [""] * len(texts)
         codes, texts = distinct(cells[0])
         halves = [split_stamp(text.removeprefix("'")) for text in texts]
+        if self._format is None:
+            # The format may be in the column's name, in a second header row, or in the title.
+            title = (cell for row in self._sheet.title for cell in row)
+            places = [self._sheet.names[self.columns[0]], *texts[:3], *title]
+            self._format = next(filter(None, map(date_format, places)), "")
+        if self._format:
+            halves = [_by_format(*half, self._format) for half in halves]
         return codes, [date for date, _ in halves], [clock for _, clock in halves]
 
     def _spelt(self, block: Block) -> Times:
@@ -190,7 +253,7 @@ class TimeReader:
     ) -> None:
         """Refuse dates that lie years apart with the year last, and days apart with it first."""
         read = [code for code, pair in enumerate(both) if pair[0] is not None]
-        if not read or as_year_first(days[read[0]]) is None:
+        if not read or self._states_year_last or as_year_first(days[read[0]]) is None:
             return
         first: list[Any] = [as_year_first(days[code]) for code in read]
         last: list[Any] = [both[code][0] for code in read]
@@ -202,7 +265,10 @@ class TimeReader:
             )
 
     def _settle(self) -> bool:
-        """Whether days come first, by the dates in the whole table that fit only one order."""
+        """Whether days come first, by the dates in the whole table that fit only one order.
+
+        They outrank the header, which a spreadsheet leaves as it is when it saves the dates anew.
+        """
         votes, example = {True: 0, False: 0}, ""
         for block in self._sheet.blocks():
             codes, days, _ = self._date_cells(block)
@@ -215,6 +281,8 @@ class TimeReader:
                     votes[second is None] += 1
             if abs(votes[True] - votes[False]) > 1:
                 break
+        if votes[True] == votes[False] and self._states_year_last:
+            return str(self._format).startswith("d")
         if votes[True] == votes[False]:
             raise ValueError(
                 f"{example} may have the day or the month first, and the file does not settle "
@@ -280,6 +348,43 @@ def split_stamp(text: str) -> tuple[str, str]:
     return text, ""
 
 
+def date_format(text: str) -> str | None:
+    """The format of a date that a text spells out, in English letters and with hyphens.
+
+    >>> [date_format(text) for text in ["FECHA (YYMMDD)", "TT.MM.JJJJ", "jj/mm/aa", "hh:mm"]]
+    ['yymmdd', 'dd-mm-yyyy', 'dd-mm-yy', None]
+    """
+    for match in _DATE_FORMAT.finditer(fold(text)):
+        mark = "" if match[0].isalpha() else "-"
+        letters = mark.join(part.ljust(2, part[0]) for part in match.groups()[:3])
+        # J is the French day beside A for the year, and otherwise the German year.
+        letters = letters.translate(str.maketrans("atj", "ydd" if "a" in letters else "ydy"))
+        if re.fullmatch("(yy|yyyy)(mmdd|ddmm)|(mmdd|ddmm)(yy|yyyy)", letters.replace("-", "")):
+            return letters + (match[4] or "")
+    return None
+
+
+def _by_format(date: str, clock: str, letters: str) -> tuple[str, str]:
+    """A stamp's date and time, with the date in ISO's order if only its format explains it."""
+    day = letters.partition("h")[0]
+    order = list(dict.fromkeys(day.replace("-", "")))
+    year_first = rf"\d{{{day.count('y')}}}[-/.]\d\d?[-/.]\d\d?"
+    if letters.isalpha() and date.isdigit() and len(letters) - len(date) in (0, 1):
+        date = date.zfill(len(letters))  # A spreadsheet drops the zero that begins a number.
+        parts = [date[day.index(letter) : day.rindex(letter) + 1] for letter in order]
+        clock = date[len(day) :] or clock
+    elif order[0] == "y" and re.fullmatch(year_first, date):
+        parts = re.split("[-/.]", date)
+    else:
+        return date, clock
+    named = dict(zip(order, parts, strict=True))
+    return f"{_full_year(named['y'])}-{named['m']}-{named['d']}", clock
+
+
+def _full_year(year: str) -> int:
+    return int(year) + (0 if len(year) == 4 else 1900 if int(year) >= 69 else 2000)
+
+
 def _day(year: object, month: object, day: object) -> int | None:
     try:
         date = dt.date(*(int(str(part)) for part in (year, month, day)))
@@ -307,8 +412,7 @@ def as_year_first(text: str) -> int | None:
 def parse_date(text: str) -> Date:
     if match := _YEAR_LAST.fullmatch(text):
         first, second, year = match.groups()
-        full = int(year) + (0 if len(year) == 4 else 1900 if int(year) >= 69 else 2000)
-        return _day(full, second, first), _day(full, first, second)
+        return _day(_full_year(year), second, first), _day(_full_year(year), first, second)
     if match := _YEAR_FIRST.fullmatch(text):
         seconds = _day(*match.groups())
     elif match := re.fullmatch(r"(\d{4})[-/](\d\d)", text):

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from itertools import compress
 from typing import NamedTuple, Protocol
 from zoneinfo import available_timezones
 
@@ -68,6 +69,11 @@ def is_zone(text: str) -> bool:
     if re.fullmatch(r"(UTC|GMT)([+-][\d:]+)?|IST", text) or text in _HOURS_AHEAD | _IN_AMERICA:
         return len(text) > 2
     return "/" in text and text in available_timezones()
+
+
+def is_short_name(text: str) -> bool:
+    """Whether a text is the abbreviation of a zone other than UTC, such as CET."""
+    return len(text) > 2 and text in _HOURS_AHEAD | _IN_AMERICA
 
 
 def zone_named(text: str, timezone: str | None, american: bool) -> str | int:
@@ -154,9 +160,14 @@ class Localiser:
         zone: str | None,
         steps: Mapping[SeriesKey, int],
         reader: Stamped,
+        totals: frozenset[str],
         tally: Tally,
     ) -> None:
-        """`zone` is the stations' zone, and `steps` are the series' own, where they are known."""
+        """`zone` is the stations' zone, and `steps` are the series' own, where they are known.
+
+        `totals` are the variables whose stamps end their period, though the others' do not.
+        """
+        self._totals, self._step = totals, 0
         self._sheet, self._reader, self._tally = sheet, reader, tally
         self._ending = options.hour_ending and not sheet.stamps_are_starts
         self._clock = options.clock or options.timezone or zone or ""
@@ -171,22 +182,41 @@ class Localiser:
 
     def convert_all(self, batches: Iterator[list[Records]]) -> Iterator[list[Records]]:
         for batch in batches:
-            yield [records for records in map(self._convert, batch) if len(records.stamps)]
+            parts = (part for records in batch for part in self._totals_apart(records))
+            yield [records for records in map(self._convert, parts) if len(records.stamps)]
         yield list(self._repeated_hours())
 
+    def _totals_apart(self, records: Records) -> Iterator[Records]:
+        is_total = np.array([name in self._totals for name in records.names])
+        if is_total.all() or not is_total.any():
+            yield records
+            return
+        for part in ~is_total, is_total:
+            names = tuple(compress(records.names, part))
+            yield replace(records, names=names, values=records.values[part])
+
+    def _ends(self, records: Records) -> tuple[np.ndarray, int]:
+        """The stamps, and how many seconds before its stamp each reading's period begins."""
+        key, wall = (records.target, records.names), records.stamps
+        if self._reader.only_dates:  # A date stands for its day, and has no hour to end.
+            return wall, 0
+        if records.names[0] in self._totals:
+            self._step = self._step or usual_step(wall) or HOUR
+            return wall, self._step if self._step < DAY - HOUR else 0
+        if not self._ending:
+            return wall, 0
+        if (starts := self._day_starts(records)) is not None:
+            return starts, 0
+        step, before = usual_step(wall) or HOUR, self.periods.get(key, Period())
+        repeats = np.count_nonzero(np.diff(merge_stamps(wall)) == step)
+        plain = bool(repeats > 2 or (repeats and step == HOUR))
+        self.periods[key] = Period(min(step, before.seconds), before.is_plain or plain)
+        return wall, self.periods[key].seconds
+
     def _convert(self, records: Records) -> Records:
-        key, period, wall = (records.target, records.names), 0, records.stamps
-        # A date stands for its day, and has no hour to end.
-        days = self._reader.only_dates or (len(wall) > 2 and not (wall % DAY).any())
-        ending = self._ending and not self._reader.only_dates
-        if ending and (starts := self._day_starts(records)) is not None:
-            wall = starts
-        elif ending:
-            found, before = usual_step(wall) or HOUR, self.periods.get(key, Period())
-            period = min(found, before.seconds)
-            repeats = np.count_nonzero(np.diff(merge_stamps(wall)) == found)
-            plain = bool(repeats > 2 or (repeats and found == HOUR))
-            self.periods[key] = Period(period, before.is_plain or plain)
+        key, written = (records.target, records.names), records.stamps
+        days = self._reader.only_dates or (len(written) > 2 and not (written % DAY).any())
+        wall, period = self._ends(records)
         options = np.tile(wall - period, (3, 1))
         zones = {
             code: self._reader.zones[code] for code in np.flatnonzero(np.bincount(records.zones))
@@ -231,11 +261,7 @@ class Localiser:
 
     def _check_header(self, ahead: np.ndarray) -> None:
         """Refuse stamps taken to be this far ahead of UTC, if their header names another clock."""
-        names = [
-            word
-            for word in re.findall(r"\b[A-Z]{3,4}\b", self._reader.header)
-            if word in _HOURS_AHEAD | _IN_AMERICA
-        ]
+        names = sorted(set(filter(is_short_name, re.findall(r"\w+", self._reader.header))))
         if len(names) != 1 or self._has_clock or not self._clock:
             return
         named = zone_named(names[0], self._clock, True)

@@ -283,8 +283,11 @@ def is_daily(stamps: np.ndarray) -> bool | None:
         return False
     # A local day is an hour short or long when the clocks change.
     whole_days = np.isin(gaps % DAY, [0, HOUR, _SHORTEST_DAY]).all()
-    enough = len(gaps) > (3 if (gaps % DAY).any() else 1)
-    return True if whole_days and enough else None
+    # They change weeks apart, so readings whose hour wanders are stray hours and no days.
+    changes = np.flatnonzero(gaps % DAY)
+    steady = (stamps[changes[1:] + 1] - stamps[changes[:-1]] > 20 * DAY).all()
+    enough = len(gaps) > (3 if len(changes) else 1)
+    return True if whole_days and steady and enough else None
 
 
 def fullest_stretches(

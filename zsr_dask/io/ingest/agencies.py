@@ -86,7 +86,7 @@ _PRECEDING_HOUR = (
     r"|sunshine_duration|wind_?gusts|\w+_(radiation|irradiance)(?!\w*_instant))(_\w+)?"
 )
 _OPEN_METEO: Layout = {"totals": _PRECEDING_HOUR, "states_clock": True}
-_OPEN_METEO |= {"named_by_position": True, "modelled": True}
+_OPEN_METEO |= {"target": [], "named_by_position": True, "modelled": True}
 _OPEN_METEO["positions"] = {name: name for name in ["latitude", "longitude", "elevation"]}
 
 SOURCES: dict[str, list[Layout]] = {
@@ -121,7 +121,7 @@ SOURCES: dict[str, list[Layout]] = {
         | {"usual_units": dict(_MADRID.values())}
     ],
     "ndbc": [{"clock": "UTC", "positions": {"longitude": "longitude", "latitude": "latitude"}}],
-    "open-meteo": [_OPEN_METEO | {"target": target} for target in ("location_id", [])],
+    "open-meteo": [_OPEN_METEO],
     "stateair": [
         {"target": "Site", "time": "Date (LST)", "dayfirst": False, "timezone": "Asia/Shanghai"}
         | {"variable": "Parameter", "value": "Value", "missing": -999, "encoding": "latin-1"}

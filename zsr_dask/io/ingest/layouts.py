@@ -54,6 +54,8 @@ def storable(name: str) -> str:
 def assign(sheet: Sheet, options: Options, time: list[int], title: Title) -> Columns:
     """Give each column its part. `time` lists those that hold the stamps and their zone."""
     target = [sheet.column(name) for name in options.target_columns]
+    if options.named_by_position and title.key is not None:
+        target = [title.key]
     variable = sheet.column(options.variable) if options.variable else None
     if options.wide and sheet.find(options.wide) not in time:
         variable = sheet.find(options.wide)
@@ -198,7 +200,9 @@ def _stations_measuring(source: str, headers: dict[int, str], variable: str) -> 
 
 def _totals(sheet: Sheet, options: Options, values: dict[int, str]) -> frozenset[str]:
     """The variables whose stamps end their period, where a source has some that do."""
-    headers = {name: fold(split_units(sheet.names[c])[0]) for c, name in values.items()}
+    headers = {
+        name: fold(split_units(sheet.names[c])[0]).replace(" ", "_") for c, name in values.items()
+    }
     pattern = options.totals
     return frozenset(n for n, text in headers.items() if pattern and re.fullmatch(pattern, text))
 

@@ -34,14 +34,19 @@ class Title:
         self._pairs: dict[str, str] = {}
         self._sheet = sheet
         heading: list[str] = []
+        key = ""
         for row in filter(any, sheet.title):
             labels = list(map(_label, row))
             if sum(map(_is_known, labels)) > 1 and not any(map(meanings, row)):
                 heading = labels
-                self.key = next(iter(sheet.find_all(row[0])), None) if row[0] else None
+                columns = list(map(_label, sheet.names))
+                shared = (name for name in labels if name in columns and not _is_known(name))
+                key = next(filter(None, shared), "")
+                self.key = columns.index(key) if key else None
             elif heading and sum(bool(meanings(cell)) for cell in row) > 1:
-                name = row[0] if self.key is not None else str(len(self.locations))
-                self.locations[name] = dict(zip(heading, row, strict=False))
+                location = dict(zip(heading, row, strict=False))
+                name = location.get(key, "") if key else str(len(self.locations))
+                self.locations[name.removesuffix(".0")] = location
             else:
                 cells = [cell for cell in row if cell]
                 label, *inline = re.split("[:=]", cells[0], maxsplit=1)

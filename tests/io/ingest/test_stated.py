@@ -49,6 +49,8 @@ def test_open_meteos_locations_each_have_their_own_offset(read):
 
 def test_open_meteos_days_are_the_stations_days(read):
     assert first_stamp(read(NEW_YORK + DAYS, source="open-meteo")) == "2024-01-01 05:00"
+    unix = DAYS.replace("2024-01-01", "1704081600").replace("2024-01-02", "1704168000")
+    assert first_stamp(read(NEW_YORK + unix, source="open-meteo")) == "2024-01-01 05:00"
     with pytest.raises(ValueError, match="days are in UTC-4, so they begin 12 hours from"):
         read(NEW_YORK + DAYS, source="open-meteo", timezone="Asia/Shanghai")
 

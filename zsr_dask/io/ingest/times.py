@@ -164,14 +164,22 @@ class TimeReader:
                 self._set_zone(times, rows, zone)
         elif self._stated_clocks:
             for rows, clock in self._rows_by_clock(block):
-                clock = self._days_zone(clock) if self.only_dates else clock
-                self._set_zone(times, local & rows, clock)
+                self._apply_stated(times, rows, clock)
         elif self._options.states_clock and "clock" not in self._options.given and local.any():
             raise ValueError(
                 f"{sheet.source} has lost the rows above its header, which give the stamps' offset "
                 "from UTC. Use the file as it was downloaded, or name their zone with clock=, such "
                 "as 'UTC', or 'Etc/GMT-2' for two hours ahead of UTC."
             )
+
+    def _apply_stated(self, times: Times, rows: np.ndarray, clock: str | int) -> None:
+        local = rows & (times.zones == CLOCK)
+        if self._options.states_clock and isinstance(clock, int) and not local.any():
+            # Days that are written as Unix times are midnights at the stated offset.
+            wall = times.seconds[rows] + clock
+            if np.ptp(wall) and not (wall % DAY).any():
+                times.seconds[rows], local, self.only_dates = wall, rows, True
+        self._set_zone(times, local, self._days_zone(clock) if self.only_dates else clock)
 
     def _rows_by_clock(self, block: Block) -> list[tuple[np.ndarray, str | int]]:
         """The rows of each location, and the clock that the title states for it."""

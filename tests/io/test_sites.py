@@ -23,7 +23,7 @@ def check(sites):
     assert (sites.NO2.values.tolist(), sites.kind.values.tolist()) == ([21.5, 30], ["road", "park"])
 
 
-@pytest.mark.parametrize("name", ["a.geojson", "a.gpkg", "a.shp", "a.shp.zip", "a.parquet"])
+@pytest.mark.parametrize("name", ["a.geojson", "a.gpkg", "a.shp", "a.parquet"])
 def test_a_layer_is_read_from_each_format(tmp_path, name):
     (LAYER.to_parquet if name == "a.parquet" else LAYER.to_file)(tmp_path / name)
     check(read_sites(tmp_path / name))

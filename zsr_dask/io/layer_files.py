@@ -22,7 +22,7 @@ from zsr_dask.io.ingest.sheet import clean, fold
 from zsr_dask.io.ingest.sites import Fact, facts_in, side_information
 from zsr_dask.io.ingest.summary import IngestWarning, Tally
 from zsr_dask.io.rasters import maps_library
-from zsr_dask.io.sites import _EASTINGS, DEGREES
+from zsr_dask.io.sites import DEGREES, EASTINGS
 
 MAX_CLASSES = 100
 # West, south, east and north.
@@ -31,7 +31,7 @@ Groups = Mapping[str, Sequence[str]]
 
 _KINDS = ("points", "lines", "polygons")
 _TABLES = (".csv", ".tsv", ".txt", ".xlsx", ".xls", ".ods")
-_POSITIONS = [list(pair) for names in (DEGREES, _EASTINGS) for pair in product(*names)]
+_POSITIONS = [list(pair) for names in (DEGREES, EASTINGS) for pair in product(*names)]
 _METRES_PER_DEGREE = 111_195
 _PIXELS_READ, _BLOCK = 2**22, 512
 

@@ -37,7 +37,7 @@ DEGREES = (
     ["lon", "longitude", "long", "lng", "site_longitude"],
     ["lat", "latitude", "site_latitude"],
 )
-_EASTINGS = (
+EASTINGS = (
     ["easting", "eastings", "x", "x_coord", "xcoord", "point_x", "utm_x", "rechtswert"],
     ["northing", "northings", "y", "y_coord", "ycoord", "point_y", "utm_y", "hochwert"],
 )
@@ -104,7 +104,7 @@ def read_sites(
         if getattr(sites, "active_geometry_name", None):
             sites, coordinates, crs = _with_degrees(sites, site_column, crs), None, None
     if not isinstance(sites, xr.Dataset):
-        usual = [[x, y] for east, north in (DEGREES, _EASTINGS) for x in east for y in north]
+        usual = [[x, y] for east, north in (DEGREES, EASTINGS) for x in east for y in north]
         places = [list(coordinates)] if coordinates else usual
         sites = _from_table(sites, site_column, side, places, encoding)
     sites = with_targets(sites)
@@ -225,7 +225,7 @@ def _placed(
     """The sites with `lon` and `lat`, from whichever columns give their positions."""
     crs = None if crs is None else read_crs(crs)
     projected = crs is not None and not crs.is_geographic
-    choices = [[[name] for name in coordinates]] if coordinates else [DEGREES, _EASTINGS]
+    choices = [[[name] for name in coordinates]] if coordinates else [DEGREES, EASTINGS]
     for choice in choices[::-1] if projected else choices:
         if len(pair := [name for axis in choice for name in _first(axis, sites.variables)]) == 2:
             break

@@ -3,6 +3,7 @@
 import io
 import json
 import os
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import fields, is_dataclass
 from typing import Any, TypeVar
@@ -12,14 +13,16 @@ import numpy as np
 
 from zsr_dask._files import filesystem, replacing
 
-# Format 2 only adds classes and fields with defaults, so format 1 is read as it is.
-FORMAT = 2
+FORMAT = 3
 
 Class = TypeVar("Class", bound=type)
 PathLike = str | os.PathLike[str]
+Migration = Callable[[dict[str, Any]], dict[str, Any]]
 
 # Reading builds these classes and no others.
 _CLASSES: dict[str, Any] = {}
+# For a class's name, the formats that changed it, each with what brings earlier fields up to date.
+_MIGRATIONS: dict[str, list[tuple[int, Migration]]] = defaultdict(list)
 
 
 def archived(name: str) -> Callable[[Class], Class]:
@@ -28,6 +31,17 @@ def archived(name: str) -> Callable[[Class], Class]:
     def register(cls: Class) -> Class:
         _CLASSES[name] = cls
         return cls
+
+    return register
+
+
+def migration(name: str, to_format: int) -> Callable[[Migration], Migration]:
+    """Register a function that changes the fields of a class in files of any earlier format."""
+
+    def register(change: Migration) -> Migration:
+        _MIGRATIONS[name].append((to_format, change))
+        _MIGRATIONS[name].sort(key=lambda step: step[0])
+        return change
 
     return register
 
@@ -64,7 +78,7 @@ def read_archive(path: PathLike, kind: str) -> Any:
             if index["kind"] != kind:
                 raise ValueError(f"it holds a {index['kind']}")
             if index["format"] <= FORMAT:
-                return _decode(index["content"], archive)
+                return _decode(index["content"], archive, index["format"])
     except Exception as error:  # Damage to a zip's own records gives errors of a dozen types.
         raise ValueError(f"{path} is not a zsr-dask {kind}, or it is damaged ({error}).") from None
     raise ValueError(
@@ -93,12 +107,16 @@ def _encode(value: Any, arrays: list[np.ndarray]) -> Any:
     raise ValueError(f"A {type(value).__name__} cannot be saved: files hold data, never code.")
 
 
-def _decode(value: Any, archive: ZipFile) -> Any:
+def _decode(value: Any, archive: ZipFile, version: int) -> Any:
     if isinstance(value, list):
-        return tuple(_decode(item, archive) for item in value)
+        return tuple(_decode(item, archive, version) for item in value)
     if not isinstance(value, dict):
         return value
     if "array" in value:
         return np.load(io.BytesIO(archive.read(value["array"])), allow_pickle=False)
-    state = {key: _decode(item, archive) for key, item in value["map"].items()}
-    return _CLASSES[value["class"]](**state) if "class" in value else state
+    state = {key: _decode(item, archive, version) for key, item in value["map"].items()}
+    if "class" not in value:
+        return state
+    for to_format, change in _MIGRATIONS.get(value["class"], ()):
+        state = change(state) if version < to_format else state
+    return _CLASSES[value["class"]](**state)

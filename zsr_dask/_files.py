@@ -188,19 +188,14 @@ def names_in(url: str) -> set[str]:
     return {key.removeprefix(prefix).rstrip("/") for key in keys} - {""}
 
 
-def partial_name(final: str) -> str:
-    """A new name beside `final`, for what will replace it when it is complete."""
-    return f"{final}.{uuid4().hex[:8]}.partial"
-
-
 @contextmanager
 def drafting(final: str) -> Iterator[str]:
     """A new name beside `final`, for what will replace it when it is complete.
 
     A lock beside the draft tells `prune` to spare it, however long nothing is written to it.
     """
-    draft = partial_name(final)
-    lock = f"{draft.removesuffix('.partial')}.lock.partial"
+    stem = f"{final}.{uuid4().hex[:8]}"
+    draft, lock = f"{stem}.partial", f"{stem}.lock.partial"
     with needing_room(final), (_renewing if final.startswith("s3://") else _locking)(lock):
         yield draft
 

@@ -53,7 +53,7 @@ def test_it_says_who_resembles_whom_and_why_not(found):
 def test_the_description_is_judged_as_the_model_judges_it(data, sites):
     for side in SIDE, [*SIDE, "lon", emb.BAHSIC(2)]:
         problem = posed(data, side)
-        expected = zsr.DSIL(loss="squared").fit(problem).applicability(sites)
+        expected = zsr.DSIL(loss="squared", side_scale=1).fit(problem).applicability(sites)
         table = zsr.diagnose(problem, sites).table
         np.testing.assert_allclose(table.description, expected.dissimilarity / expected.threshold)
         assert table["nearest in description"].iloc[2] == expected.nearest.iloc[2]

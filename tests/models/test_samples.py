@@ -49,8 +49,21 @@ def test_a_sample_predicts_as_it_did(name):
 def test_a_campaign_and_a_tuning_of_format_2_are_kept():
     model, data = zsr.load_model(SAMPLES / "network-auto-2.zsr"), sites()
     assert len(model.tuning_) == 2
-    with pytest.raises(ValueError, match="no new reading"):
+    with pytest.raises(ValueError, match="can only predict"):
         model.update(data.isel(time=slice(48)))
+
+
+def test_a_station_effect_of_format_2_learns_from_a_campaign_and_ranks_sites(tmp_path):
+    model, site = zsr.load_model(SAMPLES / "effect-2.zsr"), sites().sel(target=["z"])
+    model.update(site).save(tmp_path / "model.zsr")
+    found = zsr.load_model(tmp_path / "model.zsr").predict(sites())
+    np.testing.assert_allclose(found.mean("time"), sites().NO2.mean("time"), rtol=0.02)
+    assert model.rank_sites(sites(), 1).index.tolist() == ["z"]
+
+
+def test_a_station_effect_of_format_2_refuses_days_for_hours():
+    with pytest.raises(ValueError, match="trained on hours"):
+        zsr.load_model(SAMPLES / "effect-2.zsr").predict(sites().isel(time=slice(0, None, 24)))
 
 
 def test_a_result_of_format_2_scores_as_it_did():

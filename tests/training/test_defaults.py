@@ -84,6 +84,7 @@ def test_a_fit_that_drops_most_rows_names_the_variable(data):
 
 def test_three_weeks_teach_no_annual_cycle(data):
     model = zsr.DSIL(loss="squared").fit(posed(data, zsr.Calendar()))
+    data = data.assign_coords(target=list("abcdefg"))  # sites with no record of their own
     spring = data.assign_coords(time=data.time + np.timedelta64(7 * 8, "D"))
     np.testing.assert_allclose(model.predict(spring), model.predict(data))
 

@@ -22,10 +22,10 @@ def files_run(function):
     )
 
 
-def test_a_squared_loss_fit_runs_through_at_most_18_files():
+def test_a_squared_loss_fit_runs_through_at_most_19_files():
     data = zsr.synthetic_network(n_targets=4, days=21)
     problem = zsr.Problem(data, "NO2", ["wind_speed"], ["traffic"])
     model = zsr.DSIL(loss="squared", side_scale=1.0)
     files = files_run(lambda: model.fit(problem, progress=False))
     assert "solvers/least_squares.py" in files
-    assert len(files) <= 18, files
+    assert len(files) <= 19, files

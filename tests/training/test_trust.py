@@ -58,7 +58,7 @@ def test_intervals_are_lazy_saved_and_never_negative(small_store, tmp_path):
 
 def test_the_area_of_applicability_is_casts():
     X, S, Y = oracles.network(30, 10)
-    model = zsr.DSIL(loss="squared").fit(zsr.Problem.from_arrays(X, S * [1, 1000], Y))
+    model = clone(SQUARED).fit(zsr.Problem.from_arrays(X, S * [1, 1000], Y))
     new = np.array([S[3], S[5] + 0.01, [9, 0]])
     sites = zsr.Problem.from_arrays(X[0], new * [1, 1000])
     known, asked = S / S.std(axis=0), new / S.std(axis=0)

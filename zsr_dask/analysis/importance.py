@@ -73,7 +73,7 @@ def _rises(trained: FittedModel, rows: Rows, y: np.ndarray) -> dict[tuple[str, s
         if extra is not None:
             own = np.isin(inputs.extra_names, feature.extra_names)
             extra = np.where(own[:, None], extra[:, order], extra)
-        errors["feature", feature.label] = error(Rows(x, rows.sites, targets, extra))
+        errors["feature", feature.label] = error(replace(rows, x=x, extra=extra))
     start, donors = 0, len(trained.side)
     for name, categories in trained.encoder.categories.items():
         columns = slice(start, start := start + len(categories or [name]))
@@ -82,7 +82,7 @@ def _rises(trained: FittedModel, rows: Rows, y: np.ndarray) -> dict[tuple[str, s
         )
         swapped = rows.sites[pairs // donors]
         swapped.side[:, columns] = trained.side[pairs % donors, columns]
-        errors["side", name] = error(Rows(rows.x, _moved(trained, swapped), pair, rows.extra))
+        errors["side", name] = error(replace(rows, sites=_moved(trained, swapped), targets=pair))
     least = max(error(rows), np.finfo(float).tiny)
     return {key: 100 * (value / least - 1) for key, value in errors.items()}
 

@@ -14,7 +14,6 @@ from zsr_dask._archive import write_whole
 from zsr_dask.cli.tables import print_table
 from zsr_dask.data.periods import Thresholds, counted_in, limits_of
 from zsr_dask.io.export import as_text
-from zsr_dask.stations.effect import EffectFit
 from zsr_dask.training.estimator import Estimator
 from zsr_dask.training.fitted import expected_count
 from zsr_dask.training.outputs import together
@@ -78,7 +77,7 @@ def count_bounds(
     states = {str(one._state.inputs.y): one._state for one in model._each_output}
     bounds = {}
     for y, limits in limits_of(list(states), threshold, period).items():
-        if states[y].fit.find(EffectFit):
+        if states[y].fit.has_distribution("year"):
             values = np.array([limit.threshold for limit in limits], float)
             found = states[y].at(sites, readings).counts(values, period, level, counted)
             for value, end in product(values, ("lower", "upper")):

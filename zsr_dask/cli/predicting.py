@@ -348,9 +348,9 @@ def values(
     if period == "max8h":  # The peak of the predictions is less than the peak to expect.
         found = model.predict_interval(sites, period=period, readings=readings)
         return found.rename({"prediction": names[0]} if len(names) == 1 else {})[names]
-    found = model.predict(sites, readings=readings)
-    zone = {key: value for key, value in found.attrs.items() if key == "timezone"}
-    found = found.to_dataset().assign_attrs(zone) if isinstance(found, xr.DataArray) else found
+    means = model.predict(sites, readings=readings)
+    zone = {key: value for key, value in means.attrs.items() if key == "timezone"}
+    found = means.to_dataset().assign_attrs(zone) if isinstance(means, xr.DataArray) else means
     periods = Periods(period, found.get_index("time"), zone.get("timezone"))
     if periods.are_times:
         return found

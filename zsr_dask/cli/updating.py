@@ -46,7 +46,7 @@ def update(
     from zsr_dask.cli import predicting
     from zsr_dask.cli.connect import connect_for
     from zsr_dask.models.saving import load_model
-    from zsr_dask.stations.campaigns import NO_EFFECT
+    from zsr_dask.stations.effect import NO_EFFECT
 
     check_output(updated, overwrite)
     if not hasattr(fitted := load_model(model), "update"):

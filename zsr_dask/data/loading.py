@@ -13,7 +13,7 @@ import xarray as xr
 from zsr_dask.cluster.checkpoint import digest
 from zsr_dask.cluster.executor import ClusterExecutor, Executor, Handle, check_visible
 from zsr_dask.cluster.passes import Batch, Subgraph, split_by_chunk
-from zsr_dask.data.features import Columns
+from zsr_dask.data.features import Columns, hours_of
 from zsr_dask.data.problem import Fold, Inputs, Problem, over_grid
 from zsr_dask.data.sites import read_side
 from zsr_dask.solvers.blocks import BLOCK_ROWS, RowBlock, Runs, bounds_of_runs
@@ -51,6 +51,11 @@ class TimeAxis:
     @property
     def values(self) -> np.ndarray:
         return self.steps.expand().cumsum().view(self.dtype)
+
+    @property
+    def clock(self) -> np.ndarray:
+        """The times as `hours_of` gives them."""
+        return hours_of(pd.Index(self.values))
 
 
 @dataclass(frozen=True)
@@ -370,16 +375,21 @@ def sample_features(
     output: bool = False,
     seed: int = 0,
     extra: bool = False,
+    times: bool = False,
 ) -> list[np.ndarray]:
-    """About `count` complete rows in all, at random: an equal share from each target."""
+    """About `count` complete rows in all, at random: an equal share from each target.
+
+    With `times`, a last column has each row's position on the time axis.
+    """
     share = -(-count // len(problem.targets))
-    return scan_features(problem, partial(_sample, share, seed), executor, output, extra=extra)
+    return scan_features(problem, partial(_sample, share, seed), executor, output, times, extra)
 
 
-def _sample(count: int, seed: int, rows: np.ndarray) -> np.ndarray:
+def _sample(count: int, seed: int, rows: np.ndarray, *times: np.ndarray) -> np.ndarray:
     # Seeded by the features too, or targets with equally many rows would give the same hours.
     rng = np.random.default_rng([seed, *rows[:8, :1].astype(np.float32).view(np.uint32).ravel()])
-    return rows[np.sort(rng.choice(len(rows), min(count, len(rows)), replace=False))]
+    kept = np.sort(rng.choice(len(rows), min(count, len(rows)), replace=False))
+    return np.column_stack([rows[kept], *(positions[kept] for positions in times)])
 
 
 def refuse_infinities(columns: Columns, targets: Sequence[object], time: np.ndarray) -> None:

@@ -14,7 +14,7 @@ from dask.task_spec import DataNode, Task, TaskRef
 from scipy.spatial import KDTree
 from scipy.spatial.distance import cdist
 
-from zsr_dask._archive import archived
+from zsr_dask._archive import archived, migration
 from zsr_dask._checks import check_choice, check_count, listing, warn
 from zsr_dask.cluster.executor import Executor
 from zsr_dask.data.features import Columns, Feature
@@ -43,7 +43,11 @@ from zsr_dask.solvers.kriging import (
 )
 
 KRIGED_COLUMN = "network_kriged"
-NEUTRAL_COLUMN, SPREAD_COLUMN = "network_neutral", "network_spread"
+SPREAD_COLUMN = "network_spread"
+# For each feature, the column of what it would be if every station were an average one.
+NEUTRAL_COLUMNS = {KRIGED_COLUMN: "network_neutral", "network_idw": "network_idw_neutral"}
+# The second is the kriging's standard error.
+_EXTRA_COLUMNS = "network_neutral", SPREAD_COLUMN, "network_idw_neutral"
 # Estimates that one task makes.
 _CHUNK_ROWS = 2**18
 # Of the stations' spacing: how far rounding may move a station's coordinates.
@@ -219,7 +223,8 @@ class Network(Feature):
     """`NetworkReadings` of one training set: its targets and their `positions`.
 
     `nugget` is the mean distance to the nearest other station, and `shared` has a number for each
-    target that instruments at one place share. A model of format 1 has no `kriging`.
+    target that instruments at one place share. A model of format 1 has no `kriging`. `extras`
+    counts the columns that it makes besides the features.
     """
 
     given: NetworkReadings
@@ -230,6 +235,7 @@ class Network(Feature):
     nugget: float
     shared: np.ndarray | None = None
     kriging: Kriging | None = None
+    extras: int = len(_EXTRA_COLUMNS)
     is_measured, uses_readings = False, True
 
     @property
@@ -254,8 +260,7 @@ class Network(Feature):
 
     @property
     def extra_names(self) -> tuple[str, ...]:
-        """What an average station would read at the site, and the kriging's standard error."""
-        return (NEUTRAL_COLUMN, SPREAD_COLUMN) if self.kriging else ()
+        return _EXTRA_COLUMNS[: self.extras] if self.kriging else ()
 
     def derive(self, columns: Columns, time: pd.Index) -> list[np.ndarray]:
         return [columns[name] for name in self.sources]
@@ -317,7 +322,8 @@ class Network(Feature):
         counts, kriging = np.bincount(numbers)[numbers[near]], self.kriging
         if isinstance(self.given, InverseDistance):
             return [inverse_distance(readings, away, self.given.power, counts)]
-        mean = inverse_distance(readings, away, 2, counts)
+        adjustment = kriging.adjustment[near] if kriging else np.ones((len(near), 2))
+        mean, neutral_mean = inverse_distance(readings, away, 2, counts, adjustment)
         if not len(near):
             return [mean] * len(self.sources)
         few = near[: _KRIGED if kriging else 16]
@@ -326,20 +332,19 @@ class Network(Feature):
         between = self.covariance(stations, stations)
         np.fill_diagonal(between, variance)
         (to_site,) = self.covariance((place[None], side[None]), stations)
-        adjustment = kriging.adjustment[near] if kriging else np.ones((len(near), 2))
         unit = variance or 1
         covariances = between / unit, to_site / unit, variance / unit
         kriged, neutral, left = krige(readings[: len(few)], adjustment[: len(few)], *covariances)
         none = np.isnan(left)
         if kriging is None:
             return [mean, np.where(none, mean, kriged)]
-        levels, gains = adjustment.T[..., None]
         if none.any():
             # The nearest are all down, so the further ones are the best that there is.
-            kriged[none] = mean[none]
-            neutral[none] = inverse_distance((readings[:, none] - levels) / gains, away, 2, counts)
+            kriged[none], neutral[none] = mean[none], neutral_mean[none]
             left[none] = 2 - 2 * to_site.min() / unit
-        return [mean, kriged, neutral, np.sqrt(left.clip(1e-6) * unit)]
+        return [mean, kriged, neutral, np.sqrt(left.clip(1e-6) * unit), neutral_mean][
+            : len(self.sources)
+        ]
 
     def _themselves(self, labels: pd.Index, places: np.ndarray) -> np.ndarray:
         """The training target that each site is, or -1. Numbered sites share labels by chance."""
@@ -381,6 +386,11 @@ class Network(Feature):
                 raise ValueError("The network's readings cover none of the times to predict.")
             series = series.reindex(time=time)
         return rows, over_grid(series.variable)
+
+
+@migration("Network", to_format=3)
+def _with_two_extras(fields: dict[str, Any]) -> dict[str, Any]:
+    return fields | {"extras": 2}
 
 
 def _readings_at(kept: np.ndarray, rows: np.ndarray, times: np.ndarray) -> np.ndarray:

@@ -136,6 +136,27 @@ def sampling_intervals(
     return intervals
 
 
+def resolution(time: pd.Index, timezone: str | None) -> str | None:
+    """Whether values at these times are of "hours", "days", "months" or "years".
+
+    Times that all fall at one time of day are days, and so on. One time or an index shows none.
+
+    >>> resolution(pd.date_range("2024", periods=9, freq="3D"), None)
+    'days'
+    """
+    if time.dtype.kind != "M" or len(time) < 2:
+        return None
+    for clock in local_time(time, timezone), pd.DatetimeIndex(time):
+        if np.ptp((clock - clock.normalize()).to_numpy()) > np.timedelta64(0, "s"):
+            continue
+        if time_step(time) < pd.Timedelta("27D") or not (
+            np.ptp(clock.day) <= 2 or clock.is_month_end.all()
+        ):
+            return "days"
+        return "months" if np.ptp(clock.month) else "years"
+    return "hours"
+
+
 def check_period(period: str | None, min_coverage: float | None) -> None:
     if period is not None:
         check_choice("period", period, PERIODS)

@@ -250,7 +250,8 @@ class Limits:
         _, bottom, top, _ = extremes[:, -1]
         skewed = top - mean[-1] > 2 * (mean[-1] - bottom)
         floor = 0.0 if -bottom <= (0.05 if skewed else 0.01) * max(top, 0) else None
-        floor = None if rows < _FEW_ROWS / 4 else floor
+        # A warm climate's temperatures are all above 0 too, but nothing keeps them there.
+        floor = None if rows < _FEW_ROWS / 4 or inputs.y in inputs.shifting else floor
         return cls(low, high, middle - reach, middle + reach, far, floor)
 
     def within(self, column: int, values: np.ndarray) -> np.ndarray:

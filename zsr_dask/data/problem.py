@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property, singledispatch
-from typing import Any, cast
+from typing import Any, TypeAlias, cast
 
 import dask.array as da
 import numpy as np
@@ -18,11 +18,16 @@ from zsr_dask._checks import check_timezone, listed, listing
 from zsr_dask.cluster.checkpoint import Text
 from zsr_dask.cluster.executor import Executor
 from zsr_dask.data.features import Calendar, Columns, Feature, Variable
+from zsr_dask.data.periods import resolution
+from zsr_dask.data.quantities import quantity_kind
 from zsr_dask.data.sites import (
     DIMS,
     SideTable,
+    Sites,
     find_places,
     find_variable,
+    from_table,
+    locate,
     positions,
     read_side,
     usual_coordinates,
@@ -153,6 +158,20 @@ def as_grid(data: xr.Dataset) -> xr.Dataset:
     return data
 
 
+def without_time(data: xr.Dataset, outputs: Sequence[str] = ()) -> xr.Dataset:
+    """What a Dataset has over `target` alone, on an axis of one step that stands for no time."""
+    data = with_targets(data)
+    data = data.isel(time=0, drop=True) if is_timeless(data) else data
+    data = data.drop_dims("time", errors="ignore").drop_vars("time", errors="ignore")
+    data = data.assign_coords(time=("time", [0], {"timeless": 1}))
+    return data.assign({y: find_variable(data, y).set_dims(DIMS) for y in outputs})
+
+
+def is_timeless(data: xr.Dataset) -> bool:
+    """Whether a Dataset came from `without_time`."""
+    return "time" in data.dims and "timeless" in data["time"].attrs
+
+
 def over_grid(variable: xr.Variable) -> xr.Variable:
     """The variable over (target, time), with length 1 along a dimension that it lacks."""
     if set(variable.dims) == set(DIMS):
@@ -163,7 +182,12 @@ def over_grid(variable: xr.Variable) -> xr.Variable:
 @archived("Inputs")
 @dataclass(frozen=True)
 class Inputs:
-    """The names, units and time zone of a problem, with none of its values."""
+    """The names, units and time zone of a problem, with none of its values.
+
+    `resolution` is what a time stands for, as `periods.resolution` says, if that is known.
+    `timeless` marks a problem with one value for each site. `shifting` names the outputs that are
+    no amounts, as a temperature is not.
+    """
 
     y: str | None
     features: tuple[Feature, ...]
@@ -171,6 +195,9 @@ class Inputs:
     units: dict[str, str]
     timezone: str | None
     learned_side: tuple[LearnedSide | SideMap, ...] = ()
+    resolution: str | None = None
+    timeless: bool = False
+    shifting: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         # Format 1 lists a conditional model's clock among the features.
@@ -220,6 +247,17 @@ class Inputs:
         if self.network is None:
             return np.empty((data.sizes["target"], 0))
         return positions(data, self.network.coordinates, self.network.geographic)
+
+    def coordinates(self, data: xr.Dataset) -> tuple[Sequence[str], bool]:
+        """The variables that say where the targets are, if any do, and whether they are degrees."""
+        if self.network is None:
+            return usual_coordinates(data)
+        return self.network.coordinates, self.network.geographic
+
+    def sites(self, data: xr.Dataset, side: np.ndarray) -> Sites:
+        """A Dataset's targets as a predictor sees them, given their encoded side information."""
+        labels = data.get_index("target").astype(str).to_numpy(str)
+        return Sites(labels, side, self.positions(data), locate(data, *self.coordinates(data)))
 
     @property
     def sources(self) -> list[str]:
@@ -271,8 +309,9 @@ class Problem:
 
     Parameters
     ----------
-    data : xarray.Dataset
-        Over `target` and `time`, lazy or in memory.
+    data : xarray.Dataset or pandas.DataFrame
+        Over `target` and `time`, lazy or in memory. With one value for each site, it is a Dataset
+        with no time, or a table whose sites are named by its index or by a column `site`.
     y : str, list of names, or None
         The output. Several each keep their own gaps, and get their own model and scores. None
         gives a problem to predict on.
@@ -292,19 +331,27 @@ class Problem:
 
     def __init__(
         self,
-        data: xr.Dataset,
+        data: xr.Dataset | pd.DataFrame,
         y: str | Sequence[str] | None = None,
         features: Sequence[Any] = (),
         side: Sequence[Any] = (),
         *,
         new_sites: xr.Dataset | None = None,
     ) -> None:
-        self.data = as_grid(data)
         self._several = isinstance(y, list | tuple)
         self._outputs: tuple[str, ...] = _listed("y", y, str)
         if self._several and not self._outputs:
             raise ValueError("y must name at least one output.")
         given = _listed("features", features, str, Feature)
+        data = from_table(data) if isinstance(data, pd.DataFrame) else data
+        if timeless := _has_one_value(data, self._outputs):
+            for feature in (one for one in given if not isinstance(one, str)):
+                raise ValueError(
+                    f"The data has one value for each site, and {feature} needs times. Leave it "
+                    "out. For the sites' positions to count, list 'lon' and 'lat' under side."
+                )
+            data, side, given = without_time(data, self._outputs), [*given, *listed(side)], ()
+        self.data = as_grid(data)
         derived = tuple(Variable(f) if isinstance(f, str) else f.for_data(self.data) for f in given)
         described = _listed("side", side, str, LearnedSide)
         names = tuple(one for one in described if isinstance(one, str))
@@ -326,7 +373,15 @@ class Problem:
             if "units" in variable.attrs
         }
         first = next(iter(self._outputs), None)
-        self._inputs = Inputs(first, derived, names, units, timezone, learned)
+        shifting = tuple(
+            y
+            for y in self._outputs
+            if quantity_kind(y, find_variable(self.data, y).attrs) != "amount"
+        )
+        stamps = resolution(self.time, timezone)
+        self._inputs = Inputs(
+            first, derived, names, units, timezone, learned, stamps, timeless, shifting
+        )
         self._inputs.check(self.data)
         for output in self._outputs[1:]:
             replace(self._inputs, y=output).check(self.data)
@@ -396,11 +451,7 @@ class Problem:
     @cached_property
     def _places(self) -> np.ndarray:
         """A number for each target, which instruments at one place share."""
-        network = self._inputs.network
-        where = (
-            (network.coordinates, network.geographic) if network else usual_coordinates(self.data)
-        )
-        return find_places(self.data, self._side, *where)
+        return find_places(self.data, self._side, *self._inputs.coordinates(self.data))
 
     @property
     def _plain(self) -> "Problem":
@@ -433,10 +484,34 @@ class Problem:
     def __repr__(self) -> str:
         y = list(self._outputs) if self._several else self._inputs.y
         side = [*self._inputs.side, *self._inputs.learned_side]
+        if self._inputs.timeless:
+            return f"<Problem: {y!r} at {len(self.targets):,} sites, from side information {side}>"
         return (
             f"<Problem: {y!r} at {len(self.targets):,} targets × {len(self.time):,} "
             f"times, from {self.feature_names} and side information {side}>"
         )
+
+
+# Sites, as a model's methods take them.
+SiteInput: TypeAlias = xr.Dataset | Problem | pd.DataFrame
+
+
+def as_dataset(sites: Any) -> xr.Dataset:
+    """The Dataset of a `SiteInput`."""
+    if not isinstance(sites, SiteInput):
+        raise TypeError(f"Expected a Dataset, a Problem or a table, not a {type(sites).__name__}.")
+    if isinstance(sites, pd.DataFrame):
+        return from_table(sites)
+    return with_targets(sites.data if isinstance(sites, Problem) else sites)
+
+
+def _has_one_value(data: Any, outputs: Sequence[str]) -> bool:
+    """Whether a Dataset is over sites, with outputs that have no time."""
+    if not isinstance(data, xr.Dataset) or "target" not in data.dims:
+        return False
+    if outputs and outputs[0] in data.variables and not is_timeless(data):
+        return data.variables[outputs[0]].dims == ("target",)
+    return is_timeless(data) or set(data.dims) == {"target"}
 
 
 def with_features(problem: Problem, features: Sequence[Feature]) -> Problem:

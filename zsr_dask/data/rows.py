@@ -169,7 +169,6 @@ class RowSource:
         self.checkpoint, self.progress, self._keep = checkpoint, progress, keep
         self._groups = TimeGroups(len(problem.time), _time_sets(folds))
         self._time, self._checked = TimeAxis.of(problem.time), checked
-        self._labels = problem.targets.astype(str).to_numpy(str)
         # What is learned in each fold is left out for now, since that needs the folds' stations.
         plain, count = problem._plain, len(problem._outputs)
         if plain is not problem:
@@ -315,15 +314,14 @@ class RowSource:
         encoder = (
             train.encoder if train else SideEncoder.learn(problem._side, targets, self._checked)
         )
-        labels = self._labels[targets]
-        where = problem._inputs.positions(problem.data)[targets]
         if not (train or len(targets)):
             raise _no_rows(problem, str(problem._inputs.y), self.executor)
+        everywhere = problem._inputs.sites(problem.data, np.empty((len(problem.targets), 0)))
         dated = not train and problem.time.dtype.kind == "M"
         years = np.ptp(problem.time.to_numpy()[times]) / np.timedelta64(365, "D") if dated else 0
         return TrainingSet(
             moments,
-            Sites(labels, encoder.encode(problem._side, targets), where),
+            replace(everywhere[targets], side=encoder.encode(problem._side, targets)),
             self.problem._places[targets],
             targets,
             Cells(moments.targets, cells.groups),

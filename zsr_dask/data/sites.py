@@ -143,28 +143,31 @@ def _middle_meridian(longitudes: np.ndarray) -> float:
     return float(middle - 360 * np.round((middle - longitudes.min()) / 360 - 1e-9))
 
 
+@archived("Sites")
 @dataclass(frozen=True, eq=False)
 class Sites:
     """Some sites as a model sees them, with a row for each.
 
     `side` is their encoded side information. `positions` has no columns unless the model uses the
-    network's readings.
+    network's readings. `located` says where they are in any case, as `locate` does.
     """
 
     labels: np.ndarray
     side: np.ndarray
     positions: np.ndarray
+    located: np.ndarray
 
     @classmethod
     def described(cls, side: np.ndarray) -> "Sites":
         """Sites that have no name and no position."""
-        return cls(np.full(len(side), ""), side, np.empty((len(side), 0)))
+        count = len(side)
+        return cls(np.full(count, ""), side, np.empty((count, 0)), np.full((count, 3), np.nan))
 
     def __len__(self) -> int:
         return len(self.side)
 
     def __getitem__(self, which: Any) -> "Sites":
-        return Sites(self.labels[which], self.side[which], self.positions[which])
+        return Sites(*(part[which] for part in vars(self).values()))
 
 
 def check_coordinates(names: Sequence[str], geographic: bool = True) -> None:
@@ -186,6 +189,37 @@ def positions(data: xr.Dataset, coordinates: Sequence[str], geographic: bool = T
             "in that order, or pass geographic=False for plane coordinates."
         )
     return _on_sphere(points)
+
+
+def in_km(coordinates: np.ndarray, geographic: bool) -> np.ndarray:
+    """Degrees of longitude and latitude, or metres in a plane, as points in space in km."""
+    if geographic:
+        return EARTH_RADIUS_KM * _on_sphere(coordinates)
+    return np.pad(coordinates[:, :3] / 1000, [(0, 0), (0, max(3 - coordinates.shape[1], 0))])
+
+
+def locate(data: xr.Dataset, coordinates: Sequence[str], geographic: bool) -> np.ndarray:
+    """Each target's position `in_km`, which is NaN where it is not known."""
+    if not coordinates:
+        return np.full((data.sizes["target"], 3), np.nan)
+    given = np.column_stack([data[name].values for name in coordinates]).astype(float)
+    return in_km(given, geographic)
+
+
+def from_table(table: pd.DataFrame) -> xr.Dataset:
+    """A table with a row for each site, as a Dataset over `target`.
+
+    Sites are named by a column `target`, `site` or `station`, or else by the index.
+    """
+    if hasattr(table, "to_crs"):
+        points = table.geometry.representative_point().to_crs("EPSG:4326")
+        table = pd.DataFrame(table.drop(columns=table.geometry.name))
+        table = table.assign(lon=points.x, lat=points.y)
+    spelt = {str(column).casefold(): column for column in table}
+    name = next((spelt[key] for key in ("target", "site", "station") if key in spelt), None)
+    table = table if name is None else table.set_index(name)
+    variables = {str(column): ("target", table[column].to_numpy()) for column in table}
+    return xr.Dataset(variables, {"target": table.index.to_numpy()})
 
 
 def _on_sphere(degrees: np.ndarray) -> np.ndarray:
@@ -213,17 +247,27 @@ def usual_coordinates(data: xr.Dataset) -> tuple[tuple[str, ...], bool]:
     return (), False
 
 
+def median_distance(points: np.ndarray) -> float:
+    """Between different points, or 0 if there are none."""
+    distinct = np.unique(points, axis=0) if points.size else points[:0]
+    return (
+        float(np.median(pdist(distinct[:: -(-len(distinct) // 500)]))) if len(distinct) > 1 else 0
+    )
+
+
+def one_place_distance(points: np.ndarray, metre: float) -> float:
+    """Within what distance some points are at one place. `metre` is a metre in their unit."""
+    return min(_ONE_PLACE_METRES * metre, _ONE_PLACE_SHARE * median_distance(points))
+
+
 def number_places(points: np.ndarray, geographic: bool) -> np.ndarray:
     """A number for each of some `positions`, shared by the instruments at one place.
 
     >>> number_places(np.array([[0.0, 0.0], [9000.0, 0.0], [3.0, 4.0]]), geographic=False)
     array([0, 1, 0], dtype=int32)
     """
-    distinct = np.unique(points, axis=0)
-    across = np.median(pdist(distinct[:: -(-len(distinct) // 500)])) if len(distinct) > 1 else 0
-    near = _ONE_PLACE_METRES / (1000 * EARTH_RADIUS_KM if geographic else 1)
-    tree = KDTree(points)
-    pairs = tree.query_pairs(min(near, _ONE_PLACE_SHARE * across), output_type="ndarray")
+    near = one_place_distance(points, 1 / (1000 * EARTH_RADIUS_KM) if geographic else 1)
+    pairs = KDTree(points).query_pairs(near, output_type="ndarray")
     links = coo_array((np.ones(len(pairs)), tuple(pairs.T)), (len(points),) * 2)
     return connected_components(links, directed=False)[1]
 

@@ -11,6 +11,7 @@ from zsr_dask.solvers.blocks import Program
 from zsr_dask.stations.shared import CrossFitted
 from zsr_dask.training.estimator import Estimator
 from zsr_dask.training.fitting import FitTask
+from zsr_dask.training.predictor import Predictor
 from zsr_dask.training.search import describe
 
 
@@ -53,11 +54,19 @@ class AutoDSIL(StationEffect):
         self.floor = floor
 
     @property
+    def _chosen(self) -> Chosen | None:
+        """The shared response with the record of its choice. A model with no time has none."""
+        response: Predictor | None = self._state.fit
+        while response is not None and not isinstance(response, Chosen):
+            response = response.inner
+        return response
+
+    @property
     def best_params_(self) -> dict[str, Any]:
         """The arguments of the `DSIL` that is most like it; with several outputs, by output."""
         if hasattr(self, "outputs_"):
             return {y: one.best_params_ for y, one in self.outputs_.items()}
-        chosen = self._state.fit.find(Chosen)
+        chosen = self._chosen
         return dict(chosen.params if chosen else self._state.choice or {})
 
     @property
@@ -66,12 +75,18 @@ class AutoDSIL(StationEffect):
         if hasattr(self, "outputs_"):
             each = {y: one.tuning_ for y, one in self.outputs_.items()}
             return pd.concat(each, names=["output"]).reset_index("output").reset_index(drop=True)
-        if not (chosen := self._state.fit.find(Chosen)):
+        if self._state.inputs.timeless:
+            return pd.DataFrame({"mse": [float("nan")], "relative_mse": float("nan"), "error": ""})
+        if not (chosen := self._chosen):
             raise AttributeError("This model was saved without its tuning_. See best_params_.")
         return pd.DataFrame(chosen.tuning).assign(error="")
 
     def __repr__(self, N_CHAR_MAX: int = 700) -> str:
-        chose = f", which chose {describe(self.best_params_)}" if hasattr(self, "_trained") else ""
+        chose = (
+            f", which chose {describe(self.best_params_)}"
+            if hasattr(self, "_trained") and self.best_params_
+            else ""
+        )
         return super().__repr__(N_CHAR_MAX) + chose
 
     def _as_trained(self) -> Estimator:

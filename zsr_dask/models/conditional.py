@@ -136,7 +136,7 @@ class ConditionalDSIL(Estimator):
     @property
     def best_params_(self) -> pd.DataFrame:
         """The parameters that were used, with a row for each period that the model serves."""
-        embeddings = self._state.fit.find(ConditionalFit).embeddings
+        embeddings = self._state.fit.innermost.embeddings
         choices = {period: embeddings[period].choice for period in SERVED if period in embeddings}
         return pd.DataFrame.from_dict(choices, orient="index").rename_axis("period")
 

@@ -13,9 +13,7 @@ from sklearn.base import clone
 from zsr_dask._archive import archived
 from zsr_dask._checks import attempt, check_choice, check_number
 from zsr_dask.cluster.executor import reserve
-from zsr_dask.data.features import Calendar
-from zsr_dask.data.plausible import unseen_annual_cycle
-from zsr_dask.data.problem import Problem, with_targets
+from zsr_dask.data.problem import Problem, as_dataset
 from zsr_dask.data.rows import TrainingSet
 from zsr_dask.data.sites import Sites
 from zsr_dask.kernels.features import Scaling, with_constant
@@ -31,12 +29,12 @@ from zsr_dask.models.svr import (
     check_finite,
     choose_solver,
     gram_bytes,
-    innermost,
 )
 from zsr_dask.solvers.blocks import Pass, Program, RowBlock, all_rows, on_changed, sums_bytes
 from zsr_dask.solvers.insensitive import InsensitiveSolver
 from zsr_dask.solvers.least_squares import Design, Ridge, Settings, Solution
-from zsr_dask.stations.effect import Basis, Departures, EffectFit, with_neutral
+from zsr_dask.stations.fitting import site_levels, with_effect
+from zsr_dask.stations.shared import Undescribed, with_neutral
 from zsr_dask.training.estimator import Estimator
 from zsr_dask.training.fitting import FitTask
 from zsr_dask.training.kernels import FeatureKernel, SideKernel
@@ -81,7 +79,8 @@ class DSIL(SupportVectorEstimator):
     max_iter : int or None
         A cap on the solver's steps. None leaves each solver its own.
     kernel_s : {"linear", "rbf", "laplacian", "matern", "poly", "delta"}
-        The kernel on side information. Without a `side_scale`, "linear" leaves it to the evidence.
+        The kernel on side information. Without a `side_scale`, "linear" leaves it to the evidence,
+        and any other leaves the station effect only its smooth term, which is a Matérn kernel.
     bandwidth_s : float or None
         Its width, in standard deviations. None is the median distance between training targets.
     kernel_x, output_transform, floor and the other options : as for `Estimator`
@@ -115,6 +114,9 @@ class DSIL(SupportVectorEstimator):
     fill = StationEffect.fill
     rank_sites = StationEffect.rank_sites
     redundancy = StationEffect.redundancy
+    cross_validate_means = StationEffect.cross_validate_means
+    summary = StationEffect.summary
+    trend = StationEffect.trend
 
     @property
     def _bilinear(self) -> "BilinearFit":
@@ -130,45 +132,53 @@ class DSIL(SupportVectorEstimator):
         a transform or network readings, it describes what was fitted rather than the output.
         """
         state, coef = self._state, self._bilinear.raw_coef()
-        if effect := self._linear_effect:
-            departures = self._departures(effect, effect.predicted(state.targets) - effect.offset)
+        if self._has_linear_effect:
             scaling = Scaling.of(state.side)
-            fitted = np.linalg.lstsq(with_constant(scaling.scaled(state.side)), departures)[0]
-            coef = coef + scaling.unscale(fitted.T).T
+            lines = self._lines(replace(self._stations, labels=np.full(len(state.side), "")))
+            fitted = np.linalg.lstsq(with_constant(scaling.scaled(state.side)), lines)[0]
+            coef = scaling.unscale(fitted.T).T
         return pd.DataFrame(coef, ["constant", *state.encoder.names], self._line_names())
 
     def target_coefficients(self, sites: xr.Dataset | Problem | None = None) -> pd.DataFrame:
         """Each site's own linear model in the data's units, as a row of coefficients on 1 and x.
 
+        With a station effect, it is the line at the record's average level and season.
+
         Parameters
         ----------
         sites : a Dataset or a `Problem` with side information; by default the training stations
         """
-        state, effect = self._state, self._linear_effect
-        labels = pd.Index(state.targets, name="target")
         if sites is None:
-            lines = self._bilinear.lines(state.side)
-            own = effect and effect.known.mean[effect.known.rows(state.targets)]
+            labels, described = pd.Index(self._state.targets, name="target"), self._stations
         else:
-            data = with_targets(sites.data if isinstance(sites, Problem) else sites)
-            labels, described = data.get_index("target"), state.describe(data)
-            lines = self._bilinear.lines(described.side)
-            own = effect and effect.coefficients(described)
-        if effect:
-            lines = lines + self._departures(effect, own - effect.offset)
-        return pd.DataFrame(lines, labels, self._line_names())
+            data = as_dataset(sites)
+            labels, described = data.get_index("target"), self._state.describe(data)
+        return pd.DataFrame(self._lines(described), labels, self._line_names())
 
     @property
-    def _linear_effect(self) -> Any:
-        """The station effect, unless a transform keeps it from adding to the fitted line."""
-        return None if self.output_transform else self._state.fit.find(EffectFit)
+    def _has_linear_effect(self) -> bool:
+        """Whether it has a station effect that no transform keeps from giving each site a line."""
+        return not self.output_transform and self._state.unlimited.has_distribution("year")
 
-    def _departures(self, effect: EffectFit, coefficients: np.ndarray) -> np.ndarray:
-        """Departures as coefficients on (1, x), from their values at 0 and at each unit vector."""
-        count = len(self._state.inputs.feature_names)
-        x, anywhere = np.eye(count + 1, count, -1), Sites.described(self._state.side[:1])
-        shared = effect.fit.mean(Rows(x, anywhere, np.zeros(len(x), int)))
-        values = coefficients @ effect.basis(shared, x).T
+    @property
+    def _stations(self) -> Sites:
+        state = self._state
+        sites = replace(Sites.described(state.side), labels=np.array(state.targets))
+        if network := state.inputs.network:
+            places = network.places[pd.Index(network.targets).get_indexer(state.targets)]
+            sites = replace(sites, positions=places)
+        return sites
+
+    def _lines(self, sites: Sites) -> np.ndarray:
+        """Each site's coefficients on (1, x), from its values at 0 and at each unit vector."""
+        if not self._has_linear_effect:
+            return self._bilinear.lines(sites.side)
+        count = len(self._bilinear.x_center)
+        x = np.tile(np.eye(count + 1, count, -1), (len(sites), 1))
+        effect: Any = replace(self._state.unlimited, floor=None, neutral=None)  # type: ignore[type-var]
+        values = effect.mean(Rows(x, sites, np.arange(len(x)) // (count + 1))).reshape(
+            len(sites), -1
+        )
         return np.column_stack([values[:, 0], values[:, 1:] - values[:, :1]])
 
     def _line_names(self) -> list[str]:
@@ -243,18 +253,22 @@ class DSIL(SupportVectorEstimator):
         )
 
     def _with_effects(self, task: FitTask, start: Predictor | None) -> Program[list[Outcome]]:
+        if task.train.inputs.timeless:
+            return [site_levels(task.train, one._floor(task.train)) for one in task.candidates]
         # A floor holds for the sum of the shared response and the effect, not for its parts.
         free = replace(
             task, candidates=tuple(clone(c).set_params(floor=None) for c in task.candidates)
         )
         train, outcomes = task.train, (yield from Estimator._train_clean(self, free, start))
-        basis = Basis.of(train, rooted=self.output_transform is not None)
-        for number, (one, fit) in enumerate(zip(task.candidates, outcomes, strict=True)):
+        rooted = self.output_transform is not None
+        for number, (candidate, fit) in enumerate(zip(task.candidates, outcomes, strict=True)):
             if isinstance(fit, Predictor):
-                linear = one.kernel_s == "linear"
-                named = None if linear else (one.kernel_s, one.bandwidth_s)
-                departures = Departures(train, fit, fit.mean, basis, one._floor(train), True, named)
-                outcomes[number] = yield from departures.program()
+                shared = Undescribed(fit, train.side.mean(axis=0), fit.converged)
+                floor = candidate._floor(train)
+                bandwidth = None if candidate.kernel_s == "linear" else candidate.bandwidth_s or 0.0
+                outcomes[number] = yield from with_effect(
+                    train, shared, fit.mean, rooted, floor, True, bandwidth
+                )
         return outcomes
 
     def _complexity(self) -> tuple[float, ...]:
@@ -306,7 +320,7 @@ class DSIL(SupportVectorEstimator):
             return (yield from bilinear.by_gram(settings, task.memory_limit))
         if self._squared:
             return bilinear.by_moments(settings)
-        return [(yield from bilinear.by_passes(settings[0], start and innermost(start)))]
+        return [(yield from bilinear.by_passes(settings[0], start and start.innermost))]
 
     def _solve_shared(self, task: FitTask, start: Predictor | None) -> Program[list[Outcome]]:
         """Fit the response that stations share, to how each one's hours differ from its mean.
@@ -314,20 +328,13 @@ class DSIL(SupportVectorEstimator):
         Otherwise a high station that is both cold and clean would teach that cold air is clean.
         """
         shared, moments = tuple(one._shared() for one in task.candidates), task.train.moments
-        centre = task.train.total.mean[0]
-        shifts, change = moments.mean - centre, np.eye(moments.mean.shape[1])
+        shifts = moments.mean - task.train.total.mean[0]
         if self.kernel_x != "linear":
             # A curved response needs the features as they are.
             shifts[:, :-1] = 0
-        elif unseen_annual_cycle(task.train.total, task.train.inputs):
-            change[-1, :-1] = _weather_first(task.train)
-        moments = moments._replace(
-            mean=moments.mean - shifts,
-            scatter=change @ moments.scatter @ change.T,
-        )
-        train = replace(task.train, moments=moments)
+        train = replace(task.train, moments=moments._replace(mean=moments.mean - shifts))
         program = shared[0]._solve(replace(task, train=train, candidates=shared), start)
-        return on_changed(partial(_shifted, shifts, centre[:-1], change[-1, :-1]), program)
+        return on_changed(partial(_shifted, shifts), program)
 
 
 @archived("BilinearFit")
@@ -433,30 +440,7 @@ class Bilinear:
         )
 
 
-def _weather_first(train: TrainingSet) -> np.ndarray:
-    """What to add to the least-squares slopes, so that `Calendar` explains only what is left.
-
-    A few weeks hold only a few spells of weather. If the hours of the day took their share of the
-    daily cycle, temperature's slope would rest on those spells, and mislead in another season.
-    """
-    scale = np.append(train.x_scaling().scale, 1)
-    scatter = train.moments.scatter.sum(axis=0) / np.outer(scale, scale)
-    gram, cross = scatter[:-1, :-1], scatter[:-1, -1]
-    calendar, slopes = (
-        train.inputs.marks(lambda one: isinstance(one, Calendar)),
-        np.zeros(len(gram)),
-    )
-    for own in ~calendar, calendar:
-        slopes[own] = np.linalg.lstsq(gram[np.ix_(own, own)], (cross - gram @ slopes)[own], 1e-10)[
-            0
-        ]
-    return (slopes - np.linalg.lstsq(gram, cross, 1e-10)[0]) / scale[:-1]
-
-
-def _shifted(
-    shifts: np.ndarray, centre: np.ndarray, slopes: np.ndarray, block: RowBlock
-) -> RowBlock:
+def _shifted(shifts: np.ndarray, block: RowBlock) -> RowBlock:
     values = block.values.copy()
     values[1:] -= np.repeat(shifts[block.targets].T, np.diff(block.bounds), axis=1)
-    values[-1] += slopes @ values[1:-1] + slopes @ (block.origin - centre)
     return replace(block, values=values)

@@ -8,6 +8,7 @@ import numpy as np
 from zsr_dask import embeddings  # noqa: F401
 from zsr_dask._archive import PathLike, read_archive
 from zsr_dask.models import auto, baseline, conditional, dsil, idw, per_target, wrapper  # noqa: F401
+from zsr_dask.stations import released  # noqa: F401
 from zsr_dask.training.estimator import ESTIMATORS, Estimator
 
 

@@ -26,11 +26,7 @@ from zsr_dask.kernels.features import (
 )
 from zsr_dask.kernels.functions import Kernel
 from zsr_dask.solvers.blocks import Arrays, Pass, Program, RowBlock, join
-from zsr_dask.stations.effect import (
-    label_offsets,
-    time_steps,
-)
-from zsr_dask.stations.shared import CrossFitted
+from zsr_dask.stations.shared import CrossFitted, label_offsets, time_steps
 from zsr_dask.training.estimator import Estimator
 from zsr_dask.training.kernels import influence
 from zsr_dask.training.predictor import Predictor, Rows

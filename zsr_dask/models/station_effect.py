@@ -1,28 +1,31 @@
 """The model that gives any other a station effect, and the calls that this makes possible."""
 
 import os
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeAlias, TypeVar
 
 import pandas as pd
 import xarray as xr
 from sklearn.base import clone
 
-from zsr_dask._checks import check_level, listing
+from zsr_dask._checks import check_level, check_share, listing
 from zsr_dask.data.features import Feature
-from zsr_dask.data.problem import Problem, SampleWeights, as_grid
+from zsr_dask.data.problem import Problem, SampleWeights, SiteInput, as_dataset, as_grid
 from zsr_dask.data.rows import TrainingSet
 from zsr_dask.models.wrapper import as_estimator
 from zsr_dask.solvers.blocks import Program
-from zsr_dask.stations import campaigns, gaps, siting
-from zsr_dask.stations.effect import Basis, Departures, on_neutral
-from zsr_dask.stations.shared import CrossFitted, cross_fit
+from zsr_dask.stations import gaps, siting, updating
+from zsr_dask.stations.effect import effect_of
+from zsr_dask.stations.fitting import site_levels, with_effect
+from zsr_dask.stations.shared import CrossFitted, cross_fit, on_neutral
+from zsr_dask.stations.summary import Summary, summary, trend
 from zsr_dask.training.estimator import Estimator
+from zsr_dask.training.fitted import FittedModel
 from zsr_dask.training.fitting import FitTask
 from zsr_dask.training.outputs import intervals_together
 from zsr_dask.training.predictor import Outcome, Predictor
-from zsr_dask.training.response import Limited
 
 Model = TypeVar("Model", bound=Estimator)
+MeansInput: TypeAlias = pd.DataFrame | str | os.PathLike[str]
 
 
 class StationEffect(Estimator):
@@ -57,30 +60,34 @@ class StationEffect(Estimator):
 
     def update(
         self: Model,
-        data: xr.Dataset | Problem,
-        means: pd.DataFrame | str | os.PathLike[str] | None = None,
+        data: SiteInput | None = None,
+        means: MeansInput | None = None,
         *,
         readings: xr.Dataset | None = None,
+        uncertainty: float = 0.0,
         dayfirst: bool | None = None,
         encoding: str = "utf-8",
     ) -> Model:
-        """Learn from readings taken at new sites, without reading the training rows again.
+        """Learn from measurements at new sites, without reading the training rows again.
 
         Parameters
         ----------
-        data : the sites' side information and weather, with their readings unless `means` is given
+        data : the sites' side information and weather, with their readings unless `means` is given.
+            Side information that the table of means has need not be here.
         means : a DataFrame or a file of means over periods, as diffusion tubes give
-            Its columns are `target`, `start`, `end` and the output. A period runs from its start
-            up to its end, which are in UTC unless they carry a zone. A column `uncertainty` may
-            give each mean's standard error, in its units or in per cent.
-        readings : as for `predict`
+            It has a row for each site and period, or a column for each month or year. Tubes at a
+            station reveal the bias of all in their table.
+        readings : the stations' readings. A model with `NetworkReadings` needs them. For any model,
+            tubes at a station are compared with them, and they stand in where there is no weather.
+        uncertainty : the relative standard error of each instrument that states none, such as 0.2
+            for low-cost sensors. All of an instrument's readings share that error.
         dayfirst, encoding : how to read a file of means, as for `ingest`
 
         Returns
         -------
-        A new model, with better predictions and narrower intervals at those sites. It knows a site
-        by its name together with its side information. Training stations in `data`, and times that
-        a site has already learned from, teach it nothing more.
+        A new model, which has learned about every site, by its position and its description. It
+        knows a measured site by its name together with its side information. Training stations'
+        readings, and what a site has already learned from, teach it nothing more.
 
         Examples
         --------
@@ -94,46 +101,108 @@ class StationEffect(Estimator):
         >>> bool(model.update(site, means=tubes).predict(site).mean() > model.predict(site).mean())
         True
         """
-        data = as_grid(data.data if isinstance(data, Problem) else data)
-        states = {str(one._state.inputs.y): one._state for one in self._each_output}
-        table = None
-        if means is not None:
-            # Imported here, since the readers of files are no use to a worker that only fits.
-            from zsr_dask.io.ingest.means import read_means
-
-            if not isinstance(means, pd.DataFrame | str | os.PathLike):
-                raise TypeError(f"means is a DataFrame or a path, not a {type(means).__name__}.")
-            table = read_means(
-                means,
-                {y: state.inputs.units.get(y) or "" for y, state in states.items()},
-                timezone=data.attrs.get("timezone")
-                or self._each_output[0]._state.inputs.timezone
-                or "UTC",
-                amounts=[
-                    y
-                    for y, state in states.items()
-                    if isinstance(state.fit, Limited) and state.fit.limits.floor == 0
-                ],
-                dayfirst=dayfirst,
-                encoding=encoding,
-            ).table
-            if table["start"].isna().any():
-                raise ValueError("The means need periods. Add columns 'start' and 'end'.")
-        measured = [y for y in states if y in (data if table is None else table)] or list(states)
-        taught = {
-            y: own for y in measured if (own := campaigns.updated(states[y], data, table, readings))
-        }
-        if not taught:
-            raise ValueError(
-                f"There is no new reading of {listing(measured)} to learn from: the model knows "
-                "these sites' readings at these times already, or they have none. To correct a "
-                "campaign, update the original model. To add to the stations' records, refit."
-            )
-        states |= taught
+        taught = _teach(self, data, means, readings, uncertainty, dayfirst, encoding)
+        states = [
+            taught[y].learn() if (y := str(one._state.inputs.y)) in taught else one._state
+            for one in self._each_output
+        ]
         if not hasattr(self, "outputs_"):
-            return clone(self)._adopt(*states.values())
-        each = zip(self._each_output, states.values(), strict=True)
+            return clone(self)._adopt(*states)
+        each = zip(self._each_output, states, strict=True)
         return clone(self)._adopt_all([clone(one)._adopt(state) for one, state in each])
+
+    def cross_validate_means(
+        self: Estimator,
+        sites: SiteInput | None,
+        means: MeansInput,
+        level: float = 0.9,
+        *,
+        readings: xr.Dataset | None = None,
+        uncertainty: float = 0.0,
+        dayfirst: bool | None = None,
+        encoding: str = "utf-8",
+    ) -> pd.DataFrame:
+        """Say what a table of tubes is worth, by holding out its sites in ten groups in turn.
+
+        Parameters
+        ----------
+        sites, means, readings, uncertainty, dayfirst, encoding : as for `update`, of which this
+            model must not be the result
+        level : the share of the tubes that the intervals should hold
+
+        Returns
+        -------
+        A row for each site that is no station, and a last row, "overall". Several outputs are
+        indexed by output too.
+
+        - `observed`: the site's mean over its periods, corrected for any bias
+        - `prediction`, `lower`, `upper`: that mean as the stations and the other tubes give it
+        - `without`: as the stations alone give it
+        - `inside`: 1 if the interval holds the observed mean, and overall the share that do
+        - `RMSE`, `RMSE without`: the errors of both predictions
+
+        Examples
+        --------
+        >>> import zsr_dask as zsr
+        >>> data = zsr.synthetic_network(n_targets=9, days=7)
+        >>> problem = zsr.Problem(data.isel(target=slice(6)), "NO2", ["wind_speed"], ["traffic"])
+        >>> tubes = data.NO2[6:].mean("time").to_dataframe().reset_index()
+        >>> tubes = tubes.assign(start="2021-01-01", end="2021-01-08")
+        >>> zsr.DSIL(loss="squared").fit(problem).cross_validate_means(data, tubes).index[-1]
+        'overall'
+        """
+        check_level(level)
+        taught = _teach(self, sites, means, readings, uncertainty, dayfirst, encoding)
+        states = {str(one._state.inputs.y): one._state for one in self._each_output}
+        tables = {y: updating.held_out_means(states[y], taught[y], level) for y in taught}
+        return (
+            pd.concat(tables, names=["output"])
+            if hasattr(self, "outputs_")
+            else tables.popitem()[1]
+        )
+
+    def summary(self: Estimator) -> Summary:
+        """Say what the model has learned about places. With several outputs, ask each of them.
+
+        Returns
+        -------
+        A `Summary`, which prints as text: how the differences between sites divide among the
+        descriptors, position and the unexplained, which descriptors matter and in which direction,
+        and the bias of any tubes.
+
+        Examples
+        --------
+        >>> import zsr_dask as zsr
+        >>> problem = zsr.Problem(zsr.synthetic_network(9, 7), "NO2", ["wind_speed"], ["traffic"])
+        >>> zsr.DSIL(loss="squared").fit(problem).summary().descriptors.direction["traffic"]
+        'higher'
+        """
+        return summary(self._state)
+
+    def trend(self: Estimator, level: float = 0.9) -> xr.Dataset:
+        """The network's level in each month of training, with the weather and the seasons removed.
+
+        Parameters
+        ----------
+        level : the chance that an interval holds the month's level
+
+        Returns
+        -------
+        A Dataset of `prediction`, `lower` and `upper` over `time`: the stations' mean reading, had
+        each month had the record's average weather. Several outputs give `NO2`, `NO2_lower` and so
+        on.
+
+        Examples
+        --------
+        >>> import zsr_dask as zsr
+        >>> problem = zsr.Problem(zsr.synthetic_network(4, 59), "NO2", ["wind_speed"])
+        >>> dict(zsr.DSIL(loss="squared").fit(problem).trend().sizes)
+        {'time': 2}
+        """
+        check_level(level)
+        if hasattr(self, "outputs_"):
+            return intervals_together(self._by_output("trend", level))
+        return trend(self._state, level)
 
     def fill(
         self: Estimator,
@@ -169,25 +238,31 @@ class StationEffect(Estimator):
             each = self._by_output("fill", stations, level, readings=readings)
             masks = {f"{y}_filled": own["filled"].variable for y, own in each.items()}
             return intervals_together(each).assign(masks)
-        data = as_grid(stations.data if isinstance(stations, Problem) else stations)
+        if self._state.inputs.timeless:
+            raise ValueError(
+                "A model with one value for each site has no gaps to fill. Use predict."
+            )
+        data = as_grid(as_dataset(stations))
         return gaps.filled(
             self._state, data, level, None if readings is None else as_grid(readings)
         )
 
     def rank_sites(
         self: Estimator,
-        candidates: xr.Dataset | Problem,
+        candidates: SiteInput,
         n: int = 3,
         *,
+        weights: str | None = None,
         readings: xr.Dataset | None = None,
     ) -> pd.DataFrame:
-        """Pick the next monitors, each to reduce the uncertainty over the candidates most.
+        """Pick the next monitors, each to reduce the uncertainty of long-term means the most.
 
         Parameters
         ----------
-        candidates : the sites' side information and positions; no weather is needed. Stations that
-            are running are passed over.
+        candidates : the sites' side information and positions; no weather is needed. No pick is at
+            a station that is running, or beside another pick.
         n : how many to pick
+        weights : a variable of the candidates, such as "people", for how much each one counts
         readings : for a model with `NetworkReadings`, the output at the stations. One that has no
             value there counts as closed. By default all of them are running.
 
@@ -197,9 +272,9 @@ class StationEffect(Estimator):
 
         - `reduction`: the share of the candidates' present variance that it removes, once the
           picks before it are there
-        - `uncertainty`: the standard deviation that it removes at its own site, in the output's
-          units
-        - `remaining`: the root mean square of that over all candidates, afterwards
+        - `uncertainty`: the standard deviation that it removes from its own site's long-term mean,
+          in the output's units
+        - `remaining`: the root mean square of the candidates' standard deviations, afterwards
         - `applicable`: whether it lies in today's area of applicability
 
         Examples
@@ -211,10 +286,9 @@ class StationEffect(Estimator):
         2
         """
         if hasattr(self, "outputs_"):
-            each = self._by_output("rank_sites", candidates, n, readings=readings)
+            each = self._by_output("rank_sites", candidates, n, weights=weights, readings=readings)
             return pd.concat(each, names=["output"])
-        data = candidates.data if isinstance(candidates, Problem) else candidates
-        return siting.rank_sites(self._state, data, n, readings)
+        return siting.rank_sites(self._state, as_dataset(candidates), n, readings, weights)
 
     def redundancy(self: Estimator, *, readings: xr.Dataset | None = None) -> pd.DataFrame:
         """Say what is lost by closing each station, if all the others stay.
@@ -281,13 +355,71 @@ class StationEffect(Estimator):
         return on_neutral(task.train, self._fit_both(task))
 
     def _fit_both(self, task: FitTask) -> Program[list[Outcome]]:
-        train = task.train
-        response = yield from self._cross_fit(task)
-        basis = Basis.of(train, response.rooted)
-        departures = Departures(
-            train, response.fit, response.held_out, basis, self._floor(train), centred=False
-        )
-        return [(yield from departures.program())]
+        train, floor = task.train, self._floor(task.train)
+        if train.inputs.timeless:
+            return [site_levels(train, floor)]
+        shared = yield from self._cross_fit(task)
+        return [(yield from with_effect(train, shared.fit, shared.held_out, shared.rooted, floor))]
 
     def _cross_fit(self, task: FitTask) -> Program[CrossFitted]:
         return cross_fit(self._shared, task.train, task.memory_limit)
+
+
+def _teach(
+    model: Estimator,
+    data: SiteInput | None,
+    means: MeansInput | None,
+    readings: xr.Dataset | None,
+    uncertainty: float,
+    dayfirst: bool | None,
+    encoding: str,
+) -> dict[str, updating.Taught]:
+    """The new measurements of each output that has any."""
+    check_share("uncertainty", uncertainty)
+    states = {str(one._state.inputs.y): one._state for one in model._each_output}
+    sites, table = None if data is None else as_dataset(data), None
+    if means is not None:
+        sites, table = _read_means(states, sites, means, dayfirst, encoding)
+    if sites is None:
+        raise ValueError("Give the sites' side information: as data, or in the table of means.")
+    outputs = [y for y in states if y in (sites if table is None else table)] or list(states)
+    taught = {y: updating.teach(states[y], sites, table, readings, uncertainty) for y in outputs}
+    if not any(taught.values()):
+        raise ValueError(
+            f"There is no new reading of {listing(outputs)} to learn from: the model knows "
+            "these sites' readings at these times already, or they have none. To correct a "
+            "campaign, update the original model. To add to the stations' records, refit."
+        )
+    return {y: measurements for y, measurements in taught.items() if measurements}
+
+
+def _read_means(
+    states: dict[str, FittedModel],
+    sites: xr.Dataset | None,
+    means: MeansInput,
+    dayfirst: bool | None,
+    encoding: str,
+) -> tuple[xr.Dataset | None, pd.DataFrame]:
+    """The sites, with any side information that only the table has, and the table's means."""
+    # Imported here, since the readers of files are no use to a worker that only fits.
+    from zsr_dask.io.ingest.means import read_means
+
+    if not isinstance(means, pd.DataFrame | str | os.PathLike):
+        raise TypeError(f"means is a DataFrame or a path, not a {type(means).__name__}.")
+    inputs = next(iter(states.values())).inputs
+    coordinates = inputs.network.coordinates if inputs.network else ("lon", "lat")
+    needed = [name for name in {*inputs.side, *coordinates} if sites is None or name not in sites]
+    read = read_means(
+        means,
+        {y: state.inputs.units.get(y, "") for y, state in states.items()},
+        timezone=(sites is not None and sites.attrs.get("timezone")) or inputs.local_zone or "UTC",
+        amounts=[y for y, state in states.items() if effect_of(state).ratio],
+        describe=sorted(needed),
+        dayfirst=dayfirst,
+        encoding=encoding,
+    )
+    if read.sites is None or sites is None:
+        return read.sites if sites is None else sites, read.table
+    if "target" in sites.dims:
+        sites = sites.assign_coords(target=sites.get_index("target").astype(str))
+    return sites.merge(read.sites, join="inner"), read.table

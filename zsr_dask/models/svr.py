@@ -15,7 +15,6 @@ from zsr_dask.solvers.dual import solve_kernel_ridge, solve_svr
 from zsr_dask.solvers.insensitive import InsensitiveSolver
 from zsr_dask.solvers.least_squares import Design, Ridge, Settings, Solution, penalised
 from zsr_dask.training.estimator import Estimator
-from zsr_dask.training.predictor import Predictor
 
 LOSSES = ["epsilon_insensitive", "squared"]
 SOLVERS = ["auto", "structured", "gram"]
@@ -62,7 +61,7 @@ class SupportVectorEstimator(Estimator):
     @property
     def _solution(self) -> Any:
         """The solver's own predictor, without what the options put around it."""
-        return innermost(self._state.fit)
+        return self._state.fit.innermost
 
 
 @dataclass(frozen=True)
@@ -158,8 +157,3 @@ def _too_large(solver: str, rows: int, size: int, needs: dict[str, int], memory_
         else f'solver="{other}" would not fit either: use fewer features or landmarks.'
     )
     return f"{too_large(what, needs[solver], memory_limit)} {advice}"
-
-
-def innermost(predictor: Predictor) -> Predictor:
-    """The predictor that all the others in this one build on."""
-    return predictor if predictor.inner is None else innermost(predictor.inner)

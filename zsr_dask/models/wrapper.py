@@ -72,7 +72,7 @@ class SklearnRegressor(Estimator):
     @property
     def estimator_(self) -> Any:
         """The fitted regressor."""
-        return self._state.fit.find(RegressorFit).regressor
+        return self._state.fit.innermost.regressor
 
     def save(self, path: PathLike) -> None:
         """Refuse, since only a pickle could hold the regressor."""

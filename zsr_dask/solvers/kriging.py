@@ -33,18 +33,26 @@ def _spans(readings: np.ndarray) -> Iterator[tuple[slice, np.ndarray, np.ndarray
 
 
 def inverse_distance(
-    readings: np.ndarray, away: np.ndarray, power: float, counts: np.ndarray | float = 1
+    readings: np.ndarray,
+    away: np.ndarray,
+    power: float,
+    counts: np.ndarray | float = 1,
+    adjustment: np.ndarray | None = None,
 ) -> np.ndarray:
     """The mean weighted by 1/distance^power. A neighbour at distance 0 takes all the weight.
 
-    Each of `counts` instruments at one place gets its share of that place's weight.
+    Each of `counts` instruments at one place gets its share of that place's weight. With each
+    neighbour's level and gain in `adjustment`, a second row has that of (reading − level) / gain.
     """
     relative = np.maximum(away / (away.max(initial=0) or 1), 1e-12)
     weights = np.exp(np.minimum(-power * np.log(relative), 600)) / counts
-    sums, total = np.empty((2, readings.shape[1]))
+    levels, gains = (0, 1) if adjustment is None else adjustment.T
+    on_values, on_present = (np.array([weights, weights * x / gains]) for x in (1, levels))
+    sums, (total, shift) = np.empty((2, 2, readings.shape[1]))
     for span, values, gaps in _spans(readings):
-        sums[span], total[span] = weights @ values, weights @ (~gaps).astype(float)
-    return sums / np.where(total > 0, total, np.nan)
+        sums[:, span], (total[span], shift[span]) = on_values @ values, on_present @ (1.0 - gaps)
+    sums[1] -= shift
+    return sums[0 if adjustment is None else slice(None)] / np.where(total > 0, total, np.nan)
 
 
 def kriging_weights(

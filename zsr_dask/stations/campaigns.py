@@ -1,146 +1,65 @@
-"""Learning a new site's effect from a short campaign, or from the means that tubes give.
+"""Turning a campaign's readings, or the means that tubes give, into measurements of sites.
 
-Either is a few weighted sums of the site's hours, which update its posterior. Their noise comes
-from how long the stations' errors last, so two weeks count for far less than 336 readings would.
+Each mean is set beside what the shared response was in its own hours, so that a calm fortnight does
+not make the whole year look dirty. Where there is no weather, the network's readings stand in.
 """
 
+import warnings
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 import xarray as xr
-from scipy.linalg import null_space, orth
 
-from zsr_dask._checks import listing, unknown_name, warn
+from zsr_dask._checks import listing, warn
 from zsr_dask.data.features import hours_of
-from zsr_dask.data.periods import step_of
+from zsr_dask.data.periods import MIN_COVERAGE
 from zsr_dask.data.plausible import NOT_CODES, code_error, find_codes, is_customary
 from zsr_dask.data.problem import over_grid
 from zsr_dask.data.sites import find_variable
 from zsr_dask.data.units import check_units
-from zsr_dask.stations.effect import EffectFit, posterior
+from zsr_dask.kernels.features import strips
+from zsr_dask.stations.effect import EffectFit
 from zsr_dask.stations.errors import mean_and_deviation
+from zsr_dask.stations.fitting import rough_ratios
+from zsr_dask.stations.measurements import READINGS
+from zsr_dask.stations.trend import MONTH
 from zsr_dask.training.fitted import FittedModel, SiteColumns
-from zsr_dask.training.predictor import Rows
 from zsr_dask.training.response import Limited
 
 # A mean is compared with the model's only if this share of its period can be predicted.
 _LEAST_COVERED = 0.5
-# How much likelier a campaign must be under a wider prior, for that one to be taken.
-_ODDS = 20
-NO_EFFECT = (
-    "This model has no station effect to update. Fit AutoDSIL, or DSIL without a side_scale, to "
-    "two stations or more."
-)
+# What `_compare` gives for each span, before the means of the shape's functions.
+_COLUMNS = ["steps", "first", "last", "mean", "response", "deviation"]
 
 
-@dataclass(frozen=True)
-class _Record:
-    """What was measured at a site: `values` over spans from `start` up to `end`.
+class Compared(NamedTuple):
+    """Means beside the model, with a row for each.
 
-    A record without `uncertainty` is one of single readings.
+    Attributes
+    ----------
+    table : `site`, `table`, `start`, `end`, `value` and `stated`, with the `response` and the
+        `deviation` in that time, and the time `steps` that the mean is of
+    basis : the means of the shape's functions
+    spans : what has been learned from, as in `MeasuredSites`
+    likelihoods : for readings, the sites' numbers and what `Basis.likelihood` gives
     """
 
-    start: np.ndarray
-    end: np.ndarray
-    values: np.ndarray
-    uncertainty: np.ndarray | None
-
-    def without(self, spans: np.ndarray) -> "_Record":
-        """Less its gaps, and what lies mostly inside these (start, end) spans."""
-        middle = (self.start + self.end)[:, None] / 2
-        kept = ~((spans[:, 0] <= middle) & (middle < spans[:, 1])).any(axis=1) & ~np.isnan(
-            self.values
-        )
-        return _Record(*(None if own is None else own[kept] for own in vars(self).values()))  # type: ignore[arg-type]
-
-    def spans(self) -> np.ndarray:
-        """The stretches of time that it covers, as (start, end)."""
-        order = np.argsort(self.start)
-        start, end = self.start[order], np.maximum.accumulate(self.end[order])
-        breaks = start[1:] > end[:-1] + 1e-6
-        return np.column_stack([start[np.append(True, breaks)], end[np.append(breaks, True)]])
+    table: pd.DataFrame
+    basis: np.ndarray
+    spans: np.ndarray
+    likelihoods: tuple[np.ndarray, ...] = ()
 
 
-def updated(
-    state: FittedModel, data: xr.Dataset, means: pd.DataFrame | None, readings: xr.Dataset | None
-) -> FittedModel | None:
-    """The model of one output once it has learned, or None if there is nothing new."""
-    if not isinstance(state.fit, Limited) or not isinstance(effect := state.fit.fit, EffectFit):
-        raise ValueError(NO_EFFECT)
-    known, time = effect.known, data.get_index("time")
-    labels, step = data.get_index("target").astype(str), effect.persistence.step
-    effect.check_step(step_of(time), ", with daily readings as means=table, a row for each day")
-    rows = known.find(state.describe(data))
-    new = (rows < 0) | (rows >= len(state.targets))
-    if means is None:
-        records = _of_readings(state, data.isel(target=new), step)
-    else:
-        records = _of_means(state, means, labels, time)
-    for label, row in zip(labels, rows, strict=True):
-        if label in records:
-            records[label] = records[label].without(
-                known.campaigns[known.campaigns[:, 0] == row, 1:]
-            )
-    chosen = new & [label in records and len(records[label].values) > 0 for label in labels]
-    if not chosen.any():
-        return None
-    # A Dataset that holds the network as well as the new sites supplies its own readings.
-    network = data if readings is None and state.inputs.network else readings
-    given = state.at(data.isel(target=chosen), network)
-    size, clock = known.mean.shape[1], hours_of(time)
-    width = size + size**2 + max(len(records[label].values) for label in labels[chosen])
-    found = np.asarray(given.map(partial(_learn_each, state.fit, records, clock, width), width))
-    mean, covariance, used = np.split(found, [size, size + size**2], axis=1)
-    spans, unused = [], []
-    for label, own in zip(given.sites.labels.tolist(), used, strict=True):
-        record = records[label]
-        own = own[: len(record.values)] > 0
-        if not own.any() or (record.uncertainty is not None and not own.all()):
-            unused.append(label)
-        record = replace(record, values=np.where(own, record.values, np.nan))
-        spans.append(record.without(np.empty((0, 2))).spans() if own.any() else np.empty((0, 2)))
-    lack = f"the model's inputs are missing for most of that time at {listing(unused)}"
-    if not (taught := used.any(axis=1)).any():
-        raise ValueError(f"Nothing can be learned: {lack}. Give weather that covers the campaign.")
-    if unused:
-        warn(f"Some of what was measured is left out, since {lack}.")
-    known = known.including(
-        given.sites[taught],
-        mean[taught],
-        covariance[taught].reshape(-1, size, size),
-        [own for own in spans if len(own)],
-    )
-    return replace(state, fit=replace(state.fit, fit=replace(effect, known=known)))
-
-
-def _of_readings(state: FittedModel, data: xr.Dataset, step: float) -> dict[str, _Record]:
-    y, labels = str(state.inputs.y), data.get_index("target").astype(str).tolist()
-    if y not in data:
-        raise ValueError(
-            f"The data has no {y!r} to learn from. Add the campaign's readings to it, or give "
-            "means over periods as means=table."
-        )
-    values, clock = (
-        output_of(state, data).to_numpy().astype(float),
-        hours_of(data.get_index("time")),
-    )
-    refuse_bad_readings(y, values, data[y].attrs.get(NOT_CODES, ()))
-    return {
-        label: _Record(clock, clock + step, own, None)
-        for label, own in zip(labels, values, strict=True)
-    }
-
-
-def output_of(state: FittedModel, data: xr.Dataset) -> xr.Variable:
+def output_of(model: FittedModel, data: xr.Dataset) -> xr.Variable:
     """The model's output in a Dataset, over (target, time), once its units are checked."""
-    y = str(state.inputs.y)
+    y = str(model.inputs.y)
     variable = find_variable(data, y)
     if variable.dtype.kind not in "iuf" or set(variable.dims) != {"target", "time"}:
         raise ValueError(f"{y!r} must hold numbers over both target and time.")
-    check_units(y, state.inputs.units.get(y), variable.attrs.get("units"), "the model")
+    check_units(y, model.inputs.units.get(y), variable.attrs.get("units"), "the model")
     return over_grid(variable)
 
 
@@ -153,115 +72,233 @@ def refuse_bad_readings(name: str, values: np.ndarray, not_codes: Iterable[float
         raise code_error(name, code)
 
 
-def _of_means(
-    state: FittedModel, means: pd.DataFrame, labels: pd.Index, time: pd.Index
-) -> dict[str, _Record]:
-    y = str(state.inputs.y)
-    if not isinstance(time, pd.DatetimeIndex):
-        raise ValueError("Means over periods need a Dataset whose time holds dates.")
-    table = means.dropna(subset=y).reset_index(drop=True)
-    values = table[y].to_numpy()
-    errors = table["absolute_error"].fillna(table["relative_error"] * np.abs(values)).to_numpy()
-    start, end = (hours_of(pd.DatetimeIndex(table[name])) for name in ("start", "end"))
-    names, spelt = table["target"], {label.casefold(): label for label in labels}
-    sites = names.where(names.isin(labels), names.str.casefold().map(spelt))
-    for name in names[sites.isna()]:
-        raise unknown_name("site", name, labels)
-    return {
-        str(site): _Record(start[at], end[at], values[at], np.nan_to_num(errors[at]))
-        for site, at in sites.groupby(sites).indices.items()
-    }
+def station_means(
+    model: FittedModel, readings: xr.Dataset | None, step: float, spans: pd.DataFrame
+) -> tuple[np.ndarray, np.ndarray]:
+    """The training stations' means over (station, span), and the span of each of some rows.
+
+    A mean is NaN where there are no readings, or too few.
+    """
+    ends, span = np.unique(spans[["start", "end"]].to_numpy(), axis=0, return_inverse=True)
+    means, y = np.full((len(model.targets), len(ends)), np.nan), str(model.inputs.y)
+    if readings is None or y not in readings or not len(ends):
+        return means, span.ravel()
+    readings = readings[[y]].sortby("time")
+    rows = readings.get_index("target").astype(str).get_indexer(model.targets)
+    first, stop = np.searchsorted(hours_of(readings.get_index("time")), ends.T - 1e-6)
+    series, stations = output_of(model, readings), np.flatnonzero(rows >= 0)
+    for strip in strips(len(stations), series.shape[1] // 32):
+        values = series[rows[stations[strip]]].to_numpy().astype(float)
+        refuse_bad_readings(y, values, series.attrs.get(NOT_CODES, ()))
+        sums, counts = _sums(np.array([np.nan_to_num(values), ~np.isnan(values)]), first, stop)
+        enough = counts >= np.maximum(MIN_COVERAGE * np.diff(ends).ravel() / step, 1)
+        means[stations[strip]] = sums / np.where(enough, counts, np.nan)
+    return means, span.ravel()
 
 
-def _learn_each(
-    fit: Limited, records: dict[str, _Record], clock: np.ndarray, width: int, given: SiteColumns
-) -> np.ndarray:
-    """A row for each site: its posterior mean and covariance, then which values were used."""
-    found = np.zeros((len(given.sites), width))
-    for site, label in enumerate(given.sites.labels.tolist()):
-        rows = fit.clipped(given.rows(slice(site, site + 1)))
-        order = np.argsort(clock[rows.times])
-        parts = _learn(fit.find(EffectFit), rows[order], clock[rows.times][order], records[label])
-        row = np.concatenate(parts, axis=None)
-        found[site, : len(row)] = row
-    return found
+def _sums(values: np.ndarray, first: np.ndarray, stop: np.ndarray) -> np.ndarray:
+    """Over the last axis, from each `first` up to its `stop`."""
+    totals = np.concatenate([np.zeros((*values.shape[:-1], 1)), values.cumsum(axis=-1)], axis=-1)
+    return totals[..., stop] - totals[..., first]
 
 
-def _learn(
-    effect: EffectFit, rows: Rows, clock: np.ndarray, record: _Record
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """One site's posterior, from its complete rows at these rising times."""
-    (prior,), spread = effect.coefficients(rows.sites), effect.covariance(rows.sites)
-    first, stop = (np.searchsorted(clock, edge - 1e-6) for edge in (record.start, record.end))
-    used = stop - first >= _LEAST_COVERED * (record.end - record.start) / effect.persistence.step
-    if record.uncertainty is None:
-        used &= np.isin(record.start, clock)
-    if not used.any():
-        return prior, spread, used
-    first, stop, values = first[used], stop[used], record.values[used]
-    if record.uncertainty is None:
-        rows, clock = rows[np.sort(first)], clock[np.sort(first)]
-    (shared, basis), widening = effect.parts(rows), effect.widening(rows)
-    if record.uncertainty is None:
-        weights, own = basis.T / len(basis), np.zeros(basis.shape[1])
-        seen = weights @ values[np.argsort(first)]
+def of_readings(
+    model: FittedModel,
+    data: xr.Dataset,
+    numbers: np.ndarray,
+    network: xr.Dataset | None,
+    uncertainty: float,
+) -> Compared | None:
+    """The monthly means and the shapes that new readings show, at the sites with these numbers."""
+    effect, y = _effect(model), str(model.inputs.y)
+    values, step = output_of(model, data).to_numpy().astype(float), effect.persistence.step
+    refuse_bad_readings(y, values, data[y].attrs.get(NOT_CODES, ()))
+    clock, known = hours_of(data.get_index("time")), effect.places.measured.spans
+    for number, start, end, _ in known[np.isnan(known[:, 3])]:
+        values[
+            np.ix_(numbers == number, (start - step / 2 <= clock) & (clock < end - step / 2))
+        ] = np.nan
+    if not (new := ~np.isnan(values).all(axis=1)).any():
+        return None
+    data, values, numbers = data.isel(target=new), values[new], numbers[new]
+    months = np.unique(clock // MONTH) * MONTH
+    table = pd.DataFrame(
+        {"site": numbers.repeat(len(months)), "start": np.tile(months, len(numbers))}
+    )
+    table["end"] = table["start"] + MONTH
+    compared, rest = _at_sites(model, data, numbers, table, network, values)
+    size = effect.shapes.usual.size
+    information, evidence, used = np.split(rest, [size**2, size**2 + size], axis=1)
+    lacking = data.get_index("target")[~(taught := used.any(axis=1))]
+    _tell_unused(lacking, bool(taught.any()))
+    kept = compared[:, 0] > 0
+    table = table.join(pd.DataFrame(compared[:, : len(_COLUMNS)], columns=_COLUMNS))[kept]
+    table = table.assign(
+        table=READINGS, start=table["first"], end=table["last"] + step, value=table["mean"]
+    )
+    spans = [
+        _stretches(number, clock[hours > 0], step)
+        for number, hours in zip(numbers, used, strict=True)
+    ]
+    likelihoods = numbers, information.reshape(len(numbers), size, size), evidence
+    return Compared(
+        table.assign(stated=uncertainty * table["value"].abs()),
+        compared[kept, len(_COLUMNS) :],
+        np.vstack(spans),
+        tuple(part[taught] for part in likelihoods),
+    )
+
+
+def _stretches(number: int, clock: np.ndarray, step: float) -> np.ndarray:
+    """The unbroken stretches of a site's readings, as rows of `MeasuredSites.spans`."""
+    clock = np.sort(clock)
+    start = clock[np.diff(clock, prepend=-np.inf) > 1.5 * step]
+    end = clock[np.diff(clock, append=np.inf) > 1.5 * step] + step
+    return np.column_stack([np.full(len(start), number), start, end, np.full(len(start), np.nan)])
+
+
+def of_means(
+    model: FittedModel,
+    data: xr.Dataset,
+    numbers: np.ndarray,
+    table: pd.DataFrame,
+    network: xr.Dataset | None,
+) -> Compared:
+    """A table's means beside the model, at the sites of `data`, which have these numbers."""
+    effect, table = _effect(model), table.reset_index(drop=True)
+    step = effect.persistence.step
+    compared = np.zeros((len(table), len(_COLUMNS) + effect.shapes.usual.size))
+    if "time" in data.dims:
+        compared = _at_sites(model, data, numbers, table, network)[0]
+    table = table.join(pd.DataFrame(compared[:, : len(_COLUMNS)], columns=_COLUMNS))
+    lengths = (table["end"] - table["start"]) / step
+    if (unweathered := (table["steps"] < _LEAST_COVERED * lengths).to_numpy()).any():
+        reference = _by_network(model, network, table[unweathered])
+        table.loc[unweathered, ["response", "deviation"]] = reference
+        compared[unweathered] = 0
+    kept = table["response"].notna().to_numpy()
+    labels = effect.places.measured.sites.labels
+    _tell_unused(np.unique(labels[table["site"][~kept]]), kept.any())
+    table = table.assign(steps=lengths, by_network=unweathered)[kept]
+    spans = table[["site", "start", "end", "value"]].to_numpy(float)
+    return Compared(table, compared[kept, len(_COLUMNS) :], spans)
+
+
+def _by_network(model: FittedModel, network: xr.Dataset | None, table: pd.DataFrame) -> np.ndarray:
+    """The response and the deviation in each row's span, from what the stations read in it."""
+    effect = _effect(model)
+    stations = effect.places.evidence.measurements[: len(model.targets)]
+    means, span = station_means(model, network, effect.persistence.step, table)
+    if effect.ratio:
+        means /= rough_ratios(stations.value, stations.response, True)[:, None]
+        deviation = np.median(stations.deviation / stations.value.clip(1e-100)) * table["value"]
     else:
-        at = np.arange(len(rows))
-        weights = ((first[:, None] <= at) & (at < stop[:, None])) / (stop - first)[:, None]
-        seen, own = values, record.uncertainty[used] ** 2
-    mean, design = prior, weights @ basis
-    # Errors grow with the site's level, which the first round finds.
-    for _ in range(2):
-        centre = effect.floored(shared + basis @ mean)
-        bias, deviation = mean_and_deviation(effect.errors["time"], centre) * widening
-        scaled = weights * deviation
-        noise = effect.persistence.times(scaled, clock) @ scaled.T + np.diag(own)
-        surprise = seen - weights @ (centre + bias) + design @ mean
-        errors, free = surprise - design @ prior, np.ones(len(prior))
-        if record.uncertainty is not None:
-            noise += _scatter(design @ spread @ design.T + noise, errors) * np.eye(len(noise))
-            # Long means show a site's level, but hardly its response to the weather.
-            free[1:] = 0
-        wide = _widened(spread, free, design, noise, errors, effect.basis.scale[0])
-        mean, covariance = posterior(prior, wide, design, noise, surprise)
-    return mean, covariance, used
+        means -= (stations.value - stations.response)[:, None]
+        deviation = np.full(len(table), np.median(stations.deviation))
+    return np.column_stack([pd.DataFrame(means).mean().to_numpy()[span], deviation])
 
 
-def _scatter(expected: np.ndarray, errors: np.ndarray) -> float:
-    """The variance by which a site's means differ from each other beyond the `expected` covariance.
-
-    It is the restricted maximum likelihood estimate, and 0 unless Akaike's criterion prefers it.
-    """
-    contrasts = null_space(np.ones((1, len(errors))))
-    variances, axes = np.linalg.eigh(contrasts.T @ expected @ contrasts)
-    if not (squares := (errors @ contrasts @ axes) ** 2).any():
-        return 0.0
-    added = squares.mean() * np.append(0, np.logspace(-3, 0, 25))
-    each = variances.clip(1e-6 * squares.mean()) + added[:, None]
-    deviance = (np.log(each) + squares / each).sum(axis=1)
-    return float(added[(deviance + 2 * (added > 0)).argmin()])
+def _tell_unused(labels: Iterable[str], some_used: bool) -> None:
+    lack = f"the model's inputs are missing for most of that time at {listing(labels := [*labels])}"
+    if not some_used:
+        raise ValueError(
+            f"Nothing can be learned: {lack}. Give weather that covers the campaign or, for means, "
+            "the stations' readings of that time as readings=."
+        )
+    if labels:
+        warn(f"Some of what was measured is left out, since {lack}.")
 
 
-def _widened(
-    spread: np.ndarray,
-    free: np.ndarray,
-    design: np.ndarray,
-    noise: np.ndarray,
-    errors: np.ndarray,
-    scale: float,
+def _effect(model: FittedModel) -> EffectFit:
+    assert isinstance(model.unlimited, EffectFit)
+    return model.unlimited
+
+
+def _at_sites(
+    model: FittedModel,
+    data: xr.Dataset,
+    numbers: np.ndarray,
+    table: pd.DataFrame,
+    network: xr.Dataset | None,
+    readings: np.ndarray | None = None,
+) -> tuple[np.ndarray, np.ndarray]:
+    """What `_compare` gives: for each row of the table, and then the rest for each site."""
+    with warnings.catch_warnings():
+        # A site that is unlike the stations is the one most worth measuring.
+        warnings.filterwarnings("ignore", "Outside the area of applicability")
+        given = model.at(data, network if model.inputs.network else None)
+    size, rows_of = _effect(model).shapes.usual.size, table.groupby("site").indices
+    rows = [rows_of[number] for number in numbers]
+    columns = table.reindex(columns=["start", "end", "value"]).to_numpy(float)
+    records = {
+        label: (columns[rows[site]], None if readings is None else readings[site])
+        for site, label in enumerate(given.sites.labels.tolist())
+    }
+    split = max(map(len, rows)) * (len(_COLUMNS) + size)
+    width = split + (0 if readings is None else size**2 + size + readings.shape[1])
+    assert isinstance(model.fit, Limited)
+    results = np.asarray(given.map(partial(_compare_each, model.fit, records, split, width), width))
+    compared = np.empty((len(table), len(_COLUMNS) + size))
+    for site_rows, result in zip(rows, results[:, :split], strict=True):
+        compared[site_rows] = result.reshape(-1, compared.shape[1])[: len(site_rows)]
+    return compared, results[:, split:]
+
+
+def _compare_each(
+    fit: Limited,
+    records: dict[str, tuple[np.ndarray, np.ndarray | None]],
+    split: int,
+    width: int,
+    given: SiteColumns,
 ) -> np.ndarray:
-    """The prior covariance, with more for the `free` terms if that makes the errors far likelier.
+    results = np.zeros((len(given.sites), width))
+    for site, label in enumerate(given.sites.labels.tolist()):
+        compared, *rest = _compare(fit, given, site, *records[label])
+        results[site, : compared.size] = compared.ravel()
+        if rest:
+            results[site, split:] = np.concatenate(rest, axis=None)
+    return results
 
-    A few stations may be alike by chance, which must not overrule what a site has measured.
+
+def _compare(
+    fit: Limited, given: SiteColumns, site: int, spans: np.ndarray, readings: np.ndarray | None
+) -> tuple[np.ndarray, ...]:
+    """For each of a site's spans, `_COLUMNS` and the means of the shape's functions.
+
+    With `readings`, only their times count. The shape's likelihood and a mask of them then follow.
     """
-    expected, extra = design @ spread @ design.T + noise, (design * free) @ design.T
-    # Only the directions in which the site's effect shows can tell about its size.
-    seen = orth(design, 1e-5)
-    expected, extra, errors = seen.T @ expected @ seen, seen.T @ extra @ seen, errors @ seen
-    if not (np.linalg.eigvalsh(expected) > 0).all():
-        return spread
-    added = scale**2 * np.append(0, np.logspace(-4, 1, 11))
-    each = expected + added[:, None, None] * extra
-    deviance = np.linalg.slogdet(each)[1] + np.linalg.inv(each) @ errors @ errors
-    best = (deviance + 2 * np.log(_ODDS) * (added > 0)).argmin()
-    return spread + added[best] * np.diag(free)
+    effect = fit.fit
+    assert isinstance(effect, EffectFit)
+    counted = True if readings is None else ~np.isnan(readings)
+    rows = fit.clipped(given.rows(slice(site, site + 1), counted=counted))
+    if not len(rows):
+        return (np.zeros(1),)
+    rows = rows[np.argsort(given.clock[rows.times])]
+    assert rows.times is not None
+    clock, (response, basis) = given.clock[rows.times], effect.parts(rows, effect.trend)
+    first, stop = np.searchsorted(clock, spans[:, :2].T - 1e-6)
+    steps = stop - first
+
+    def means(columns: np.ndarray) -> np.ndarray:
+        return _sums(columns, first, stop) / steps.clip(1)
+
+    y = np.zeros(len(rows)) if readings is None else readings[rows.times]
+    values, responses = spans[:, 2] if readings is None else means(y), means(response)
+    # Errors grow with the site's level.
+    totals = [np.array([steps @ part / max(steps.sum(), 1)]) for part in (values, responses)]
+    factor = rough_ratios(totals[0], totals[1], effect.ratio)
+    centre = effect.floored(response * factor + (totals[0] - factor * totals[1]))
+    deviation = mean_and_deviation(effect.errors["time"], centre)[1] * effect.widening(rows)
+    ends = clock[first.clip(max=len(clock) - 1)], clock[(stop - 1).clip(0)]
+    columns = steps, *ends, values, responses, np.sqrt(means(deviation**2).clip(0)), *means(basis.T)
+    if readings is None:
+        return (np.column_stack(columns),)
+    raw = effect.raw_basis(rows, response)
+    scaled = raw.T * deviation / len(y)
+    sums = (
+        raw.T @ raw / len(y),
+        y @ raw / len(y),
+        effect.persistence.times(scaled, clock) @ scaled.T,
+    )
+    likelihood = effect.basis.likelihood(sums[0][None], sums[1][None], sums[2][None], factor)
+    return np.column_stack(columns), *likelihood, np.bincount(rows.times, minlength=given.steps)

@@ -1,227 +1,147 @@
-"""The station effect: each station's departure from a response that all of them share.
+"""Predicting with a station effect: the shared response, a site's level and its shape.
 
-One pass regresses each station's errors on a small basis. A Gaussian process then carries those
-coefficients to new sites, as far as the stations' descriptions explain them. So the evidence about
-side information is the stations, however many hours each one has.
+For an amount, a reading is exp(ℓ) (g + β·b) + e, and for any other quantity ℓ + g + β·b + e. Here g
+is the shared response at the network's slow level, ℓ the site's level, and β its shape.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
-from typing import Any
+from abc import abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy.special import ndtri, stdtrit
 
 from zsr_dask._archive import archived
-from zsr_dask.data.features import RunningMeans
-from zsr_dask.data.network import KRIGED_COLUMN, NEUTRAL_COLUMN, SPREAD_COLUMN
-from zsr_dask.data.periods import Periods, group_sums, lacks, step_of
-from zsr_dask.data.rows import TrainingSet
-from zsr_dask.data.sites import EAST, NORTH, Sites
-from zsr_dask.kernels.features import thinning, varies
-from zsr_dask.solvers.blocks import (
-    Arrays,
-    Pass,
-    Program,
-    RowBlock,
-    by_target,
-    join,
-    measured,
-    on_changed,
-)
-from zsr_dask.stations.errors import (
-    SPANS,
-    Persistence,
-    SiteDistribution,
-    mean_and_deviation,
-    span_sums,
-)
-from zsr_dask.stations.process import StationProcess, candidate_kernels
+from zsr_dask._checks import listing
+from zsr_dask.data.features import hours_of
+from zsr_dask.data.periods import PERIODS, Periods
+from zsr_dask.data.sites import Sites
+from zsr_dask.stations import priors
+from zsr_dask.stations.distribution import Hours, SiteDistribution
+from zsr_dask.stations.errors import Persistence
+from zsr_dask.stations.places import Places, SiteErrors
+from zsr_dask.stations.shapes import Basis, Shapes
+from zsr_dask.stations.shared import neutral_features
+from zsr_dask.stations.trend import Trend, strangeness
+from zsr_dask.training.fitted import FittedModel
 from zsr_dask.training.predictor import Calibration, Predictor, Rows
 
-# The errors that are kept for their quantiles.
-_ERROR_ROWS = 60_000
-# The most numbers in all the stations' matrices, which limits the size of the basis.
-_ENTRIES = 2**22
-# With more columns than this, a description is taken by ranks, so that no skewed one rules.
-_RANKED = 10
-_PERIODS = ("day", "max8h")
+NO_EFFECT = (
+    "The model has no station effect, which this needs. Fit AutoDSIL(), zsr.StationEffect(model), "
+    "or DSIL without a side_scale, to a Problem that has stations at two places or more."
+)
 
 
-@archived("Description")
+class Effect(Predictor):
+    """A predictor that knows `places`, and so has a distribution for every period."""
+
+    places: Places
+    floor: float | None
+
+    @property
+    def ratio(self) -> bool:
+        return self.places.evidence.ratio
+
+    @property
+    @abstractmethod
+    def usual(self) -> float:
+        """The long-term mean at a site whose level is 0."""
+
+    def current(self, model: FittedModel) -> "Effect":
+        """Itself. One that an earlier release saved gives its equivalent today."""
+        return self
+
+    def floored(self, values: np.ndarray) -> np.ndarray:
+        return values if self.floor is None else np.maximum(values, self.floor)
+
+    def at_level(self, values: np.ndarray, mean: np.ndarray, variance: np.ndarray) -> np.ndarray:
+        """The expected values at sites whose levels have this posterior."""
+        return values * np.exp(mean + variance / 2) if self.ratio else values + mean
+
+    def deviation(self, values: np.ndarray, variance: np.ndarray) -> np.ndarray:
+        """The standard deviation that this variance of level gives to some expected values."""
+        return (
+            values * np.sqrt(np.expm1(variance)) if self.ratio else np.sqrt(variance) + 0 * values
+        )
+
+    def has_distribution(self, period: str | None) -> bool:
+        return True
+
+    def had_campaign(self, site: Sites) -> bool:
+        return bool(self.places.measured.find(site).item() >= self.places.measured.stations)
+
+    def applicability(self, sites: Sites) -> pd.DataFrame | None:
+        return self.places.applicability(sites)
+
+
+def effect_of(model: FittedModel) -> Effect:
+    """A model's station effect, or an error that says how to get one."""
+    if not hasattr(model.unlimited, "current"):
+        raise ValueError(NO_EFFECT)
+    return model.unlimited.current(model)
+
+
+@archived("SiteLevels")
 @dataclass(frozen=True)
-class Description:
-    """Turns sites into the points between which the process measures distances.
+class SiteLevels(Effect):
+    """The model of one value for each site, where the level is all that there is."""
 
-    Each column goes through `knots`, which keep it near the stations' range, and is then scaled so
-    that every group of columns counts alike. Group 0 is the position, and a category is one group.
-    """
+    places: Places
+    floor: float | None
 
-    knots: np.ndarray
-    values: np.ndarray
-    groups: np.ndarray
+    @property
+    def usual(self) -> float:
+        return float(self.ratio)
 
-    @classmethod
-    def of(cls, train: TrainingSet) -> "Description":
-        raw, sizes = (
-            _raw(train.sites),
-            [len(own or "1") for own in train.encoder.categories.values()],
-        )
-        groups = np.append(
-            np.repeat(np.arange(len(sizes)) + 1, sizes), np.zeros(train.sites.positions.shape[1])
-        )
-        names = np.array([name.casefold() for name in train.encoder.names], str)
-        east, north = (np.flatnonzero(np.isin(names, own)) for own in (EAST, NORTH))
-        stretch = varies(raw.mean(axis=0), raw.var(axis=0)).astype(float)
-        if len(east) == len(north) == 1:
-            groups[east] = groups[north] = 0
-            if np.abs(raw[:, north]).max() <= 90:
-                stretch[east] *= np.cos(np.radians(raw[:, north].mean()))
-            stretch[[*east, *north]] *= not train.sites.positions.shape[1]
-        knots = np.quantile(raw, np.linspace(0, 1, min(len(raw), 50)), axis=0)
-        reach = np.ptp(raw, axis=0) * np.where(groups == 0, 10, 1)
-        knots = np.vstack([knots[0] - reach, knots, knots[-1] + reach])
-        values = knots - raw.mean(axis=0)
-        if len(sizes) > _RANKED:
-            values[:, groups > 0] = pd.DataFrame(knots[:, groups > 0]).rank().to_numpy()
-        unscaled = cls(knots, values * stretch, groups.astype(int))
-        variance = np.bincount(unscaled.groups, unscaled(train.sites).var(axis=0))[unscaled.groups]
-        return replace(
-            unscaled, values=unscaled.values / np.sqrt(np.where(variance > 0, variance, 1))
-        )
+    def _posterior(self, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
+        present, site = np.unique(rows.targets, return_inverse=True)
+        sites = rows.sites[present]
+        level, variance = self.places.level(sites, self.places.measured.find(sites))
+        mean = self.at_level(np.array(self.usual), level, variance)
+        return mean[site], self.deviation(mean, variance)[site]
 
-    def __call__(self, sites: Sites) -> np.ndarray:
-        return self.points(_raw(sites))
+    def mean(self, rows: Rows) -> np.ndarray:
+        return self.floored(self._posterior(rows)[0])
 
-    def points(self, raw: np.ndarray) -> np.ndarray:
-        """As a call, from the sites' side information and positions side by side."""
-        points = raw.copy()
-        for column, knots, values in zip(points.T, self.knots.T, self.values.T, strict=True):
-            column[:] = np.interp(column, knots, values)
-        return points
+    def distribution(self, rows: Rows, periods: Periods) -> SiteDistribution:
+        mean, deviation = rows.series(np.array(self._posterior(rows)), periods)
+        parts = self.floored(mean), mean, deviation[:, None], 0 * mean
+        return SiteDistribution(*parts, None, self.floor, self.ratio)
 
 
-def _raw(sites: Sites) -> np.ndarray:
-    return np.hstack([sites.side, sites.positions]).astype(float)
+class SitePosterior(NamedTuple):
+    """The posterior of some sites' levels and shapes, and more about those that were measured."""
+
+    level: np.ndarray
+    variance: np.ndarray
+    shape: np.ndarray
+    shape_covariance: np.ndarray
+    measured: dict[int, SiteErrors]
 
 
-@archived("DepartureBasis")
+@archived("EffectFit")
 @dataclass(frozen=True)
-class Basis:
-    """The functions in which a station departs: 1, the shared response, and some features.
-
-    Where the response was fitted to a root, the features act in proportion to that root. The
-    `whitening` makes the functions uncorrelated over all rows, so that they can be treated apart.
-    """
-
-    columns: np.ndarray
-    center: np.ndarray
-    scale: np.ndarray
-    rooted: bool
-    whitening: np.ndarray | None = None
-
-    @classmethod
-    def of(cls, train: TrainingSet, rooted: bool) -> "Basis":
-        running = train.inputs.marks(lambda feature: isinstance(feature, RunningMeans))
-        most = int(np.sqrt(_ENTRIES / len(train.sites))) - 3
-        columns, x = np.flatnonzero(~running)[:most], train.x_scaling()
-        center = np.append(train.total.mean[0, -1], x.center[columns])
-        return cls(columns, center, np.append(train.y_scale(), x.scale[columns]), rooted)
-
-    def __call__(self, shared: np.ndarray, x: np.ndarray) -> np.ndarray:
-        values = np.ones((len(x), 2 + self.rooted + len(self.columns)))
-        values[:, 1] = (shared - self.center[0]) / self.scale[0]
-        values[:, 2 + self.rooted :] = (x[:, self.columns] - self.center[1:]) / self.scale[1:]
-        if self.rooted:
-            root = np.sqrt(np.maximum(shared / self.center[0], 0) + 0.05)
-            values[:, 2] = root - 1
-            values[:, 3:] *= root[:, None]
-        return values if self.whitening is None else values @ self.whitening
-
-
-@archived("KnownSites")
-@dataclass(frozen=True)
-class KnownSites:
-    """The sites that have readings of their own, and their coefficients' posterior.
-
-    The training stations come first. Each row of `campaigns` has the number of a later site, and
-    the first and last time of some readings that it has learned from.
-    """
-
-    labels: tuple[str, ...]
-    descriptions: np.ndarray
-    mean: np.ndarray
-    covariance: np.ndarray
-    campaigns: np.ndarray = field(default_factory=lambda: np.empty((0, 3)))
-
-    @cached_property
-    def _named(self) -> dict[str, list[int]]:
-        named: dict[str, list[int]] = {}
-        for row, label in enumerate(self.labels):
-            named.setdefault(label, []).append(row)
-        return named
-
-    @cached_property
-    def _rounding(self) -> np.ndarray:
-        return 1e-3 * np.ptp(self.descriptions, axis=0) + 1e-6 * np.abs(self.descriptions)
-
-    def find(self, sites: Sites) -> np.ndarray:
-        """Each site's row, or -1. It needs both the name and the description."""
-        rows, raw = np.full(len(sites), -1), _raw(sites)
-        for site, label in enumerate(sites.labels.tolist()):
-            for row in self._named.get(label, ()):
-                if (np.abs(self.descriptions[row] - raw[site]) <= self._rounding[row]).all():
-                    rows[site] = row
-        return rows
-
-    def rows(self, labels: Sequence[str]) -> np.ndarray:
-        """The first rows that have these names, or -1."""
-        return np.array([self._named.get(label, [-1])[0] for label in labels], int)
-
-    def including(
-        self, sites: Sites, mean: np.ndarray, covariance: np.ndarray, spans: Sequence[np.ndarray]
-    ) -> "KnownSites":
-        """With these sites' posteriors, which have learned from these spans of time."""
-        rows = self.find(sites)
-        new = rows < 0
-        rows[new] = len(self.labels) + np.arange(new.sum())
-        old = self.descriptions, self.mean, self.covariance
-        descriptions, means, covariances = join(
-            [old, (_raw(sites)[new], mean[new], covariance[new])]
-        )
-        means[rows], covariances[rows] = mean, covariance
-        added = [np.insert(own, 0, row, axis=1) for row, own in zip(rows, spans, strict=True)]
-        labels = (*self.labels, *sites.labels[new].tolist())
-        return KnownSites(
-            labels, descriptions, means, covariances, np.vstack([self.campaigns, *added])
-        )
-
-
-@archived("StationEffect")
-@dataclass(frozen=True)
-class EffectFit(Predictor):
-    """A shared response `fit`, plus each site's departure from it.
+class EffectFit(Effect):
+    """A shared response `fit`, with each site's level and shape.
 
     Attributes
     ----------
-    process, signal : the process across stations, and what its variance is multiplied by
-    offset : taken off every site's coefficients in `mean`, to leave the average to `fit`'s loss
+    trend : the network's slow level as training left it, if the times are dates
+    offset : the stations' average shape. It is subtracted from a prediction, so that the shared
+        response alone sets how an average site responds
     errors : the quantiles of stations' errors about their own models, by "time" and by period
-    neutral : with the network's readings, the kriged feature and the extra column to put there
+    neutral : with the network's readings, what `neutral_columns` gives
     """
 
     fit: Predictor
     basis: Basis
-    description: Description
-    process: StationProcess
-    signal: np.ndarray
+    places: Places
+    trend: Trend | None
     offset: np.ndarray
-    known: KnownSites
     errors: dict[str, Calibration]
-    persistence: Persistence
-    neutral: tuple[int, int] | None
+    neutral: tuple[int, ...] | None
     floor: float | None
     converged: bool
 
@@ -229,347 +149,157 @@ class EffectFit(Predictor):
     def inner(self) -> Predictor:
         return self.fit
 
-    def coefficients(self, sites: Sites) -> np.ndarray:
-        """The posterior mean of each site's departure."""
-        rows = self.known.find(sites)
-        new = self.process.mean(self.description(sites))
-        return np.where(rows[:, None] >= 0, self.known.mean[rows], new)
+    @property
+    def usual(self) -> float:
+        return float(self.basis.center[0])
 
-    def predicted(self, labels: Sequence[str]) -> np.ndarray:
-        """The departures of new sites that have the descriptions of these known ones."""
-        descriptions = self.known.descriptions[self.known.rows(labels)]
-        return self.process.mean(self.description.points(descriptions))
+    @property
+    def shapes(self) -> Shapes:
+        assert self.places.evidence.shapes
+        return self.places.evidence.shapes
 
-    def covariance(self, site: Sites) -> np.ndarray:
-        """The posterior covariance of one site's departure."""
-        if (row := self.known.find(site).item()) >= 0:
-            return self.known.covariance[row]
-        return np.diag(self.process.variance(self.description(site))[0] * self.signal)
+    @property
+    def persistence(self) -> Persistence:
+        assert self.places.evidence.persistence
+        return self.places.evidence.persistence
 
-    def parts(self, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
-        """The shared response and the basis at each row."""
+    @cached_property
+    def updated_trend(self) -> Trend | None:
+        """The trend, with what later measurements say of the years beyond the record."""
+        return self.trend and self.trend.with_years(self.places.years)
+
+    def parts(self, rows: Rows, trend: Trend | None) -> tuple[np.ndarray, np.ndarray]:
+        """The shared response g at this slow level, and the shape's functions b, at each row."""
         rows = replace(rows, x=neutral_features(self.neutral, rows.x, rows.extra))
-        shared = self.fit.mean(rows)
-        return shared, self.basis(shared, rows.x)
+        response = self.fit.mean(rows)
+        if trend and rows.clock is not None:
+            response = trend.applied(response, rows.clock, self.ratio)
+        return response, self.basis(response, rows.x, rows.clock)
 
-    def mean(self, rows: Rows) -> np.ndarray:
-        present, site = np.unique(rows.targets, return_inverse=True)
-        shared, basis = self.parts(rows)
-        coef = self.coefficients(rows.sites[present]) - self.offset
-        return shared + np.einsum("ij,ij->i", basis, coef[site])
+    def raw_basis(self, rows: Rows, response: np.ndarray) -> np.ndarray:
+        """What `Basis.raw` gives at these rows, from the response that `parts` gave."""
+        x = neutral_features(self.neutral, rows.x, rows.extra)
+        return self.basis.raw(response, x, rows.clock)
 
     def widening(self, rows: Rows) -> np.ndarray:
         return self.errors["time"].units(rows) * self.fit.widening(rows)
 
-    def floored(self, values: np.ndarray) -> np.ndarray:
-        return values if self.floor is None else np.maximum(values, self.floor)
-
-    def has_distribution(self, period: str | None) -> bool:
-        return True
-
-    def had_campaign(self, site: Sites) -> bool:
-        return self.known.find(site).item() in self.known.campaigns[:, 0]
-
-    def check_step(self, step: pd.Timedelta | None, advice: str = "") -> None:
-        """Refuse daily data for a model of hours, which would take each day for its first hour."""
-        if self.persistence.step < 24 and step and step >= pd.Timedelta("1D"):
+    def check_periods(self, periods: Periods) -> None:
+        if not self.trend or self.trend.in_readings or periods.period not in ("month", "year"):
+            return
+        time = pd.DatetimeIndex(periods.time)
+        unseen = strangeness(self.trend.seen, hours_of(time)) > 0.5
+        if (periods.means(unseen[None].astype(float)) > priors.MOST_UNSEEN).any():
             raise ValueError(
-                "The model was trained on hours, and the data has one time a day or fewer. Give "
-                f"hourly weather{advice}."
+                f"Training saw no season like {listing(time[unseen].month_name().unique(), 12)}, "
+                f"so weather alone gives no {PERIODS[periods.period]} there. Train on a record "
+                "that covers those months, or add NetworkReadings()."
             )
+
+    def posterior(self, sites: Sites) -> SitePosterior:
+        numbers, seasons = self.places.measured.find(sites), slice(self.basis.seasons)
+        level, variance = self.places.level(sites, numbers)
+        shape, covariance = self.shapes.at(sites, numbers)
+        known = np.flatnonzero(numbers >= 0).tolist()
+        measured = {n: self.places.site_errors(numbers[n]) for n in known}
+        for site, errors in measured.items():
+            # Means teach the seasons, and nothing else of a shape.
+            taught = errors.site.seasons.T @ errors.weights
+            shape[site, seasons] += covariance[site, seasons, seasons] @ taught
+        return SitePosterior(level, variance, shape, covariance, measured)
+
+    def _passing(self, errors: SiteErrors, start: np.ndarray, end: np.ndarray) -> np.ndarray:
+        """The covariance of a measured site's passing error in some spans with that of its rows."""
+        rows, deviations = errors.rows, errors.site.deviations
+        lasting = self.persistence.between(start, end, rows.start, rows.end)
+        return np.average(deviations, weights=rows.end - rows.start) * lasting * deviations
+
+    def _means(
+        self, rows: Rows, site: np.ndarray, sites: SitePosterior, *shapes: np.ndarray
+    ) -> Iterator[np.ndarray]:
+        """The shape's functions, and then the expected readings under each of some shapes."""
+        response, basis = self.parts(rows, self.updated_trend)
+        yield basis
+        level = sites.level[site]
+        for number, errors in sites.measured.items() if rows.clock is not None else ():
+            assert rows.clock is not None
+            # What was measured in a span also shows that span's passing error. Days are enough.
+            width = self.persistence.step * (24 if self.trend and self.persistence.step <= 1 else 1)
+            spans, span = np.unique(rows.clock[site == number] // width, return_inverse=True)
+            passing = self._passing(errors, spans * width, (spans + 1) * width) @ errors.weights
+            level[site == number] += (np.log1p(passing.clip(-0.9)) if self.ratio else passing)[span]
+        for shape in shapes:
+            values = response + np.einsum("ij,ij->i", basis, shape[site])
+            yield self.floored(self.at_level(values, level, sites.variance[site]))
+
+    def mean(self, rows: Rows) -> np.ndarray:
+        present, site = np.unique(rows.targets, return_inverse=True)
+        sites = self.posterior(rows.sites[present])
+        _, mean = self._means(rows, site, sites, sites.shape - self.offset)
+        return mean
 
     def distribution(self, rows: Rows, periods: Periods) -> SiteDistribution:
-        if not periods.are_times:
-            self.check_step(periods.step)
-        (shared, basis), (coef,) = self.parts(rows), self.coefficients(rows.sites)
-        mean = self.floored(
-            shared + np.einsum("ij,ij->i", basis, (coef - self.offset)[None][rows.targets])
+        site = self.posterior(rows.sites)
+        basis, mean, centre = self._means(
+            rows, rows.targets, site, site.shape - self.offset, site.shape
         )
-        centre, widening = self.floored(shared + basis @ coef), self.widening(rows)
-        spectrum, axes = np.linalg.eigh(self.covariance(rows.sites))
-        bias, deviation = mean_and_deviation(self.errors["time"], centre) * widening
-        # Summing the basis over each period first would save little: it has few columns.
-        loadings = periods.means(
-            rows.series((basis @ (axes * np.sqrt(spectrum.clip(0)))).T, periods)
-        ).T
-        others = periods.means(rows.series(np.array([bias, deviation**2, widening]), periods))
-        mean, centre = periods.values(rows.series(np.array([mean, centre]), periods))
-        bias, variance, widening = others
-        steps = np.bincount(periods.codes, minlength=len(periods))
-        hours = self.persistence.step if periods.step is None else periods.step / pd.Timedelta("1h")
-        length = steps * hours / self.persistence.step
-        kind = "time" if length.max() <= 1 else str(periods.period)
-        if calibration := self.errors.get(kind):
-            bias, deviation = mean_and_deviation(calibration, centre) * widening
-            # The peak of a smooth prediction is lower than the peak to expect.
-            mean = mean + bias if kind == "max8h" else mean
-        else:
-            window = np.minimum(length, 8 / self.persistence.step) if kind == "max8h" else length
-            deviation = np.sqrt(variance * self.persistence.of_mean(window))
-        shape = (calibration, centre) if calibration else None
-        return SiteDistribution(
-            self.floored(mean),
-            centre + bias,
-            loadings,
-            deviation,
-            shape,
-            self.floor,
-            self.persistence,
-            max(length.max(), 1),
-        )
+        (covariance,), errors = site.shape_covariance, site.measured.get(0)
+        # A month's or a year's mean at a measured site is conditioned on the measurements whole.
+        conditioned = errors if periods.period in ("month", "year") else None
+        seasons = self.basis.seasons
+        if errors:
+            # A measured level already holds what the weather of those times does at this site.
+            lengths = errors.rows.end - errors.rows.start
+            basis[:, seasons:] -= np.average(errors.rows.basis, 0, lengths)[seasons:]
+        varying = slice(seasons if conditioned else 0, None)
+        spectrum, axes = np.linalg.eigh(covariance[varying, varying])
+        factor = self.at_level(np.ones(1), site.level, site.variance) if self.ratio else 1.0
+        of_shape = factor * basis[:, varying] @ (axes * np.sqrt(spectrum.clip(0)))
+        loadings = np.column_stack([self.deviation(centre, site.variance), of_shape])
+        hours = Hours(mean, centre, loadings, self.widening(rows))
+        model = self.errors, self.persistence, self.floor, self.ratio
+        found = SiteDistribution.of(hours, rows, periods, *model)
+        if not len(rows) or rows.clock is None:
+            return found
+        start, end = _spans(rows, periods, self.persistence.step)
+        if conditioned:
+            seasonal = periods.means(rows.series(basis[:, :seasons].T * factor, periods)).T
+            seasonal /= found.centre[:, None].clip(1e-100) if self.ratio else 1
+            spread = covariance[:seasons, :seasons]
+            lasting, passing = self._conditioned(conditioned, start, end, seasonal, spread)
+            found.loadings[:, 0] = self.deviation(found.centre, lasting)
+            found = replace(found, deviation=self.deviation(found.centre, passing))
+        if trend := self.updated_trend:
+            doubt = trend.doubt(start, end)
+            centre = self.at_level(found.centre, 0 * doubt, doubt)
+            loadings = np.column_stack([found.loadings, self.deviation(centre, doubt)])
+            found = replace(found, centre=centre, loadings=loadings)
+        return found
 
-
-def neutral_columns(train: TrainingSet) -> tuple[int, int] | None:
-    """The kriged value's place among the features, and its neutral form's among the extras."""
-    if NEUTRAL_COLUMN not in (extra := train.inputs.extra_names):
-        return None
-    return train.inputs.feature_names.index(KRIGED_COLUMN), extra.index(NEUTRAL_COLUMN)
-
-
-def neutral_features(neutral: tuple[int, int] | None, x: np.ndarray, extra: Any) -> np.ndarray:
-    """The features with what an average station would read in place of the kriged value.
-
-    The neighbours' own levels are then left to the process, which knows their descriptions.
-    """
-    if neutral is not None:
-        x = x.copy()
-        x[:, neutral[0]] = extra[neutral[1]]
-    return x
-
-
-def with_neutral(
-    train: TrainingSet, program: Callable[[TrainingSet], Program[Any]]
-) -> Program[Any]:
-    """Run a program on a training set whose rows have `neutral_features`."""
-    if neutral_columns(train) is None:
-        return program(train)
-
-    def changed() -> Program[Any]:
-        return (yield from program(replace(train, moments=(yield from measured(len(train.sites))))))
-
-    return on_neutral(train, changed())
-
-
-def on_neutral(train: TrainingSet, program: Program[Any]) -> Program[Any]:
-    """As `with_neutral`, for a program that measures the changed rows itself."""
-    neutral = neutral_columns(train)
-    return program if neutral is None else on_changed(partial(_neutral_block, neutral), program)
-
-
-def _neutral_block(neutral: tuple[int, int], block: RowBlock) -> RowBlock:
-    assert block.extra is not None
-    values = block.values.copy()
-    values[1 + neutral[0]] = block.extra[neutral[1]] - block.origin[neutral[0]]
-    return replace(block, values=values)
-
-
-def posterior(
-    mean: np.ndarray,
-    covariance: np.ndarray,
-    design: np.ndarray,
-    noise: np.ndarray,
-    seen: np.ndarray,
-) -> tuple[np.ndarray, np.ndarray]:
-    """Update coefficients on seeing design · coefficients + noise. Leading axes count sites."""
-    cross = design @ covariance
-    gain = np.linalg.pinv(cross @ design.mT + noise, 1e-11, hermitian=True) @ cross
-    surprise = seen[..., None] - design @ mean[..., None]
-    return mean + (gain.mT @ surprise)[..., 0], covariance - gain.mT @ cross
-
-
-def time_steps(train: TrainingSet) -> tuple[np.ndarray, float, int]:
-    """Each time as a count of steps, the hours in a step, and the steps in a block of time.
-
-    Errors in different blocks are nearly independent. One is a week, or four weeks of daily data,
-    but shorter if the record would have fewer than a dozen.
-    """
-    time = pd.Index(train.time.values)
-    if (step := step_of(time)) is None:
-        return np.argsort(np.argsort(time)), 1.0, max(1, len(time) // 48)
-    steps, hours = (
-        ((time - time.min()) / step).to_numpy().round().astype(int),
-        step / pd.Timedelta("1h"),
-    )
-    return steps, hours, int(np.clip(len(time) / 12, 1, max(168 / hours, 28)))
-
-
-def label_offsets(sites: Sites) -> np.ndarray:
-    """A number for each site, so that subsamples differ between sites but not with their order."""
-    return 1009 * np.argsort(np.argsort(sites.labels))
-
-
-@dataclass(frozen=True)
-class Departures:
-    """Adds a station effect to a shared response.
-
-    `held_out` predicts training rows for the errors' sake, as a fit that never saw them would.
-    """
-
-    train: TrainingSet
-    shared: Predictor
-    held_out: Callable[[Rows], np.ndarray]
-    basis: Basis
-    floor: float | None
-    centred: bool
-    kernel: tuple[str, float | None] | None = None
-
-    def sums(self, blocks: Sequence[RowBlock]) -> Arrays:
-        """For each station, the sums of its regression, and a sample of its errors."""
-        steps, _, block = time_steps(self.train)
-        time, zone = pd.Index(self.train.time.values), self.train.inputs.local_zone
-        periods = [
-            Periods(name, time, zone)
-            if not lacks(name, step := step_of(time)) and step < pd.Timedelta("1D")
-            else None
-            for name in _PERIODS
-        ]
-        return join(self._station(own, steps, block, periods) for own in by_target(blocks))
-
-    def _station(
+    def _conditioned(
         self,
-        blocks: Sequence[RowBlock],
-        steps: np.ndarray,
-        block: int,
-        periods: list[Periods | None],
-    ) -> Arrays:
-        train, target = self.train, blocks[0].targets[0]
-        parts = [Rows.of(one, train.sites) for one in blocks]
-        shared = np.concatenate([self.held_out(rows) for rows in parts])
-        basis = self.basis(shared, np.vstack([rows.x for rows in parts]))
-        y, times = (
-            np.concatenate([getattr(one, name) for one in blocks]) for name in ("y", "times")
-        )
-        gram, cross = basis.T @ basis, basis.T @ (y - shared)
-        fitted = shared + basis @ np.linalg.solve(
-            gram + np.eye(len(gram)) * (1 + 1e-4 * len(y)), cross
-        )
-        # Hours are not independent, so the noise comes from how whole blocks of time differ.
-        numbers = np.unique(steps[times] // block, return_inverse=True)[1]
-        by_block = group_sums((basis * (y - fitted)[:, None]).T, numbers, numbers.max() + 1)
-        fitted = fitted if self.floor is None else np.maximum(fitted, self.floor)
-        spread = np.concatenate([self._spread(rows) for rows in parts])
-        widening = spread * np.concatenate([self.shared.widening(rows) for rows in parts])
-        errors, offset = (y - fitted) / widening, label_offsets(train.sites)[target]
-        quota = _ERROR_ROWS / len(train.sites)
-        kept = thinning(times + offset, quota / len(y))
-        samples = [np.column_stack([fitted, errors, np.full(len(y), target)])[kept]]
-        for own in periods:
-            sample = np.empty((0, 3))
-            # A few dozen stations are enough to show the errors of a day.
-            if own and thinning(offset, 40 / len(train.sites)):
-                series = np.full((3, len(steps)), np.nan)
-                series[:, times] = fitted, y, widening
-                (predicted, observed), usual = own.values(series[:2]), own.means(series[2:])[0]
-                sample = np.column_stack(
-                    [predicted, (observed - predicted) / usual, np.full(len(own), target)]
-                )
-            samples.append(sample[~np.isnan(sample).any(axis=1)])
-        counts = [len(y), by_block.shape[1], np.ptp(steps[times]) + 1, np.sum((y - fitted) ** 2)]
-        spans = span_sums(errors, steps[times])
-        return (
-            gram[None],
-            cross[None],
-            (by_block @ by_block.T)[None],
-            np.array([counts]),
-            spans[None],
-            spread[kept],
-            *samples,
-        )
-
-    @property
-    def _spread_column(self) -> int | None:
-        names = self.train.inputs.extra_names
-        return names.index(SPREAD_COLUMN) if SPREAD_COLUMN in names else None
-
-    def _spread(self, rows: Rows) -> np.ndarray:
-        column = self._spread_column
-        return np.ones(len(rows)) if column is None or rows.extra is None else rows.extra[column]
-
-    def finish(
-        self,
-        gram: np.ndarray,
-        cross: np.ndarray,
-        noise: np.ndarray,
-        counts: np.ndarray,
-        spans: np.ndarray,
-        spreads: np.ndarray,
-        *samples: np.ndarray,
-    ) -> EffectFit:
-        """The predictor, from all the stations' `sums`."""
-        train, (rows, blocks, lengths, squares) = self.train, counts.T
-        hours = time_steps(train)[1]
-        reached = lengths[:, None] >= 2 * SPANS
-        reached[:, 0] = True
-        variances = (spans * reached).sum(axis=0) / (rows @ reached).clip(1)
-        persistence = Persistence.of(variances, np.average(lengths, weights=rows), hours)
-
-        whitening = _whitening((gram / rows[:, None, None]).mean(axis=0))
-        gram, noise = (whitening.T @ own @ whitening / rows[:, None, None] for own in (gram, noise))
-        cross, size = cross @ whitening / rows[:, None], whitening.shape[1]
-        # Few blocks understate their own noise, so what the errors' persistence implies is added.
-        usual = (
-            squares.sum() / rows.sum() * persistence.of_mean(rows) * np.minimum(size / blocks, 1)
-        )
-        noise = noise / rows[:, None, None] + usual[:, None, None] * gram
-        own = np.linalg.solve(gram + 0.01 * np.eye(size), cross[..., None])[..., 0]
-        centre, between = own.mean(axis=0), own.var(axis=0, ddof=1) + 1e-12 * train.y_scale() ** 2
-        mean, covariance = posterior(
-            centre, np.diag(between + (centre**2) / len(own)), gram, noise, cross
-        )
-        left = np.einsum("tii->ti", covariance).clip(0, between)
-        relative = left.sum(axis=1) / np.maximum((between - left).sum(axis=1), 0.02 * between.sum())
-        values = centre + (mean - centre) * (1 + np.minimum(relative, 1))[:, None]
-
-        description, order = Description.of(train), np.argsort(train.sites.labels)
-        # Instruments at one place are one piece of evidence.
-        by_place = pd.DataFrame(
-            np.column_stack([relative, values, description(train.sites)])[order]
-        )
-        places = by_place.groupby(train.places[order], sort=False).mean().to_numpy()
-        relative, values, points = places[:, 0], places[:, 1 : 1 + size], places[:, 1 + size :]
-        kernels = candidate_kernels(points, description.groups, values, self.kernel)
-        process = StationProcess.fit(points, values, relative, kernels)
-        # With few stations the scale is itself uncertain, which widens an interval as Student's t.
-        caution = (stdtrit(len(points) - 1, 0.95) / ndtri(0.95)) ** 2
-        signal = caution * np.clip(
-            (1 - left.mean(axis=0) / between) * (1 + relative.mean()), 0.1, 1
-        )
-
-        column = self._spread_column
-        errors = {
-            name: Calibration.of(fitted, left, at, self.floor).in_units_of(column, spreads)
-            for name, (fitted, left, at) in zip(
-                ("time", *_PERIODS), map(np.transpose, samples), strict=True
-            )
-            if name == "time" or len(at) >= 50
-        }
-        return EffectFit(
-            self.shared,
-            replace(self.basis, whitening=whitening),
-            description,
-            process,
-            signal,
-            process.mean(points).mean(axis=0) * self.centred,
-            KnownSites(tuple(train.sites.labels.tolist()), _raw(train.sites), mean, covariance),
-            errors,
-            persistence,
-            neutral_columns(train),
-            self.floor,
-            self.shared.converged,
-        )
-
-    def program(self) -> Program[Predictor]:
-        """The pass that gives the predictor. A lone station has nothing to depart from."""
-        if len(np.unique(self.train.places)) < 2:
-            return self.shared
-        return (yield Pass(self.sums, self.finish))
+        errors: SiteErrors,
+        start: np.ndarray,
+        end: np.ndarray,
+        seasons: np.ndarray,
+        seasonal: np.ndarray,
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The lasting and the passing variance of a measured site's level in some spans of time."""
+        site, rows = errors.site, errors.rows
+        cross = self._passing(errors, start, end) + seasons @ seasonal @ site.seasons.T
+        gains = cross @ np.linalg.inv(site.covariance)
+        deviation = np.average(site.deviations, weights=rows.end - rows.start)
+        spans = start[:, None], end[:, None]
+        prior = deviation**2 * self.persistence.between(*spans, *spans)[:, 0, 0]
+        passing = prior + (seasons @ seasonal * seasons).sum(axis=1) - (gains * cross).sum(axis=1)
+        # Whatever the rows leave of the level's error, and whatever they bring of the shared ones.
+        loadings = np.eye(1, len(errors.mean)) - gains @ errors.loadings
+        return (loadings @ errors.covariance * loadings).sum(axis=1).clip(0), passing.clip(0)
 
 
-def _whitening(gram: np.ndarray) -> np.ndarray:
-    """Gram-Schmidt on the basis, in its order, without any function that the earlier ones span."""
-    columns = np.empty((len(gram), 0))
-    for unit in np.eye(len(gram)):
-        rest = unit - columns @ (columns.T @ gram @ unit)
-        if (square := rest @ gram @ rest) > 1e-3 * max(unit @ gram @ unit, 1e-6):
-            columns = np.column_stack([columns, rest / np.sqrt(square)])
-    return columns
+def _spans(rows: Rows, periods: Periods, step: float) -> tuple[np.ndarray, np.ndarray]:
+    """When each period's rows start and end. A period with none gets some other period's."""
+    assert rows.clock is not None
+    times = pd.Series(rows.clock).groupby(periods.codes[rows.times]).agg(["min", "max"])
+    first, last = times.reindex(range(len(periods)), method="nearest").to_numpy().T
+    return first, last + step

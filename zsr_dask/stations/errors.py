@@ -5,15 +5,14 @@ from functools import lru_cache
 
 import numpy as np
 from scipy.optimize import nnls
-from scipy.special import gammaincc, gammaincinv, ndtr, ndtri
 
 from zsr_dask._archive import archived
 from zsr_dask.data.features import decayed_sums
-from zsr_dask.training.predictor import Calibration, Distribution
+from zsr_dask.training.predictor import Calibration
 
 # The lengths, in time steps, over which errors are averaged to see how they die down.
 SPANS = 3 ** np.arange(12)
-_DRAWS = 400
+DRAWS = 400
 
 
 @archived("Persistence")
@@ -58,6 +57,31 @@ class Persistence:
             (share * np.exp(np.abs(apart) / -scale) for scale, share in terms if share), np.zeros(1)
         )
 
+    def between(
+        self, start: np.ndarray, end: np.ndarray, other_start: np.ndarray, other_end: np.ndarray
+    ) -> np.ndarray:
+        """The covariance of mean errors over two sets of spans, as a share of one error's variance.
+
+        Leading axes count sites.
+        """
+        a, b = start[..., None], end[..., None]
+        c, d = other_start[..., None, :], other_end[..., None, :]
+        gaps, total = np.abs([b - c, a - d, a - c, b - d]), np.zeros(1)
+        for scale, share in zip(self.scales, self.shares, strict=True):
+            if share:
+                # The lifetime in continuous time that gives a long mean of steps the same variance.
+                life = self.step / 2 / np.tanh(self.step / 2 / scale)
+                integrals = np.expm1(gaps / -life) + gaps / life
+                total = total + share * life**2 * (integrals[:2].sum(0) - integrals[2:].sum(0))
+        return total / ((b - a) * (d - c))
+
+    def of_gaps(self, counts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+        """The variance that a mean gains by having only so many readings in a span of time."""
+        zeros, lengths = np.zeros((len(lengths), 1)), lengths[:, None]
+        return (self.of_mean(counts) - self.between(zeros, lengths, zeros, lengths)[:, 0, 0]).clip(
+            0
+        )
+
     def times(self, values: np.ndarray, clock: np.ndarray) -> np.ndarray:
         """Values over (..., time) times the errors' correlation matrix at these rising times."""
         total = np.zeros(values.shape)
@@ -85,7 +109,7 @@ def _of_mean(scales: np.ndarray, counts: np.ndarray) -> np.ndarray:
 # Every site of a map takes the same draws.
 @lru_cache(maxsize=1)
 def _draws(scales: tuple[float, ...], shares: tuple[float, ...], periods: int) -> np.ndarray:
-    rng, total = np.random.default_rng(0), np.zeros((_DRAWS, periods))
+    rng, total = np.random.default_rng(0), np.zeros((DRAWS, periods))
     for scale, share in zip(scales, shares, strict=True):
         noise = rng.standard_normal(total.shape)
         if scale > 0.1:
@@ -109,69 +133,3 @@ def mean_and_deviation(calibration: Calibration, predicted: np.ndarray) -> np.nd
     inner = calibration.quantiles[:, 1:-1]
     by_bin = inner.mean(axis=1), inner.std(axis=1)
     return np.array([np.interp(predicted, calibration.centres, own) for own in by_bin])
-
-
-@dataclass(frozen=True)
-class SiteDistribution(Distribution):
-    """A site's values in some periods, with the site's own uncertainty kept apart from the hours'.
-
-    Attributes
-    ----------
-    mean, centre : the prediction, and the mean of the distribution, which may differ by the loss
-    loadings : over (period, independent part of the site's error). These do not average out.
-    deviation : the standard deviation of the rest of the error
-    shape : the errors that stations made in such periods, and the value to look them up by
-    length : the time steps in a period
-    """
-
-    mean: np.ndarray
-    centre: np.ndarray
-    loadings: np.ndarray
-    deviation: np.ndarray
-    shape: tuple[Calibration, np.ndarray] | None
-    floor: float | None
-    persistence: Persistence
-    length: float
-
-    @property
-    def site_variance(self) -> np.ndarray:
-        return (self.loadings**2).sum(axis=1)
-
-    @property
-    def variance(self) -> np.ndarray:
-        return self.site_variance + self.deviation**2 + 1e-100
-
-    def _gamma(self) -> tuple[np.ndarray, np.ndarray]:
-        """The shape and scale of the gamma distribution above the floor that has these moments."""
-        above = np.maximum(self.centre - self.floor, 0.2 * np.sqrt(self.variance))
-        return above**2 / self.variance, self.variance / above
-
-    def quantile(self, q: np.ndarray) -> np.ndarray:
-        spread, normal = np.sqrt(self.variance)[:, None], ndtri(q.clip(1e-5, 1 - 1e-5))
-        if self.shape is None and self.floor is not None:
-            shape, scale = self._gamma()
-            return self.floor + scale[:, None] * gammaincinv(shape[:, None], q.clip(0, 1 - 1e-9))
-        if self.shape is not None:
-            calibration, at = self.shape
-            bias, deviation = mean_and_deviation(calibration, at)[..., None]
-            own = (calibration.errors(at, q) - bias) / np.maximum(deviation, 1e-100)
-            # The more of the variance is the site's, the more normal is the sum.
-            normal = own + (self.site_variance / self.variance)[:, None] * (normal - own)
-        values = self.centre[:, None] + spread * normal
-        return values if self.floor is None else np.maximum(values, self.floor)
-
-    def exceedance(self, thresholds: np.ndarray) -> np.ndarray:
-        if self.shape is not None:
-            return super().exceedance(thresholds)
-        if self.floor is None:
-            return ndtr((self.centre[:, None] - thresholds) / np.sqrt(self.variance)[:, None])
-        shape, scale = self._gamma()
-        return gammaincc(shape[:, None], np.maximum(thresholds - self.floor, 0) / scale[:, None])
-
-    def count_quantile(self, thresholds: np.ndarray, q: np.ndarray) -> np.ndarray:
-        """By a Gaussian copula, so that each period keeps its own chance of exceeding."""
-        site = np.random.default_rng(1).standard_normal((_DRAWS, self.loadings.shape[1]))
-        hours = self.persistence.draws(len(self.mean), self.length)
-        latent = (site @ self.loadings.T + self.deviation * hours) / np.sqrt(self.variance)
-        counts = [(latent > -ndtri(own)).sum(axis=1) for own in self.exceedance(thresholds).T]
-        return np.quantile(counts, q, axis=1, method="inverted_cdf").T.astype(float)

@@ -14,6 +14,7 @@ import pandas as pd
 import xarray as xr
 
 from zsr_dask.cluster.executor import one_blas_thread
+from zsr_dask.data.compass import is_direction
 from zsr_dask.data.features import hours_of
 from zsr_dask.data.plausible import NOT_CODES
 from zsr_dask.data.sites import DIMS
@@ -21,9 +22,9 @@ from zsr_dask.kernels.features import strips, thinning
 from zsr_dask.solvers.kriging import kriging_weights
 from zsr_dask.stations.campaigns import output_of, refuse_bad_readings
 from zsr_dask.stations.errors import SPANS, Persistence, mean_and_deviation, span_sums
+from zsr_dask.stations.trend import seasons_of, strangeness
 from zsr_dask.training.fitted import FittedModel
 from zsr_dask.training.predictor import Calibration
-from zsr_dask.training.response import Limited
 
 # The neighbours in a regression, and the closest few, which give the steps on either side too.
 _NEIGHBOURS, _LAGGED = 32, 6
@@ -42,6 +43,11 @@ def filled(
 ) -> xr.Dataset:
     own, time = output_of(state, data), data.get_index("time")
     network, y = own, str(state.inputs.y)
+    if is_direction(y, own.attrs):
+        raise ValueError(
+            f"{y!r} is a direction, and a gap between 350° and 10° would be filled with 180°. Fill "
+            "its sine and its cosine, or the wind's two components."
+        )
     if readings is not None:
         others = ~readings.get_index("target").astype(str).isin(
             data.get_index("target").astype(str)
@@ -50,9 +56,10 @@ def filled(
         network = xr.Variable.concat([own, others], "target")
     modelled = state.at(data, readings if state.inputs.network else None).intervals(level)
     parts = xr.Variable.concat([own, *(modelled[name].variable for name in _PARTS)], "part")
-    limited = state.fit.find(Limited)
     refuse = partial(refuse_bad_readings, y, not_codes=own.attrs.get(NOT_CODES, ()))
-    fill = partial(_fill_station, refuse, hours_of(time), level, limited and limited.floor)
+    fill = partial(
+        _fill_station, refuse, hours_of(time), time.dtype.kind == "M", level, state.floor
+    )
     near = _closest(network, own.shape[0])
     if parts.chunks or network.chunks:
         series = network.chunk({"time": -1}).data[near.ravel()]
@@ -96,6 +103,7 @@ def _closest(network: xr.Variable, count: int) -> np.ndarray:
 def _fill_station(
     refuse: Callable[[np.ndarray], None],
     clock: np.ndarray,
+    dated: bool,
     level: float,
     floor: float | None,
     own: np.ndarray,
@@ -116,7 +124,10 @@ def _fill_station(
             first = _carry(y, regressed, np.sqrt(variance), clock, ends)
             # When the whole network is down, the station's own readings are the best there is.
             second = _carry(y, np.full(len(y), np.nanmean(y)), np.ones(len(y)), clock, ends)
-        found[:, gaps] = np.where(second[3] < first[3], second[:3], first[:3])
+        learned = np.where(second[3] < first[3], second[:3], first[:3])
+        # The station's own record says little of seasons that it lacks. The model has others'.
+        unseen = np.sqrt(strangeness(seasons_of(clock[~gaps]), clock[gaps])) * dated
+        found[:, gaps] = learned + np.nan_to_num(unseen * (found[:, gaps] - learned))
         found = found if floor is None else np.maximum(found, floor)
     return np.where(gaps, found, y)[:, np.argsort(order)]
 

@@ -1,284 +1,311 @@
-"""A Gaussian process across stations, from their descriptions to their coefficients.
+"""A Gaussian process across sites, conditioned on measurements and averaged over its covariances.
 
-Each coefficient of station t is μ + g(sₜ) + uₜ, where g has the covariance ρ k(s, s′) and the
-station's own effect u has the variance 1 − ρ, both times that coefficient's scale. Neither ρ nor
-the kernel k is chosen: predictions are averaged over them, weighted by the restricted likelihood.
+Up to a thousand measurements the algebra is exact. Beyond that, landmarks carry what is smooth, and
+Vecchia's approximation carries the rest from each site's nearest neighbours (Gyger, Furrer and
+Sigrist, 2025). Both whiten the measurements and krige from them, and share all else.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
-from itertools import combinations
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.linalg import cho_factor, cho_solve
-from scipy.spatial.distance import cdist
-from scipy.special import softmax
+from scipy.linalg import lapack
+from scipy.spatial import KDTree
 
 from zsr_dask._archive import archived
-from zsr_dask.kernels.features import Scaling
-from zsr_dask.kernels.functions import Kernel
+from zsr_dask.kernels.features import strips
+from zsr_dask.stations.covariance import Covariance, Points
 
-_SHARES = np.array([0, 0.2, 0.4, 0.6, 0.8, 0.9, 0.97, 0.997])
-# The evidence is weighed on this many stations, and beyond the second count the posterior goes
-# through that many landmarks.
-_WEIGHED, _EXACT = 300, 800
-# The most numbers that the posterior's matrices may hold, which limits the models that are kept.
-_ENTRIES = 2**22
+EXACT = 1000
+_LANDMARKS, _NEIGHBOURS, _LARGE_DRAWS = 200, 24, 2
+# Of a site's variance: what keeps two exact measurements at one site apart.
+_JITTER = 1e-8
 
 
-@archived("Exponential")
-@dataclass(frozen=True)
-class Exponential(Kernel):
-    """The Laplacian kernel with the Euclidean distance, which has no preferred directions."""
+def condition(
+    mean: np.ndarray, covariance: np.ndarray, information: np.ndarray, evidence: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """A Gaussian's mean and covariance, after a likelihood exp(evidence·x − xᵀ information x / 2).
 
-    def __call__(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
-        return np.exp(cdist(a, b) / -self.bandwidth)
+    Leading axes count sites.
+    """
+    after = np.linalg.solve(np.eye(mean.shape[-1]) + covariance @ information, covariance)
+    surprise = evidence[..., None] - information @ mean[..., None]
+    return mean + (after @ surprise)[..., 0], (after + after.mT) / 2
 
 
-@dataclass(frozen=True)
-class _Posterior:
-    """The posterior under one kernel, for each of its ρ. `k` is that kernel at the landmarks.
+def _inverse_roots(matrices: np.ndarray) -> np.ndarray:
+    """The inverse of each matrix's lower Cholesky factor."""
+    return np.array([lapack.dtrtri(root, lower=1)[0] for root in np.linalg.cholesky(matrices)])
 
-    The mean is level + k·coef. In units of `scale`, the variance is the prior's, less kᵀ shrink k,
-    plus (1 − k·ones)² / total for the uncertainty of μ.
+
+class _Kriged(NamedTuple):
+    """At some sites, over (draw, site, ...): kriged columns, the variance left, more features."""
+
+    columns: np.ndarray
+    variance: np.ndarray
+    features: np.ndarray
+
+
+class _Exact:
+    """Dense algebra, for all the draws of a covariance at once."""
+
+    def __init__(self, covariance: Covariance, points: Points, noise: np.ndarray) -> None:
+        self.covariance, self.points, self.width = covariance, points, len(points) * len(covariance)
+        matrices = covariance(points, points)
+        matrices += (noise + _JITTER * covariance.diagonal(points))[..., None] * np.eye(len(noise))
+        self.whitening = _inverse_roots(matrices)
+        self.features = np.empty((len(covariance), len(points), 0))
+
+    def whiten(self, columns: np.ndarray) -> np.ndarray:
+        return self.whitening @ columns
+
+    def to_measured(self, points: Points) -> np.ndarray:
+        """The whitened covariances with the measurements, over (draw, site, measurement)."""
+        return self.covariance(points, self.points) @ self.whitening.mT
+
+    def krige(self, points: Points, columns: np.ndarray, whitened: np.ndarray) -> _Kriged:
+        cross = self.to_measured(points)
+        left = self.covariance.diagonal(points) - np.einsum("dij,dij->di", cross, cross)
+        return _Kriged(cross @ whitened, left, cross[..., :0])
+
+
+class _Vecchia:
+    """Landmarks and nearest neighbours, for one draw of a covariance."""
+
+    def __init__(self, covariance: Covariance, points: Points, noise: np.ndarray) -> None:
+        self.covariance, self.points, self.width = covariance, points, _NEIGHBOURS * _LANDMARKS // 4
+        self.noise = noise + _JITTER * covariance.diagonal(points)[0]
+        order = np.random.default_rng(0).permutation(len(points))
+        nobody = np.full(len(order[:_LANDMARKS]), -1)
+        self.landmarks = replace(points[order[:_LANDMARKS]], sites=nobody, places=nobody)
+        between = covariance(self.landmarks, self.landmarks)
+        np.einsum("dii->di", between)[:] = (1 + 1e-6) * covariance.diagonal(self.landmarks)
+        (self.to_features,) = _inverse_roots(between).mT
+        self.features = np.hstack(
+            [self._features(points[strip]) for strip in strips(len(points), _LANDMARKS)]
+        )
+        self.tree = KDTree(where := _where(covariance, points))
+        self.near = np.empty((len(points), _NEIGHBOURS), int)
+        self.near[order] = np.append(order, -1)[_earlier_neighbours(where[order])]
+        parts = [
+            self._weights(points[strip], self.features[0, strip], self.near[strip])
+            for strip in strips(len(points), self.width)
+        ]
+        self.weights, left = map(np.concatenate, zip(*parts, strict=True))
+        self.deviations = np.sqrt(left + self.noise)
+
+    def _features(self, points: Points) -> np.ndarray:
+        return self.covariance(points, self.landmarks) @ self.to_features
+
+    def _weights(
+        self, points: Points, features: np.ndarray, near: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Kriging what the landmarks leave: the neighbours' weights, and the variance left."""
+        others, theirs, exists = self.points[near], self.features[0, near], near >= 0
+        between = self.covariance(others, others) - theirs @ theirs.mT
+        between *= exists[:, None] & exists[..., None]
+        np.einsum("sii->si", between)[:] += self.noise[near] + ~exists
+        cross = (self.covariance(others, points[:, None]) - theirs @ features[..., None])[..., 0]
+        weights = np.linalg.solve(between, (cross * exists)[..., None])[..., 0]
+        left = self.covariance.diagonal(points)[0] - (features**2).sum(axis=1)
+        return weights, (left - (weights * cross).sum(axis=1)).clip(0)
+
+    def whiten(self, columns: np.ndarray) -> np.ndarray:
+        rest = columns[0].copy()
+        for strip in strips(len(rest), _NEIGHBOURS * rest.shape[1]):
+            rest[strip] -= (self.weights[strip, None] @ columns[0, self.near[strip]])[:, 0]
+        return (rest / self.deviations[:, None])[None]
+
+    def krige(self, points: Points, columns: np.ndarray, whitened: np.ndarray) -> _Kriged:
+        near = self.tree.query(_where(self.covariance, points), _NEIGHBOURS)[1]
+        features = self._features(points)
+        weights, left = self._weights(points, features[0], near)
+        return _Kriged((weights[:, None] @ columns[0, near]).swapaxes(0, 1), left[None], features)
+
+
+def _where(covariance: Covariance, points: Points) -> np.ndarray:
+    """The coordinates in which neighbours are near. A site's own measurements are nearest."""
+    where = points.positions if points.positions.size else covariance.weighted(points)[0]
+    return np.column_stack([where, 1e-12 * points.sites])
+
+
+def _earlier_neighbours(where: np.ndarray) -> np.ndarray:
+    """Each point's nearest among those before it, padded with -1."""
+    near, start = np.full((len(where), _NEIGHBOURS), -1), 1
+    while start < len(where):
+        # Most of a tree's points are then earlier than any point that is looked up in it.
+        stop = min(len(where), max(start + start // 4, 3 * _NEIGHBOURS))
+        found = KDTree(where[:stop]).query(where[start:stop], min(3 * _NEIGHBOURS, stop))[1]
+        later = found >= np.arange(start, stop)[:, None]
+        first = np.argsort(later, axis=1, kind="stable")[:, :_NEIGHBOURS]
+        chosen = np.take_along_axis(np.where(later, -1, found), first, axis=1)
+        near[start:stop, : chosen.shape[1]], start = chosen, stop
+    return near
+
+
+class _Conditioned:
+    """The process under some draws of its covariance.
+
+    The overall mean, the shared errors and any landmarks are weights on features. `weights` is
+    their posterior mean, and `root` a root of their posterior covariance.
     """
 
-    shares: np.ndarray
-    weights: np.ndarray
-    level: np.ndarray
-    scale: np.ndarray
-    total: np.ndarray
-    coef: np.ndarray
-    ones: np.ndarray
-    shrink: np.ndarray
+    def __init__(self, solver: _Exact | _Vecchia, values: np.ndarray, shared: np.ndarray) -> None:
+        self.solver, self.count, self.errors = solver, values.shape[-1], shared.shape[1]
+        draws = len(solver.covariance)
+        fixed = np.column_stack([np.ones(len(shared)), shared])
+        parts = (np.broadcast_to(part, (draws, *part.shape[-2:])) for part in (values, fixed))
+        self.columns = np.concatenate([*parts, solver.features], axis=2)
+        self.whitened = solver.whiten(self.columns)
+        y, z = np.split(self.whitened, [self.count], axis=2)
+        # The overall mean has a flat prior.
+        precision = z.mT @ z + np.diag(np.arange(z.shape[2]) > 0)
+        self.root = _inverse_roots(precision).mT
+        along = self.root.mT @ (z.mT @ y)
+        self.weights = self.root @ along
+        self.squares = (y**2).sum(axis=1) - (along**2).sum(axis=1)
+
+    def at(self, points: Points) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Over (draw, site, ...): the mean, the variance if the weights were known, and the
+        loadings on the weights' independent errors."""
+        kriged = self.solver.krige(points, self.columns, self.whitened)
+        mean, features = kriged.columns[..., : self.count], -kriged.columns[..., self.count :]
+        features[..., 0] += 1
+        features[..., 1 + self.errors :] += kriged.features
+        return mean + features @ self.weights, kriged.variance.clip(0), features @ self.root
 
 
-@archived("StationProcess")
+@archived("Process")
 @dataclass(frozen=True)
-class StationProcess:
-    """The stations' coefficients, with the weight of each kernel and ρ in explaining them.
+class Process:
+    """One or more quantities across sites, as a mixture over draws of their covariance.
 
     Attributes
     ----------
-    points : the stations' descriptions
-    values : their estimated coefficients, as (station, coefficient)
-    noise : the variance of each station's estimates, relative to that between stations
-    kernels, columns : the kernels, and the columns of the description that each one reads
-    weights : over (kernel, ρ, coefficient)
-    level, coef : the posterior mean is level + Σ kernel(s, landmarks) · coef
+    points, values, noise : each measurement's site, its values and the variance of its own error
+    shared_errors : over (measurement, error): the deviations of errors that several share
+    weights, scales : over (draw, quantity): each draw's weight, and what multiplies its variances
     """
 
-    points: np.ndarray
+    covariance: Covariance
+    points: Points
     values: np.ndarray
     noise: np.ndarray
-    kernels: tuple[Kernel, ...]
-    columns: np.ndarray
+    shared_errors: np.ndarray
     weights: np.ndarray
-    level: np.ndarray
-    coef: np.ndarray
+    scales: np.ndarray
 
     @classmethod
-    def fit(
+    def of(
         cls,
-        points: np.ndarray,
+        covariance: Covariance,
+        points: Points,
         values: np.ndarray,
         noise: np.ndarray,
-        candidates: Sequence[tuple[Kernel, np.ndarray]],
-    ) -> "StationProcess":
-        """Weigh some kernels, each with a mask of its columns, on two stations or more."""
-        # Without a description, ρ = 0 is the only model, and any kernel will do for it.
-        kernels, columns = zip(
-            *(candidates or [(Kernel("linear"), np.zeros(points.shape[1], bool))]), strict=True
+        shared_errors: np.ndarray,
+    ) -> "Process":
+        """The process of one quantity, in which all draws count alike."""
+        if len(points) > EXACT:
+            # So many sites leave the parameters in little doubt.
+            halves = np.array_split(covariance.parameters, _LARGE_DRAWS)
+            covariance = replace(covariance, parameters=np.array([h.mean(axis=0) for h in halves]))
+        ones = np.ones((len(covariance), 1))
+        return cls(
+            covariance, points, values[:, None], noise, shared_errors, ones / len(ones), ones
         )
-        some = _spread_over(len(points), _WEIGHED)
-        evidence = np.array(
-            [
-                _log_evidence(kernel(own := points[some][:, mask], own), values[some], noise[some])
-                for kernel, mask in zip(kernels, columns, strict=True)
-            ]
+
+    @classmethod
+    def by_evidence(
+        cls, candidates: Covariance, points: Points, values: np.ndarray, noise: np.ndarray
+    ) -> "Process":
+        """The process in which each quantity weighs the candidates by its restricted likelihood.
+
+        Each quantity has a scale of its own, and `noise` is relative to that.
+        """
+        some = np.linspace(0, len(points) - 1, min(len(points), 200)).round().astype(int)
+        none = np.empty((len(points), 0))
+        exact = _Exact(candidates, points[some], noise[some])
+        fit = _Conditioned(exact, values[some] - values.mean(axis=0), none[some])
+        scales = fit.squares.clip(1e-100) / (len(some) - 1)
+        volume = np.log(np.einsum("dii->di", exact.whitening)).sum(axis=1) + np.log(
+            fit.root[:, 0, 0]
         )
-        evidence[:, 1:] -= 0 if candidates else np.inf
-        weights = softmax(evidence, axis=(0, 1))
-        weights[0, 0], weights[1:, 0] = weights[:, 0].sum(axis=0), 0
-        # The models that explain most of the differences between stations are the ones to keep.
-        worth = weights @ (values.var(axis=0) + 1e-100)
-        most = max(_ENTRIES // min(len(points), _EXACT) ** 2, 4)
-        least = max(np.sort(worth, axis=None)[-most:][0], 1e-4 * worth.max())
-        kept = worth >= least
-        weights = softmax(np.where(kept[..., None], np.log(weights + 1e-300), -np.inf), axis=(0, 1))
-        used = kept.any(axis=1)
-        chosen = tuple(kernel for kernel, use in zip(kernels, used, strict=True) if use)
-        blank = cls(
-            points, values, noise, chosen, np.array(columns)[used], weights[used], values[0], values
+        evidence = volume[:, None] - (len(some) - 1) / 2 * np.log(scales)
+        relative = np.exp(evidence - evidence.max(axis=0))
+        worth = relative / relative.sum(axis=0) @ values.var(axis=0)
+        kept = np.sort(np.argsort(-worth, kind="stable")[: max(3000 // len(points), _LARGE_DRAWS)])
+        weights = np.exp(evidence[kept] - evidence[kept].max(axis=0))
+        return cls(
+            candidates[kept], points, values, noise, none, weights / weights.sum(0), scales[kept]
         )
-        posteriors = list(blank._solve(variance=False))
-        level = np.vstack([one.weights * one.level for one in posteriors]).sum(axis=0)
-        coef = np.array([np.einsum("rc,rlc->lc", one.weights, one.coef) for one in posteriors])
-        return replace(blank, level=level, coef=coef)
 
-    @property
-    def _landmarks(self) -> np.ndarray:
-        return self.points[_spread_over(len(self.points), _EXACT)]
+    def __getstate__(self) -> dict[str, Any]:
+        # The factors are far larger than the measurements, and a worker can make its own.
+        return {name: value for name, value in vars(self).items() if name != "_conditioned"}
 
-    def _to_landmarks(self, points: np.ndarray) -> Iterator[np.ndarray]:
-        for kernel, mask in zip(self.kernels, self.columns, strict=True):
-            yield kernel(points[:, mask], self._landmarks[:, mask])
-
-    def mean(self, points: np.ndarray) -> np.ndarray:
-        """The posterior mean of the coefficients at sites that are no stations."""
-        each = zip(self._to_landmarks(points), self.coef, strict=True)
-        return self.level + sum(values @ coef for values, coef in each)
-
-    def variance(self, points: np.ndarray) -> np.ndarray:
-        """Their posterior variance, which includes the spread between the models."""
-        total, centre = np.zeros((len(points), len(self.level))), self.mean(points)
-        each = zip(
-            self.kernels, self.columns, self._to_landmarks(points), self._posteriors, strict=True
-        )
-        for kernel, mask, k, one in each:
-            prior = 1 + one.shares[:, None] * (kernel.diagonal(points[:, mask]) - 1)
-            left = (
-                prior
-                - ((k @ one.shrink) * k).sum(axis=2)
-                + (1 - one.ones @ k.T) ** 2 / one.total[:, None]
-            )
-            squares = (
-                left.clip(0)[..., None] * one.scale[:, None]
-                + (one.level[:, None] + k @ one.coef - centre) ** 2
-            )
-            total += np.einsum("rc,rsc->sc", one.weights, squares)
-        return total
-
-    def covariance(self, points: np.ndarray, others: np.ndarray, worth: np.ndarray) -> np.ndarray:
-        """The posterior covariance between different sites, summed over weighted coefficients."""
-        total = np.zeros((len(points), len(others)))
-        both = zip(self._to_landmarks(points), self._to_landmarks(others), strict=True)
-        each = zip(self.kernels, self.columns, both, self._posteriors, strict=True)
-        for kernel, mask, (k, k2), one in each:
-            weights = (one.weights * one.scale) @ worth
-            total += weights @ one.shares * kernel(points[:, mask], others[:, mask])
-            total -= k @ np.tensordot(weights, one.shrink, 1) @ k2.T
-            total += ((1 - k @ one.ones.T) * (weights / one.total)) @ (1 - one.ones @ k2.T)
-        return total
+    def _solvers(self) -> Iterator[_Exact | _Vecchia]:
+        if len(self.points) <= EXACT:
+            yield _Exact(self.covariance, self.points, self.noise)
+            return
+        for draw in range(len(self.covariance)):
+            yield _Vecchia(self.covariance[[draw]], self.points, self.noise)
 
     @cached_property
-    def _posteriors(self) -> list[_Posterior]:
-        return list(self._solve(variance=True))
+    def _conditioned(self) -> list[_Conditioned]:
+        return [_Conditioned(one, self.values, self.shared_errors) for one in self._solvers()]
 
-    def _solve(self, variance: bool) -> Iterator[_Posterior]:
-        m = len(self.points)
-        each = zip(
-            self.kernels, self.columns, self._to_landmarks(self.points), self.weights, strict=True
-        )
-        for kernel, mask, k, weights in each:
-            parts, used = [], weights.any(axis=1)
-            if m > _EXACT:
-                at = k[_spread_over(m, _EXACT)]
-                spectrum, axes = np.linalg.eigh(at)
-                whitening = axes[:, spectrum > 1e-9 * spectrum[-1]]
-                whitening = whitening / np.sqrt(spectrum[len(at) - whitening.shape[1] :])
-                z = k @ whitening
-                unexplained = (kernel.diagonal(self.points[:, mask]) - (z * z).sum(axis=1)).clip(0)
-            wanted = np.column_stack([np.ones(m), self.values])
-            for share in _SHARES[used]:
-                own = 1 - share + self.noise
-                if m <= _EXACT:
-                    factor = cho_factor(share * k + np.diag(own), check_finite=False)
-                    solved = on_kernel = cho_solve(factor, wanted, check_finite=False)
-                    inverse = cho_solve(factor, np.eye(m), check_finite=False) if variance else 0
-                else:
-                    # The covariance is low rank plus diagonal, so Woodbury's identity inverts it.
-                    own = (own + share * unexplained)[:, None]
-                    inner = z.T @ (z / own)
-                    factor = cho_factor(np.eye(len(inner)) + share * inner, check_finite=False)
-                    on_z = cho_solve(factor, z.T @ (wanted / own), check_finite=False)
-                    solved, on_kernel = (wanted - share * z @ on_z) / own, whitening @ on_z
-                    inverse = whitening @ cho_solve(factor, inner) @ whitening.T if variance else 0
-                total = solved[:, 0].sum()
-                level = solved[:, 1:].sum(axis=0) / total
-                scale = ((self.values - level) * (solved[:, 1:] - solved[:, :1] * level)).sum(
-                    axis=0
-                ) / (m - 1)
-                coef = share * (on_kernel[:, 1:] - on_kernel[:, :1] * level)
-                parts.append(
-                    (level, scale, total, coef, share * on_kernel[:, 0], share**2 * inverse)
-                )
-            yield _Posterior(_SHARES[used], weights[used], *map(np.array, zip(*parts, strict=True)))
+    def _by_draw(self, points: Points) -> list[np.ndarray]:
+        each = [fit.at(points) for fit in self._conditioned]
+        return [np.concatenate(parts) for parts in zip(*each, strict=True)]
 
-    @property
-    def explained(self) -> float:
-        """The posterior mean of ρ: the share of stations' differences that descriptions hold."""
-        worth = self.values.var(axis=0) + 1e-100
-        return float(_SHARES @ self.weights.sum(axis=0) @ worth / worth.sum())
+    def at(self, points: Points) -> tuple[np.ndarray, np.ndarray]:
+        """The posterior mean and variance, over (site, quantity)."""
+        mean, variance = np.empty((2, len(points), self.values.shape[1]))
+        for strip in strips(len(points), self._conditioned[0].solver.width):
+            means, left, loadings = self._by_draw(points[strip])
+            mean[strip] = np.einsum("dq,dsq->sq", self.weights, means)
+            within = (left + (loadings**2).sum(axis=2))[..., None] * self.scales[:, None]
+            between = (means - mean[strip]) ** 2
+            variance[strip] = np.einsum("dq,dsq->sq", self.weights, within + between)
+        return mean, variance
 
+    def with_shared_errors(self, points: Points) -> tuple[np.ndarray, np.ndarray]:
+        """The joint posterior of one quantity at a few sites and then of the shared errors, which
+        are in units of their deviations: the mean and the covariance. It leaves out how the sites'
+        own errors go together."""
+        means, left, loadings = self._by_draw(points)
+        errors = slice(1, 1 + self.shared_errors.shape[1])
+        weights = np.concatenate([fit.weights[:, errors] for fit in self._conditioned])
+        roots = np.concatenate([fit.root[:, errors] for fit in self._conditioned])
+        means, loadings = np.hstack([means, weights])[..., 0], np.hstack([loadings, roots])
+        mean, left = means.mean(axis=0), np.append(left.mean(axis=0), np.zeros(roots.shape[1]))
+        between = (means - mean).T @ (means - mean) / len(means)
+        return mean, (loadings @ loadings.mT).mean(axis=0) + np.diag(left) + between
 
-def _spread_over(count: int, most: int) -> np.ndarray:
-    return np.linspace(0, count - 1, min(count, most)).round().astype(int)
+    def correlation(self, points: Points) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:
+        """The posterior correlation between some of these sites and others, given by number."""
+        near = np.arange(len(self.points))
+        if len(near) > EXACT:
+            where = [_where(self.covariance, one) for one in (points, self.points)]
+            near = np.argsort(KDTree(where[0]).query(where[1])[0], kind="stable")[:EXACT]
+        covariance = self.covariance.thinned(8)
+        exact = _Exact(covariance, self.points[near], self.noise[near])
+        fit = _Conditioned(exact, self.values[near], self.shared_errors[near])
 
+        @lru_cache(maxsize=2)
+        def parts(numbers: bytes) -> tuple[Points, np.ndarray, np.ndarray, np.ndarray]:
+            sites = points[np.frombuffer(numbers, int)]
+            _, left, loadings = fit.at(sites)
+            deviation = np.sqrt((left + (loadings**2).sum(axis=2)).mean(axis=0))
+            return sites, exact.to_measured(sites), loadings, deviation
 
-def _log_evidence(gram: np.ndarray, values: np.ndarray, noise: np.ndarray) -> np.ndarray:
-    """The restricted likelihood over (ρ, coefficient), with μ and the scale integrated out."""
-    m = len(values)
-    # Scaled so that the noise is alike everywhere, one eigendecomposition serves every ρ.
-    root = 1 / np.sqrt(1 + noise)
-    spectrum, axes = np.linalg.eigh((gram - np.eye(m)) * np.outer(root, root))
-    turned = axes.T @ (np.column_stack([np.ones(m), values - values.mean(axis=0)]) * root[:, None])
-    precision = 1 / (1 + _SHARES[:, None] * spectrum)
-    total, cross = precision @ turned[:, :1] ** 2, precision @ (turned[:, :1] * turned[:, 1:])
-    squares = np.maximum(precision @ turned[:, 1:] ** 2 - cross**2 / total, 1e-100)
-    return (np.log(precision).sum(axis=1)[:, None] - np.log(total) - (m - 1) * np.log(squares)) / 2
+        def between(rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+            b, cross_b, loadings_b, deviation_b = parts(columns.tobytes())
+            a, cross_a, loadings_a, deviation_a = parts(rows.tobytes())
+            each = covariance(a, b) - cross_a @ cross_b.mT + loadings_a @ loadings_b.mT
+            return each.mean(axis=0) / np.outer(deviation_a, deviation_b).clip(1e-100)
 
-
-def candidate_kernels(
-    points: np.ndarray,
-    groups: np.ndarray,
-    values: np.ndarray,
-    named: tuple[str, float | None] | None = None,
-) -> list[tuple[Kernel, np.ndarray]]:
-    """Kernels on subsets of a description's groups of columns. Group 0 is the position.
-
-    `named`, a kernel's name and any bandwidth, replaces the usual shapes.
-    """
-    present = [int(group) for group in np.unique(groups[np.ptp(points, axis=0) > 0])]
-    described = [group for group in present if group]
-    if len(present) <= 4:
-        subsets = [own for size in range(len(present)) for own in combinations(present, size + 1)]
-    else:
-        telling = _telling(points, groups, values, described)
-        parts = [
-            described,
-            telling[:3],
-            telling[:10],
-            *([one] for one in (described if len(described) <= 10 else telling[:3])),
-        ]
-        subsets = [(0,), *((*own, *where) for own in parts for where in ((), (0,)))]
-        subsets = list(dict.fromkeys(tuple(sorted({*own} & {*present})) for own in subsets))
-    found: list[tuple[Kernel, np.ndarray]] = []
-    for mask in (np.isin(groups, own) for own in subsets if own):
-        own = points[:, mask]
-        usual = Kernel.on(own, "matern").bandwidth
-        if named is not None:
-            found.append((Kernel.on(own, *named), mask))
-            continue
-        # Only a dense network can show what happens over a short distance.
-        reaches = [0.5, 2.0, *([0.1] if len(points) > 40 and own.shape[1] <= 4 else [])]
-        found += [(Exponential("laplacian", usual * reach), mask) for reach in reaches]
-        found.append((Kernel("matern", 2 * usual), mask))
-    return found
-
-
-def _telling(
-    points: np.ndarray, groups: np.ndarray, values: np.ndarray, among: list[int]
-) -> list[int]:
-    """The groups that go with the coefficients by more than chance would give, the best first."""
-    x, y = (Scaling.of(array).scaled(array) for array in (points, values))
-    worth = values.var(axis=0) / (values.var(axis=0).sum() or 1)
-    strength = (x.T @ y) ** 2 / len(x)
-    best = {group: strength[groups == group].max(axis=0) for group in among}
-    real = {
-        g: own @ worth
-        for g, own in best.items()
-        if own[worth > 0.05].max(initial=0) > 2 * np.log(20 * len(among))
-    }
-    return sorted(real, key=real.__getitem__, reverse=True)
+        return between

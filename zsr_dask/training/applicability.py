@@ -10,17 +10,20 @@ from zsr_dask.kernels.features import varies
 
 
 def applicability(
-    training: np.ndarray, sites: np.ndarray, places: np.ndarray | None = None
+    training: np.ndarray,
+    sites: np.ndarray,
+    places: np.ndarray | None = None,
+    weights: np.ndarray | None = None,
 ) -> pd.DataFrame:
     """For each row of `sites`, the nearest training row, the dissimilarity index and its threshold.
 
     The index is the distance to the nearest training target in standardised side information, over
     the mean distance between training targets. The threshold is the upper whisker of the training
     targets' own indices, each taken without itself. Instruments that share a number in `places`
-    count as one target.
+    count as one target. `weights` multiply the columns in place of standardising them.
     """
     first = _first_at_each(places, len(training))
-    known, asked, alike = _scaled(training, sites, first)
+    known, asked, alike = _scaled(training, sites, first, weights)
     nearest, index, threshold = np.zeros(len(sites), int), np.zeros(len(sites)), 0.0
     if known.size:
         index, nearest = KDTree(known).query(asked)
@@ -53,11 +56,14 @@ def _first_at_each(places: np.ndarray | None, count: int) -> np.ndarray:
     return np.arange(count) if places is None else np.sort(np.unique(places, return_index=True)[1])
 
 
-def _scaled(training: np.ndarray, sites: np.ndarray, first: np.ndarray) -> tuple[np.ndarray, ...]:
+def _scaled(
+    training: np.ndarray, sites: np.ndarray, first: np.ndarray, weights: np.ndarray | None = None
+) -> tuple[np.ndarray, ...]:
     """Both in the index's units, and which sites agree with training where that never varied."""
     variance = training[first].var(axis=0)
     differ = varies(training[first].mean(axis=0), variance)
-    known, asked = (s[:, differ] / np.sqrt(variance[differ]) for s in (training, sites))
+    factors = variance[differ] ** -0.5 if weights is None else weights[differ]
+    known, asked = (s[:, differ] * factors for s in (training, sites))
     ordered = known[first][np.lexsort(known[first].T)] if differ.any() else known
     mean = pdist(ordered[:: -(-len(ordered) // 3000)]).mean() if differ.any() else 1
     # Training says nothing about a change in what it never saw vary.

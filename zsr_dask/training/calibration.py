@@ -9,16 +9,15 @@ from sklearn.base import clone
 
 from zsr_dask._checks import listing
 from zsr_dask.cluster.executor import Executor, open_executor
+from zsr_dask.data.features import hours_of
 from zsr_dask.data.loading import sample_features
 from zsr_dask.data.network import SPREAD_COLUMN
 from zsr_dask.data.problem import Fold, Problem, as_seen_by
-from zsr_dask.data.sites import Sites
 from zsr_dask.solvers.blocks import join
 from zsr_dask.training.estimator import Estimator
 from zsr_dask.training.folds import Splitter, ZeroShotKFold, check_splitter, time_blocks
 from zsr_dask.training.options import posed
 from zsr_dask.training.predictor import Calibration, Rows
-from zsr_dask.training.response import Limited
 from zsr_dask.training.search import Plan, SearchStrategy, run_plans
 
 # Rows of one station are nearly copies, so more than this would sharpen no quantile.
@@ -102,10 +101,9 @@ def held_out_errors(
         spread = np.ones(len(y)) if rows.extra is None or column is None else rows.extra[column]
         parts.append((predicted, spread, rows.sites.labels[rows.targets], y))
     predicted, spread, targets, y = join(parts)
-    limited = model._state.fit.find(Limited)
-    least = 0.0 if y.min() >= 0 or (limited and limited.floor == 0) else None
+    least = 0.0 if y.min() >= 0 or model._state.floor == 0 else None
     errors = (y - predicted) / spread
-    return Calibration.of(predicted, errors, targets, least).in_units_of(column, spread)
+    return Calibration.of(predicted, errors, targets, least, y == least).in_units_of(column, spread)
 
 
 def held_out_sample(
@@ -115,19 +113,22 @@ def held_out_sample(
     state = model._state
     test = as_seen_by(state.inputs, problem, executor, fold.test_targets)
     test = test._part(targets=np.arange(len(fold.test_targets)), times=fold.test_times)
-    samples = sample_features(test, count, executor, output=True, extra=True)
-    present = np.flatnonzero([len(own) for own in samples])
-    labels, side = test.targets.astype(str).to_numpy(str), state.encoder.encode(test._side, present)
-    sites = Sites(labels[present], side, state.inputs.positions(test.data)[present])
-    values, features = np.vstack(samples), len(state.inputs.feature_names)
+    samples = sample_features(test, count, executor, output=True, extra=True, times=True)
+    present = np.flatnonzero([len(sample) for sample in samples])
+    side = state.encoder.encode(test._side, np.arange(len(samples)))
+    sites, features = state.inputs.sites(test.data, side)[present], len(state.inputs.feature_names)
     targets = np.repeat(np.arange(len(present)), [len(samples[n]) for n in present])
-    extra = values[:, features:-1].T if state.inputs.extra_names else None
-    return Rows(values[:, :features], sites, targets, extra), values[:, -1]
+    values = np.vstack(samples)
+    extra = values[:, features:-2].T if state.inputs.extra_names else None
+    y, times = values[:, -2], values[:, -1].astype(int)
+    return Rows(values[:, :features], sites, targets, extra, times, hours_of(test.time)[times]), y
 
 
 def _default_folds(problem: Problem, targets: int, times: np.ndarray) -> Splitter:
     """Many folds, so that each model is nearly the whole one, in weeks if there are enough."""
     folds = min(targets, _FOLDS)
+    if problem._inputs.timeless:
+        return ZeroShotKFold(folds)
     for length in None, "1D":
         if len(np.unique(time_blocks(problem.time, length)[times])) >= folds:
             return ZeroShotKFold(folds, length)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, Self, overload
 
 import numpy as np
 import pandas as pd
@@ -23,7 +23,7 @@ from zsr_dask._checks import (
 )
 from zsr_dask.cluster.executor import open_executor
 from zsr_dask.data.loading import plain_blocks
-from zsr_dask.data.problem import Fold, Problem, column_names
+from zsr_dask.data.problem import Fold, Problem, SiteInput, as_dataset, column_names
 from zsr_dask.data.rows import PlainRows, RowSource
 from zsr_dask.data.sites import Sites
 from zsr_dask.training.fitted import (
@@ -235,17 +235,30 @@ class Estimator(RegressorMixin, Trainable):
     def _by_output(self, method: str, *args: Any, **options: Any) -> dict[str, Any]:
         return {y: getattr(one, method)(*args, **options) for y, one in self.outputs_.items()}
 
-    def _at(self, X: xr.Dataset | Problem, readings: xr.Dataset | None) -> SiteData:
+    def _at(self, X: SiteInput, readings: xr.Dataset | None) -> SiteData:
         state = self._state
         if isinstance(X, Problem):
             known = {*state.inputs.sources, *state.inputs.side, *state.encoder.categories}
             if extra := {*X._inputs.sources, *X._inputs.side} - known:
                 raise ValueError(f"The model was not trained with {listing(sorted(extra))}.")
-        elif not isinstance(X, xr.Dataset):
-            raise TypeError(f"Expected a Dataset or a Problem, not a {type(X).__name__}.")
-        return state.at(X.data if isinstance(X, Problem) else X, readings)
+        return state.at(as_dataset(X), readings)
 
-    def predict(self, X: Any, *, readings: xr.Dataset | None = None) -> Any:
+    @overload
+    def predict(
+        self, X: xr.Dataset | Problem, *, readings: xr.Dataset | None = None
+    ) -> xr.DataArray | xr.Dataset: ...
+
+    @overload
+    def predict(self, X: np.ndarray, *, readings: None = None) -> np.ndarray: ...
+
+    @overload
+    def predict(
+        self, X: pd.DataFrame | ArrayLike, *, readings: xr.Dataset | None = None
+    ) -> xr.DataArray | xr.Dataset | np.ndarray: ...
+
+    def predict(
+        self, X: SiteInput | ArrayLike, *, readings: xr.Dataset | None = None
+    ) -> xr.DataArray | xr.Dataset | np.ndarray:
         """Predict the output at some sites.
 
         Parameters
@@ -259,13 +272,13 @@ class Estimator(RegressorMixin, Trainable):
         A DataArray over (target, time): lazy if `X` is, and NaN where a feature is missing. Its
         coordinate `applicable` is false at sites outside the area of applicability, and `in_range`
         in hours whose weather lies beyond training's. Several outputs give a Dataset, and plain
-        rows an array.
+        rows an array. A model with no time takes a table of sites too, and gives one value each.
         """
         if hasattr(self, "outputs_"):
             return together(self._by_output("predict", X, readings=readings))
-        if isinstance(X, xr.Dataset | Problem):
-            return self._at(X, readings).predict()
         state = self._state
+        if isinstance(X, xr.Dataset | Problem) or state.inputs.timeless:
+            return self._at(X, readings).predict()
         features = state.inputs.feature_names
         named = isinstance(X, pd.DataFrame) and X.columns.inferred_type == "string"
         if named and not hasattr(self, "feature_names_in_"):
@@ -276,7 +289,7 @@ class Estimator(RegressorMixin, Trainable):
 
     def predict_interval(
         self,
-        X: xr.Dataset | Problem,
+        X: SiteInput,
         level: float = 0.9,
         period: str | None = None,
         *,
@@ -305,7 +318,7 @@ class Estimator(RegressorMixin, Trainable):
 
     def exceedance(
         self,
-        X: xr.Dataset | Problem,
+        X: SiteInput,
         threshold: ArrayLike,
         period: str = "hour",
         *,
@@ -323,13 +336,13 @@ class Estimator(RegressorMixin, Trainable):
 
     def expected_exceedances(
         self,
-        X: xr.Dataset | Problem,
+        X: SiteInput,
         threshold: ArrayLike,
         period: str = "hour",
         *,
         level: float | None = None,
         readings: xr.Dataset | None = None,
-    ) -> Any:
+    ) -> xr.DataArray | xr.Dataset:
         """How many periods are expected above a limit at each site.
 
         Parameters
@@ -350,12 +363,12 @@ class Estimator(RegressorMixin, Trainable):
 
     def quantile(
         self,
-        X: xr.Dataset | Problem,
+        X: SiteInput,
         q: ArrayLike,
         period: str = "hour",
         *,
         readings: xr.Dataset | None = None,
-    ) -> Any:
+    ) -> xr.DataArray | xr.Dataset:
         """The value that each period stays under with probability `q`, over (target, time).
 
         Parameters
@@ -367,7 +380,7 @@ class Estimator(RegressorMixin, Trainable):
             return together(self._by_output("quantile", X, q, period, readings=readings))
         return self._at(X, readings).quantile(check_numbers(q, "q", 0, 1), period)
 
-    def applicability(self, sites: xr.Dataset | Problem) -> pd.DataFrame:
+    def applicability(self, sites: SiteInput) -> pd.DataFrame:
         """Whether each site's description is near enough to a training station's to be trusted.
 
         Parameters
@@ -382,7 +395,7 @@ class Estimator(RegressorMixin, Trainable):
         """
         if hasattr(self, "outputs_"):
             return pd.concat(self._by_output("applicability", sites), names=["output"])
-        return self._state.applicability(sites.data if isinstance(sites, Problem) else sites)
+        return self._state.applicability(as_dataset(sites))
 
     def save(self, path: PathLike) -> None:
         """Write the model to `path`, a file or URL, as JSON and arrays. `load_model` reads it."""

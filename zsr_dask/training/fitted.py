@@ -15,11 +15,11 @@ import xarray as xr
 from zsr_dask._archive import archived
 from zsr_dask._checks import listing, warn
 from zsr_dask.cluster.executor import LocalExecutor, one_blas_thread, open_executor
-from zsr_dask.data.features import Calendar
+from zsr_dask.data.features import Calendar, hours_of
 from zsr_dask.data.loading import refuse_infinities
-from zsr_dask.data.periods import PERIODS, Periods
+from zsr_dask.data.periods import PERIODS, Periods, check_period, resolution
 from zsr_dask.data.plausible import Limits
-from zsr_dask.data.problem import Inputs, as_grid, over_grid, with_targets
+from zsr_dask.data.problem import Inputs, as_grid, over_grid, with_targets, without_time
 from zsr_dask.data.sites import DIMS, SideEncoder, SideTable, Sites, usual_coordinates
 from zsr_dask.data.units import check_units
 from zsr_dask.solvers.blocks import BLOCK_ROWS
@@ -32,6 +32,7 @@ _CHUNK_ROWS = 2**18
 # A series this long is worth predicting by itself, exactly as its intervals will be.
 _LONG = 128
 _PARTS = ["prediction", "lower", "upper"]
+_NO_COUNT = "A model with one value for each site has no periods to count. Use exceedance."
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,11 @@ class SiteColumns:
     sites: Sites
     columns: list[np.ndarray]
     count: int
-    steps: int
+    clock: np.ndarray
+
+    @property
+    def steps(self) -> int:
+        return len(self.clock)
 
     def rows(self, sites: slice, times: slice = slice(None), counted: Any = True) -> Rows:
         """The complete rows of some sites at some times, or of those marked in `counted`."""
@@ -53,7 +58,9 @@ class SiteColumns:
         complete = ~np.isnan(values.sum(axis=0)) & counted
         values, (targets, at) = values[:, complete], complete.nonzero()
         extra = values[self.count :] if len(values) > self.count else None
-        return Rows(values[: self.count].T, chosen, targets, extra, steps[at])
+        return Rows(
+            values[: self.count].T, chosen, targets, extra, steps[at], self.clock[steps[at]]
+        )
 
 
 # Gives a row of values for each site.
@@ -85,7 +92,23 @@ class FittedModel:
         """The fit, with its calibration if it has one."""
         return self.fit if self.calibration is None else Calibrated(self.fit, self.calibration)
 
-    def _table(self, data: xr.Dataset) -> SideTable:
+    @property
+    def limits(self) -> Limits | None:
+        """The range of training's features, unless the method is raw."""
+        return self.fit.limits if isinstance(self.fit, Limited) else None
+
+    @property
+    def floor(self) -> float | None:
+        """The least prediction, if there is one."""
+        return self.fit.floor if isinstance(self.fit, Limited) else None
+
+    @property
+    def unlimited(self) -> Predictor:
+        """The fit inside those limits. It is the station effect, if the model has one."""
+        return self.fit.fit if isinstance(self.fit, Limited) else self.fit
+
+    def side_table(self, data: xr.Dataset) -> SideTable:
+        """The side information that the model reads, at a Dataset's targets."""
         # Only learned side information has work for a cluster.
         with (
             open_executor(None)
@@ -99,33 +122,32 @@ class FittedModel:
     def applicability(self, data: xr.Dataset) -> pd.DataFrame:
         """Whether each of a Dataset's targets is as near to training as those are to each other."""
         data = with_targets(data)
-        return self._applicability(self._table(data), data)
+        return self._applicability(self.side_table(data), data)
 
     def _applicability(self, table: SideTable, data: xr.Dataset) -> pd.DataFrame:
-        labels = data.get_index("target")
-        side = self.encoder.encode(table, np.arange(len(labels)))
-        found = applicability(self.side, side, self.places).set_index(labels)
-        found["nearest"] = np.array(self.targets, object)[found["nearest"]]
+        sites = self._sites(table, data)
+        if (found := self.fit.applicability(sites)) is None:
+            found = applicability(self.side, sites.side, self.places)
+            found["nearest"] = np.array(self.targets, object)[found["nearest"]]
+        found = found.set_index(data.get_index("target"))
         for unseen in self.encoder.unseen(table).values():
             found.loc[unseen, "dissimilarity"] = np.inf
         inside = found["dissimilarity"] <= found["threshold"] * (1 + 1e-9)
+        if "beyond" in found:
+            inside &= found["beyond"] == ""
         if network := self.inputs.network:
-            found["remote"] = remote(
-                network.places, self.inputs.positions(data), network.geographic
-            )
+            found["remote"] = remote(network.places, sites.positions, network.geographic)
             inside &= ~found["remote"]
         return found.assign(applicable=inside)
 
     def describe(self, data: xr.Dataset) -> Sites:
         """A Dataset's targets as the predictor sees them."""
         data = with_targets(data)
-        self._warn_unseen(table := self._table(data), data.get_index("target"))
+        self._warn_unseen(table := self.side_table(data), data.get_index("target"))
         return self._sites(table, data)
 
     def _sites(self, table: SideTable, data: xr.Dataset) -> Sites:
-        labels = data.get_index("target").astype(str).to_numpy(str)
-        side = self.encoder.encode(table, np.arange(len(labels)))
-        return Sites(labels, side, self.inputs.positions(data))
+        return self.inputs.sites(data, self.encoder.encode(table, np.arange(data.sizes["target"])))
 
     def _warn_unseen(self, table: SideTable, labels: pd.Index) -> np.ndarray:
         """Which targets have a category that training never saw."""
@@ -145,6 +167,19 @@ class FittedModel:
             found = data.variables[name].attrs.get("units")
             check_units(name, self.inputs.units.get(name), found and str(found), "the model")
 
+    def check_resolution(self, data: xr.Dataset, advice: str = "") -> None:
+        """Refuse days for a model of hours, hours for a model of days, and so on."""
+        trained = self.inputs.resolution
+        given = resolution(
+            data.get_index("time"), data.attrs.get("timezone") or self.inputs.local_zone
+        )
+        if trained and given and given != trained:
+            wanted = {"days": "daily"}.get(trained, f"{trained[:-1]}ly")
+            raise ValueError(
+                f"The model was trained on {trained}, and the data is of {given}. Give {wanted} "
+                f"weather{advice}, or train a model on {given}."
+            )
+
     def at(
         self, data: xr.Dataset, readings: xr.Dataset | None = None, held_out: bool = False
     ) -> "SiteData":
@@ -154,7 +189,10 @@ class FittedModel:
         """
         if readings is not None and self.inputs.network is None:
             raise ValueError("The model was not trained with NetworkReadings: leave readings out.")
-        data = self.inputs.attach(as_grid(data), readings)
+        data = as_grid(without_time(data) if self.inputs.timeless else data)
+        if not held_out:
+            self.check_resolution(data)
+        data = self.inputs.attach(data, readings)
         given = data.attrs.get("timezone")
         # A model that was trained without a zone knows only the clock of the stamps themselves.
         clock = self.inputs.timezone and (given or self.inputs.timezone)
@@ -166,7 +204,7 @@ class FittedModel:
                 "they are local times, ingest them with timezone=. If not, set attrs['timezone']."
             )
         self._check_units(data, inputs.sources)
-        table, labels = self._table(data), data.get_index("target")
+        table, labels = self.side_table(data), data.get_index("target")
         applicable = self._applicability(table, data)["applicable"].to_numpy()
         if not held_out and (far := ~applicable & ~self._warn_unseen(table, labels)).any():
             warn(
@@ -192,8 +230,7 @@ class SiteData:
 
     @property
     def _limits(self) -> Limits | None:
-        limited = None if self.held_out else self.model.fit.find(Limited)
-        return limited and limited.limits
+        return None if self.held_out or self.inputs.timeless else self.model.limits
 
     def predict(self) -> xr.DataArray:
         """Predictions over (target, time), which are NaN where a feature is missing."""
@@ -202,6 +239,8 @@ class SiteData:
 
     def periods(self, period: str | None) -> Periods:
         """The periods that the data's times fall in."""
+        check_period(period, None)
+        period = None if self.inputs.timeless else period
         return Periods(period, self.data.get_index("time"), self.timezone)
 
     def intervals(self, level: float, period: str | None = None) -> xr.Dataset:
@@ -236,6 +275,8 @@ class SiteData:
         self, thresholds: np.ndarray, period: str, level: float, counted: Any = True
     ) -> xr.Dataset:
         """Each site's expected count of exceedances as `prediction`, with `lower` and `upper`."""
+        if self.inputs.timeless:
+            raise ValueError(_NO_COUNT)
         periods, flat = self.periods(period), thresholds.ravel()
         values = self.read(partial(_count_interval, flat, level), periods, (len(flat), 4), counted)
         coords = self._site_coords() | {
@@ -272,9 +313,11 @@ class SiteData:
         if not predictor.has_distribution(period):
             raise ValueError(
                 f"This model has no distribution of the {PERIODS[str(period)]}, since the errors "
-                "of a site's hours go together. Use AutoDSIL, or DSIL without a side_scale."
+                "of a site's hours go together. Use AutoDSIL, or zsr.StationEffect(model)."
             )
-        function = partial(_read, predictor, reader, periods, counted)
+        if not self.held_out:
+            predictor.check_periods(periods)
+        function = partial(_read, predictor, reader, periods, counted, self.inputs.timeless)
         return self.map(function, shape[0] * shape[1]).reshape(-1, *shape)
 
     def map(self, function: SiteFunction, width: int, inputs: Inputs | None = None) -> Any:
@@ -311,7 +354,10 @@ class SiteData:
             coords["in_range"] = (DIMS, self._in_range(self._limits))
         attrs = {"timezone": self.timezone, "period": periods.period}
         attrs = {key: value for key, value in attrs.items() if value}
-        return xr.DataArray(values, coords, (*DIMS, *last), attrs=attrs)
+        array = xr.DataArray(values, coords, (*DIMS, *last), attrs=attrs)
+        return (
+            array.isel(time=0, drop=True) if self.inputs.timeless and not self.held_out else array
+        )
 
     def as_output(self, array: xr.DataArray) -> xr.DataArray:
         """The array with the output's name and units."""
@@ -347,7 +393,7 @@ class _Apply:
                 self.limits.check(column, self.inputs.feature_names[column], derived[column])
         with one_blas_thread():
             count = len(self.inputs.feature_names)
-            return self.function(SiteColumns(sites, derived, count, len(self.time)))
+            return self.function(SiteColumns(sites, derived, count, hours_of(pd.Index(self.time))))
 
 
 def _apply(holder: np.ndarray, *arrays: np.ndarray) -> np.ndarray:
@@ -370,8 +416,14 @@ def _read(
     reader: Callable[[Distribution], np.ndarray],
     periods: Periods,
     counted: np.ndarray | bool,
+    timeless: bool,
     given: SiteColumns,
 ) -> np.ndarray:
+    if timeless:
+        # All the sites at once, as if each were a time at one site.
+        rows, each_site = given.rows(slice(None)), np.arange(len(given.sites))
+        periods = Periods(None, pd.Index(each_site), None)
+        return reader(predictor.distribution(replace(rows, times=each_site), periods))
     each = (given.rows(slice(site, site + 1), counted=counted) for site in range(len(given.sites)))
     return np.array([reader(predictor.distribution(rows, periods)).ravel() for rows in each])
 
@@ -401,6 +453,8 @@ def _around(mean: np.ndarray, ends: np.ndarray) -> np.ndarray:
 
 def expected_count(chances: xr.DataArray) -> xr.DataArray:
     """The sum over time of `exceedance`: NaN at a site that has no complete period."""
+    if "time" not in chances.dims:
+        raise ValueError(_NO_COUNT)
     one = chances.isel(threshold=0) if "threshold" in chances.dims else chances
     total = chances.sum("time", min_count=1, keep_attrs=True)
     return total.rename("expected_exceedances").assign_coords(n=one.count("time").variable)

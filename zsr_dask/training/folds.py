@@ -122,6 +122,8 @@ class ZeroShotKFold(Splitter):
     def _time_sides(
         self, problem: Problem, times: np.ndarray, rng: np.random.Generator
     ) -> list[Sides]:
+        if problem._inputs.timeless:
+            return [(times, times)]
         k, blocks = self.n_splits, time_blocks(problem.time, self.time_block)
         present = np.bincount(blocks[times]) > 0
         if (count := present.sum()) < (spans := k + self.forward):
@@ -199,6 +201,7 @@ class PredefinedFolds(Splitter):
     Parameters
     ----------
     target_fold, time_fold : those numbers, in the order of the problem's targets and times
+        Without a `time_fold`, whole targets are held out, and all times are trained and tested on.
 
     Examples
     --------
@@ -209,18 +212,22 @@ class PredefinedFolds(Splitter):
     [2, 1]
     """
 
-    def __init__(self, target_fold: ArrayLike, time_fold: ArrayLike) -> None:
+    def __init__(self, target_fold: ArrayLike, time_fold: ArrayLike | None = None) -> None:
         self.target_fold = _fold_numbers("target_fold", target_fold)
-        self.time_fold = _fold_numbers("time_fold", time_fold)
+        self.time_fold = None if time_fold is None else _fold_numbers("time_fold", time_fold)
 
     def __repr__(self) -> str:
-        return f"PredefinedFolds(<{len(self.target_fold)} targets>, <{len(self.time_fold)} times>)"
+        times = "" if self.time_fold is None else f", <{len(self.time_fold)} times>"
+        return f"PredefinedFolds(<{len(self.target_fold)} targets>{times})"
 
     def _split(self, problem: Problem, targets: np.ndarray, times: np.ndarray) -> list[Fold]:
-        given = len(self.target_fold), len(self.time_fold)
+        time_fold = np.full(len(problem.time), -1) if self.time_fold is None else self.time_fold
+        given = len(self.target_fold), len(time_fold)
         if given != (shape := (len(problem.targets), len(problem.time))):
             raise ValueError(f"The problem has (targets, times) = {shape}, but the folds {given}.")
-        folds = paired_folds(targets, self.target_fold[targets], times, self.time_fold[times])
+        folds = paired_folds(targets, self.target_fold[targets], times, time_fold[times])
+        if self.time_fold is None:
+            folds = [replace(fold, test_times=times) for fold in folds]
         if not folds:
             raise ValueError("No target and no time has a fold number of 0 or more.")
         return folds

@@ -8,8 +8,10 @@ from itertools import pairwise
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from zsr_dask._archive import archived
+from zsr_dask.data.loading import TimeAxis
 from zsr_dask.data.periods import Periods
 from zsr_dask.data.rows import TrainingSet
 from zsr_dask.data.sites import Sites
@@ -39,6 +41,7 @@ class Rows:
     sites, targets : some sites, and for each row the number of its site among them
     extra : any columns that are no features, as (column, row)
     times : each row's position on the time axis, if there is one
+    clock : each row's time, as hours since 1970 or as a plain index, if it is known
     """
 
     x: np.ndarray
@@ -46,18 +49,21 @@ class Rows:
     targets: np.ndarray
     extra: np.ndarray | None = None
     times: np.ndarray | None = None
+    clock: np.ndarray | None = None
 
     @classmethod
-    def of(cls, block: RowBlock, sites: Sites) -> "Rows":
-        return cls(block.features(), sites, block.row_targets(), block.extra, block.times)
+    def of(cls, block: RowBlock, sites: Sites, clock: np.ndarray | None = None) -> "Rows":
+        """A block's rows. `clock` is that of the whole time axis."""
+        clock = None if clock is None else clock[block.times]
+        return cls(block.features(), sites, block.row_targets(), block.extra, block.times, clock)
 
     def __len__(self) -> int:
         return len(self.x)
 
     def __getitem__(self, rows: Any) -> "Rows":
         extra = None if self.extra is None else self.extra[:, rows]
-        times = None if self.times is None else self.times[rows]
-        return Rows(self.x[rows], self.sites, self.targets[rows], extra, times)
+        times, clock = (None if part is None else part[rows] for part in (self.times, self.clock))
+        return Rows(self.x[rows], self.sites, self.targets[rows], extra, times, clock)
 
     @property
     def side(self) -> np.ndarray:
@@ -137,9 +143,18 @@ class Predictor(ABC):
         """The distribution in each period, from the rows of one site."""
         raise NotImplementedError
 
+    def check_periods(self, periods: Periods) -> None:
+        """Refuse periods that it knows too little of."""
+        if self.inner is not None:
+            self.inner.check_periods(periods)
+
     def had_campaign(self, site: Sites) -> bool:
         """Whether it has learned from one site's own readings since it was trained."""
         return self.inner is not None and self.inner.had_campaign(site)
+
+    def applicability(self, sites: Sites) -> pd.DataFrame | None:
+        """The table of `Estimator.applicability`, if it has its own measure of how sites differ."""
+        return None if self.inner is None else self.inner.applicability(sites)
 
     def widening(self, rows: Rows) -> np.ndarray:
         """How many times as large as usual each row's error is, for lack of some input."""
@@ -150,9 +165,10 @@ class Predictor(ABC):
         """The predictor that this one builds on, if any."""
         return None
 
-    def find(self, kind: Any) -> Any:
-        """The outermost predictor of this class, among itself and those it builds on, or None."""
-        return self if isinstance(self, kind) else self.inner and self.inner.find(kind)
+    @property
+    def innermost(self) -> Any:
+        """The solver's own predictor, without what the options put around it."""
+        return self if self.inner is None else self.inner.innermost
 
     @property
     def family(self) -> Hashable:
@@ -165,7 +181,7 @@ class Predictor(ABC):
 
     def squared_errors(self, test: TrainingSet, family: Sequence[Any]) -> Program[np.ndarray]:
         """Each test target's sum of squared errors, with a column for each of the family."""
-        (errors,) = yield Pass(partial(_squared_errors, family, test.sites))
+        (errors,) = yield Pass(partial(_squared_errors, family, test.sites, test.time))
         return errors
 
 
@@ -174,11 +190,11 @@ Outcome = Predictor | Exception
 
 
 def _squared_errors(
-    family: Sequence[Predictor], sites: Sites, blocks: Sequence[RowBlock]
+    family: Sequence[Predictor], sites: Sites, time: TimeAxis, blocks: Sequence[RowBlock]
 ) -> Arrays:
-    by_cell = []
+    by_cell, clock = [], time.clock
     for block in blocks:
-        predicted = family[0].means(family, Rows.of(block, sites))
+        predicted = family[0].means(family, Rows.of(block, sites, clock))
         errors = np.square(predicted - block.y[:, None])
         by_cell.append((weighted_sums(errors.T, block.weights(), block.bounds),))
     return sum_by_target(blocks, by_cell)
@@ -236,7 +252,8 @@ class Calibration:
     Errors grow with the level of pollution, so one width would be too wide for clean hours and too
     narrow for episodes. `least` is 0 for an output that is never negative. With the network's
     readings, errors are in units of the kriging's spread, which is the extra column `spread` and
-    was mostly under `usual_spread`.
+    was mostly under `usual_spread`. `at_least` has each bin's share of readings that were exactly
+    the least, as rain is on a dry day.
     """
 
     centres: np.ndarray
@@ -245,21 +262,41 @@ class Calibration:
     targets: int
     spread: int | None = None
     usual_spread: float = 0.0
+    at_least: np.ndarray | None = None
 
     @classmethod
     def of(
-        cls, predicted: np.ndarray, errors: np.ndarray, targets: np.ndarray, least: float | None
+        cls,
+        predicted: np.ndarray,
+        errors: np.ndarray,
+        targets: np.ndarray,
+        least: float | None,
+        at_least: np.ndarray | None = None,
     ) -> "Calibration":
-        """From rows' predictions and errors, and each row's target. Targets count equally."""
+        """From rows' predictions, errors and targets, which count equally.
+
+        `at_least` marks the rows whose reading was exactly `least`.
+        """
         _, own, counts = np.unique(targets, return_inverse=True, return_counts=True)
         bins = int(np.clip(len(predicted) // _LEAST_ROWS, 1, _MOST_BINS))
         number = np.searchsorted(np.quantile(predicted, np.arange(1, bins) / bins), predicted)
-        centres, quantiles = [], []
+        centres, quantiles, shares = [], [], []
         for rows in (number == one for one in np.unique(number)):
             options: Any = {"weights": 1 / counts[own[rows]], "method": "inverted_cdf"}
             centres.append(np.median(predicted[rows]))
             quantiles.append(np.quantile(errors[rows], PROBABILITIES, **options))
-        return cls(np.array(centres), np.array(quantiles), least, len(counts))
+            shares.append(0.0 if at_least is None else at_least[rows].mean())
+        censored = np.array(shares) if any(shares) else None
+        return cls(np.array(centres), np.array(quantiles), least, len(counts), at_least=censored)
+
+    def censored(self, values: np.ndarray, predicted: np.ndarray, q: np.ndarray) -> np.ndarray:
+        """Quantiles over (prediction, q), set to the least value as often as stations read it."""
+        if self.least is None:
+            return values
+        if self.at_least is not None:
+            chance = np.interp(predicted, self.centres, self.at_least)[:, None]
+            values = np.where((q < chance) & ~np.isnan(values), self.least, values)
+        return np.maximum(values, self.least)
 
     def errors(self, predicted: np.ndarray, q: np.ndarray) -> np.ndarray:
         """The quantiles of the error, as (prediction, q)."""
@@ -313,5 +350,4 @@ class _AroundMean(Distribution):
 
     def quantile(self, q: np.ndarray) -> np.ndarray:
         values = self.mean[:, None] + self.spread[:, None] * self.calibration.errors(self.mean, q)
-        least = self.calibration.least
-        return values if least is None else np.maximum(values, least)
+        return self.calibration.censored(values, self.mean, q)

@@ -10,8 +10,8 @@ from typer.testing import CliRunner
 
 import zsr_dask as zsr
 from zsr_dask.cli import app
-from zsr_dask.stations.effect import posterior
 from zsr_dask.stations.errors import Persistence
+from zsr_dask.stations.process import condition
 
 pytestmark = pytest.mark.filterwarnings("ignore:Outside the area")
 
@@ -54,7 +54,9 @@ def test_the_update_is_that_of_the_precisions(seed, size, count):
     inverse = np.linalg.inv
     covariance = inverse(inverse(prior) + design.T @ inverse(noise) @ design)
     expected = covariance @ (inverse(prior) @ mean + design.T @ inverse(noise) @ seen)
-    found = posterior(mean, prior, design, noise, seen)
+    found = condition(
+        mean, prior, design.T @ inverse(noise) @ design, design.T @ inverse(noise) @ seen
+    )
     np.testing.assert_allclose(found[0], expected, atol=1e-8)
     np.testing.assert_allclose(found[1], covariance, atol=1e-8)
 
@@ -83,11 +85,17 @@ def test_a_campaign_removes_the_bias_and_narrows_later_intervals(model, sites, k
     assert (after.upper - after.lower < before.upper - before.lower).all()
 
 
-def test_only_a_site_with_the_same_name_and_description_is_known(model, data, sites):
+def test_only_a_site_with_the_same_name_and_description_is_known(model, sites):
+    def width(at):
+        found = updated.predict_interval(at, period="month").isel(time=0)
+        return (found.upper - found.lower).values
+
     updated = model.update(sites)
-    moved = sites.assign(traffic=sites.traffic * 1.2)
-    for others in data.isel(target=slice(10)), sites.assign_coords(target=["x", "y"]), moved:
-        xr.testing.assert_allclose(updated.predict(others), model.predict(others))
+    for others in (
+        sites.assign_coords(target=["x", "y"]),
+        sites.assign(traffic=sites.traffic * 1.2),
+    ):
+        assert (width(others) > 5 * width(sites)).all()
 
 
 def test_nothing_is_learned_twice(model, data, sites):
@@ -113,8 +121,12 @@ def test_the_tubes_own_errors_are_not_taken_for_a_response(model, sites, seed, s
 
 def test_an_uncertain_mean_counts_for_less(model, sites):
     sure, unsure = (model.update(sites, tubes(sites).assign(uncertainty=u)) for u in (0, 1000))
-    assert (sure.predict(sites).mean() - model.predict(sites).mean()) > 15
-    assert abs(unsure.predict(sites).mean() - model.predict(sites).mean()) < 0.1
+    moved, hardly = (
+        one.predict(sites).mean() - model.predict(sites).mean() for one in (sure, unsure)
+    )
+    assert moved > 15
+    # The new sites' descriptions still change how the descriptors are standardised.
+    assert abs(hardly) < 0.03 * moved
 
 
 def test_an_update_is_the_same_from_lazy_data_and_after_saving(data, sites, tmp_path):

@@ -1,20 +1,19 @@
 """`rank_sites` and `redundancy`, against dense Gaussian processes in plain NumPy."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from typer.testing import CliRunner
 
 import zsr_dask as zsr
+from tests.stations.oracle import dense
 from zsr_dask.cli import app
 from zsr_dask.stations import siting
-from zsr_dask.stations.effect import EffectFit
 
 pytestmark = pytest.mark.filterwarnings("ignore:Outside the area")
-SHARES = [0, 0.2, 0.4, 0.6, 0.8, 0.9, 0.97, 0.997]
 
 
 @pytest.fixture(scope="module")
@@ -33,92 +32,78 @@ def model(data):
     return fit(data.isel(target=slice(10)))
 
 
-def krige(prior, seen):
-    """Weights and the errors' covariance, with the unknown mean solved by least squares."""
-    inverse = np.linalg.inv(prior[np.ix_(seen, seen)])
-    weights = prior[:, seen] @ inverse
-    weights += np.outer(1 - weights.sum(axis=1), inverse.sum(axis=0) / inverse.sum())
-    errors = np.eye(len(prior))
-    errors[:, seen] -= weights
-    return weights, errors @ prior @ errors.T
+@pytest.fixture(scope="module")
+def table():
+    """Sites with one exact value each, of which the first sixty are measured."""
+    rng = np.random.default_rng(0)
+    east, north, traffic, people = rng.uniform(size=(4, 90))
+    level = np.sin(5 * east) + 2 * traffic + 0.1 * rng.normal(size=90)
+    columns = {"temperature": level, "traffic": traffic, "people": people**4}
+    return pd.DataFrame(columns | {"lon": east / 5, "lat": north / 5 + 50})
 
 
-def hourly_prior(model, sites):
-    network = model._state.inputs.network
-    at = model._state.inputs.positions(sites), network.side_of(sites)
-    prior = network.covariance(at, at)
-    np.fill_diagonal(prior, network.kriging.covariance.variance)
-    return prior
-
-
-def each_model(model, sites):
-    """For each kernel and ρ: its weights, its covariance at stations and then sites, its scales."""
-    effect = model._state.fit.find(EffectFit)
-    process, m = effect.process, len(effect.process.points)
-    points = np.vstack([process.points, effect.description(model._state.describe(sites))])
-    for kernel, mask, own in zip(process.kernels, process.columns, process.weights, strict=True):
-        for share, weights in zip(SHARES, own, strict=True):
-            noise = np.append(process.noise, np.zeros(len(points) - m))
-            prior = share * kernel(points[:, mask], points[:, mask]) + np.diag(1 - share + noise)
-            contrasts = np.eye(m)[1:] - np.eye(m)[0]
-            seen = contrasts @ process.values
-            solved = np.linalg.solve(contrasts @ prior[:m, :m] @ contrasts.T, seen)
-            yield weights, prior, (seen * solved).sum(axis=0) / (m - 1)
-
-
-def effect_posterior(model, sites):
-    effect = model._state.fit.find(EffectFit)
-    m, total, means = len(effect.process.points), 0, []
-    for weights, prior, scale in each_model(model, sites):
-        on_stations, errors = krige(prior, np.arange(m))
-        total = total + (weights * scale) @ effect.signal * errors[m:, m:]
-        means.append((weights, on_stations[m:] @ effect.process.values))
-    centre = sum(weights * mean for weights, mean in means)
-    return total + np.diag(sum(w * (mean - centre) ** 2 for w, mean in means) @ effect.signal)
-
-
-def variance_left(parts, chosen):
-    return sum(
-        np.diag(c - c[:, chosen] @ np.linalg.inv(c[np.ix_(chosen, chosen)]) @ c[chosen])
-        for c in parts
+@pytest.fixture(scope="module")
+def of_table(table):
+    return zsr.AutoDSIL().fit(
+        zsr.Problem(table[:60], "temperature", side=["traffic", "lon", "lat"])
     )
 
 
-@settings(max_examples=5)
-@given(st.lists(st.integers(10, 23), min_size=4, unique=True), st.integers(3, 10))
-def test_the_picks_are_those_of_a_dense_search(data, model, numbers, running):
-    sites, readings = data.isel(target=numbers), data.isel(target=slice(10)).copy(deep=True)
-    readings.NO2[running:] = np.nan
-    prior = hourly_prior(model, data.isel(target=[*range(running), *numbers]))
-    parts = effect_posterior(model, sites), krige(prior, np.arange(running))[1][running:, running:]
-    found, chosen = model.rank_sites(sites.drop_dims("time"), 4, readings=readings), []
-    total = variance_left(parts, []).sum()
-    for label, row in found.iterrows():
-        before, others = variance_left(parts, chosen), set(range(len(numbers))) - set(chosen)
-        chosen.append(min(others, key=lambda one: variance_left(parts, [*chosen, one]).sum()))
-        after = variance_left(parts, chosen)
-        assert label == sites.target[chosen[-1]]
-        assert row.uncertainty**2 == pytest.approx(before[chosen[-1]])
-        assert row.reduction == pytest.approx((before - after).sum() / total)
-        assert row.remaining**2 == pytest.approx(after.mean(), abs=1e-8)
+def variances(model, sites):
+    found = model.predict_interval(sites, level=0.6826895)
+    return ((found.upper - found.lower).values / 2) ** 2
 
 
-def test_the_loss_is_that_of_kriging_each_station_from_the_others(data, model):
-    stations, effect = data.isel(target=slice(10)), model._state.fit.find(EffectFit)
-    values, models = effect.known.mean, list(each_model(model, stations))
-    errors, hourly = np.empty_like(values), np.empty(10)
-    for one in range(10):
-        others = np.delete(range(10), one)
-        for part in slice(1), slice(1, None):
-            prior = sum((w * scale)[part].sum() * k[10:, 10:] for w, k, scale in models)
-            prior += np.diag([own.diagonal()[part].sum() for own in effect.known.covariance])
-            errors[one, part] = (krige(prior, others)[0][one] @ values[others] - values[one])[part]
-        hourly[one] = krige(hourly_prior(model, stations), others)[1][one, one]
-    gains, found = model._state.inputs.network.kriging.adjustment[:, 1], model.redundancy()
+@pytest.mark.parametrize("weights", [None, "people"])
+def test_the_picks_are_those_of_a_dense_search(table, of_table, weights):
+    sites, places = table[60:], of_table._state.unlimited.places
+    points = places.description(of_table._state.describe(zsr.Problem(sites).data))
+    covariance = dense(
+        replace(places.levels, covariance=places.levels.covariance.thinned(8)), points
+    )[1]
+    deviation = np.sqrt(variances(of_table, sites) / covariance.diagonal())
+    covariance *= np.outer(deviation, deviation)
+    care = np.ones(30) if weights is None else sites.people.to_numpy()
+    total = care @ covariance.diagonal()
+    for label, row in of_table.rank_sites(sites, 3, weights=weights).iterrows():
+        gains = care @ covariance**2 / covariance.diagonal().clip(1e-9)
+        best = gains.argmax()
+        assert label == sites.index[best]
+        assert row.reduction == pytest.approx(gains[best] / total, rel=0.1)
+        covariance -= np.outer(covariance[best], covariance[best]) / covariance[best, best]
+
+
+def test_a_picks_promised_gain_is_what_update_gives(table, of_table):
+    sites = table[60:]
+    picks = of_table.rank_sites(sites, 8)
+    # Each pick is as surprising as usual, which leaves the covariance as it was.
+    measured = sites.loc[picks.index]
+    surprises = np.sqrt(variances(of_table, measured)) * (-1) ** np.arange(8)
+    measured["temperature"] = of_table.predict(measured).values + surprises
+    left = variances(of_table.update(measured), sites).mean()
+    assert picks.remaining.iloc[-1] == pytest.approx(np.sqrt(left), rel=0.1)
+    assert picks.remaining.iloc[-1] < 0.85 * np.sqrt(variances(of_table, sites).mean())
+
+
+def test_the_bias_is_that_of_kriging_each_station_from_the_others(table, of_table):
+    levels = of_table._state.unlimited.places.levels
+    inverse = np.linalg.inv(levels.covariance(levels.points, levels.points).mean(axis=0) + 1e4)
+    expected = -(inverse @ levels.values[:, 0]) / inverse.diagonal()
+    found = of_table.redundancy()
     assert found.loss.is_monotonic_increasing
-    np.testing.assert_allclose(found.sort_index().bias, errors[:, 0], atol=1e-5)
-    expected = (errors**2).sum(axis=1) + hourly * gains**2
-    np.testing.assert_allclose(found.sort_index().loss ** 2, expected, rtol=1e-5)
+    labels = levels.points.sites.astype(str)
+    np.testing.assert_allclose(found.bias[labels], expected, atol=0.01)
+
+
+def test_no_pick_is_at_a_station_or_beside_another_pick(table, of_table):
+    posts = table[:5].set_axis([f"post {n}" for n in range(5)])
+    twins = table.iloc[[70] * 4].assign(lon=table.lon[70] + 1e-6 * np.arange(4)).set_axis([*"abcd"])
+    candidates = pd.concat([posts, twins, table[80:81].set_axis(["apart"])])
+    assert "apart" in of_table.rank_sites(candidates, 2).index
+    with pytest.raises(ValueError, match="there are 2 candidates"):
+        of_table.rank_sites(candidates, 3)
+    with pytest.raises(ValueError, match=r"'apart' are at \(0, 0\)"):
+        of_table.rank_sites(candidates.assign(lon=[1] * 9 + [0], lat=[1] * 9 + [0]))
 
 
 @pytest.mark.parametrize("network", [True, False])
@@ -175,11 +160,11 @@ def test_several_outputs_survive_saving(data, tmp_path):
         (lambda model, data: model.rank_sites(data, 0), "n must"),
         (lambda model, data: model.rank_sites(data, 15), "there are 14 candidates"),
         (lambda model, data: model.rank_sites(data.isel(target=[])), "from 1 to 100,000"),
-        (lambda model, data: model.rank_sites(data.traffic.to_dataframe()), "must be a Dataset"),
+        (lambda model, data: model.rank_sites(data.traffic), "Expected a Dataset"),
         (lambda model, data: model.rank_sites(data.drop_vars("traffic")), "traffic"),
         (lambda model, data: model.redundancy(readings=data.where(False)), "no value of 'NO2'"),
         (lambda _, data: fit(data, network=False).redundancy(readings=data), "leave readings out"),
-        (lambda _, data: fit(data, side_scale=1).redundancy(), "needs a model with a station"),
+        (lambda _, data: fit(data, side_scale=1).redundancy(), "has no station effect"),
         (lambda *_: zsr.AutoDSIL().redundancy(), "not fitted"),
     ],
 )

@@ -1,0 +1,283 @@
+"""Fitting the station effect to what a shared response leaves, in two passes over the rows.
+
+The first takes a sample, for the network's slow level. The second sums each station's departures.
+So the evidence about side information is the stations, however many hours each one has.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+import pandas as pd
+
+from zsr_dask.data.network import SPREAD_COLUMN
+from zsr_dask.data.periods import Periods, group_sums, lacks, step_of
+from zsr_dask.data.rows import TrainingSet
+from zsr_dask.kernels.features import thinning
+from zsr_dask.solvers.blocks import Arrays, Pass, Program, RowBlock, by_target, join
+from zsr_dask.stations import priors
+from zsr_dask.stations.description import Description
+from zsr_dask.stations.effect import EffectFit, SiteLevels
+from zsr_dask.stations.errors import SPANS, Persistence, span_sums
+from zsr_dask.stations.measurements import MeasuredSites, Measurements
+from zsr_dask.stations.places import Evidence, Places
+from zsr_dask.stations.shapes import Basis, Shapes
+from zsr_dask.stations.shared import is_amount, label_offsets, neutral_columns, time_steps
+from zsr_dask.stations.trend import Sample, Trend
+from zsr_dask.training.predictor import Calibration, Predictor, Rows
+
+# The rows that show the slow level, and the errors that are kept for their quantiles.
+_TREND_ROWS, _ERROR_ROWS = 30_000, 60_000
+_PERIODS = ("day", "max8h")
+
+# Predicts training rows as a fit that never saw them would.
+HeldOut = Callable[[Rows], np.ndarray]
+
+
+def _measured_sites(train: TrainingSet) -> MeasuredSites:
+    return MeasuredSites(train.sites, train.places, len(train.sites), np.empty((0, 4)))
+
+
+def site_levels(train: TrainingSet, floor: float | None) -> SiteLevels:
+    """The model of a training set that has one value for each site."""
+    if len(np.unique(train.places)) < 2:
+        raise ValueError("One value for each site needs sites at two places or more.")
+    values = train.moments.mean[:, -1]
+    ratio = train.inputs.y not in train.inputs.shifting and bool(values.min() > 0)
+    spread = priors.SITE_SPREAD if ratio else float(values.std() or 1)
+    table = Measurements.of(np.arange(len(values)), value=values, response=float(ratio))
+    evidence = Evidence(
+        _measured_sites(train), table, np.empty((0, 3)), None, 0, None, ratio, spread
+    )
+    description = Description.of(train.sites, train.encoder, train.inputs)
+    return SiteLevels(Places.learn(evidence, description), floor)
+
+
+def with_effect(
+    train: TrainingSet,
+    shared: Predictor,
+    held_out: HeldOut,
+    rooted: bool,
+    floor: float | None,
+    centred: bool = False,
+    bandwidth: float | None = None,
+) -> Program[Predictor]:
+    """Add a station effect to a shared response. A lone station has nothing to depart from.
+
+    `rooted` is as for `Basis`, and `bandwidth` as for `prior_of`. If `centred`, the effect leaves
+    an average site's shape as it is.
+    """
+    if len(np.unique(train.places)) < 2:
+        return shared
+    ratio, trend = is_amount(train) and floor is not None, None
+    if train.time.dtype.kind == "M":
+        response = _weather_alone(train) if train.inputs.network else held_out
+        trend = yield Pass(partial(_sample, train, response), partial(_trend, train, ratio))
+    basis = Basis.of(train, rooted, bool(trend and trend.covers_a_year), ratio)
+    departures = _Departures(train, shared, held_out, trend, basis, floor, centred, bandwidth)
+    return (yield Pass(departures.sums, departures.finish))
+
+
+def _spread(train: TrainingSet, ratio: bool) -> float:
+    """The readings' standard deviation at a station, in the units of a level."""
+    moments = train.moments
+    deviation = np.sqrt(moments.scatter[:, -1, -1].sum() / moments.weight.sum())
+    deviation = max(deviation, train.y_scale() / 3)
+    return float(min(deviation / train.total.mean[0, -1], 1) if ratio else deviation)
+
+
+def _weather_alone(train: TrainingSet) -> HeldOut:
+    """A linear response to the features that are not the network's readings."""
+    columns = np.flatnonzero(~train.inputs.marks(lambda feature: feature.uses_readings))
+    scale = np.append(train.x_scaling().scale, 1)
+    scatter = train.moments.scatter.sum(axis=0) / np.outer(scale, scale) / train.rows
+    slopes = np.zeros(train.n_features)
+    gram = scatter[np.ix_(columns, columns)] + 1e-3 * np.eye(len(columns))
+    slopes[columns] = np.linalg.solve(gram, scatter[columns, -1]) / scale[columns]
+    mean = train.total.mean[0]
+    return partial(_line, slopes, mean[-1] - mean[:-1] @ slopes)
+
+
+def _line(slopes: np.ndarray, constant: float, rows: Rows) -> np.ndarray:
+    return rows.x @ slopes + constant
+
+
+def _sample(train: TrainingSet, response: HeldOut, blocks: Sequence[RowBlock]) -> Arrays:
+    """The fields of a `Sample`."""
+    offsets, clock, parts = label_offsets(train.sites), train.time.clock, []
+    for block in blocks:
+        kept = thinning(block.times + offsets[block.row_targets()], _TREND_ROWS / train.rows)
+        rows = Rows.of(block, train.sites, clock)[kept]
+        responses = response(rows) if len(rows) else np.empty(0)
+        parts.append((block.y[kept], responses, rows.targets, clock[block.times[kept]]))
+    return join(parts)
+
+
+def _trend(train: TrainingSet, ratio: bool, *fields: np.ndarray) -> Trend:
+    share, readings = min(_TREND_ROWS / train.rows, 1), train.inputs.network is not None
+    step = time_steps(train)[1]
+    return Trend.of(Sample(*fields), share, step, _spread(train, ratio), ratio, readings)
+
+
+@dataclass(frozen=True)
+class _Departures:
+    """The pass that sums each station's departures from the shared response, and its result."""
+
+    train: TrainingSet
+    shared: Predictor
+    held_out: HeldOut
+    trend: Trend | None
+    basis: Basis
+    floor: float | None
+    centred: bool
+    bandwidth: float | None
+
+    def sums(self, blocks: Sequence[RowBlock]) -> Arrays:
+        """For each station, the sums of its regression, and a sample of its errors."""
+        steps, _, length = time_steps(self.train)
+        time, zone = pd.Index(self.train.time.values), self.train.inputs.local_zone
+        periods = [
+            Periods(name, time, zone)
+            if not lacks(name, step := step_of(time)) and step < pd.Timedelta("1D")
+            else None
+            for name in _PERIODS
+        ]
+        axis = self.train.time.clock, steps, length, periods
+        return join(self._station(station, *axis) for station in by_target(blocks))
+
+    def _station(
+        self,
+        blocks: Sequence[RowBlock],
+        clock: np.ndarray,
+        steps: np.ndarray,
+        block_length: int,
+        periods: list[Periods | None],
+    ) -> Arrays:
+        train, target = self.train, blocks[0].targets[0]
+        parts = [Rows.of(block, train.sites, clock) for block in blocks]
+        y, times = join((block.y, block.times) for block in blocks)
+        response = np.concatenate([self.held_out(rows) for rows in parts])
+        if self.trend:
+            response = self.trend.applied(response, clock[times], self.basis.ratio)
+        basis = self.basis.raw(response, np.vstack([rows.x for rows in parts]), clock[times])
+        gram, cross = basis.T @ basis, basis.T @ y
+        ridge = np.eye(len(gram)) * (1 + 1e-4 * len(y))
+        fitted = response + basis @ np.linalg.solve(gram + ridge, cross - basis.T @ response)
+        # Hours are not independent, so the noise comes from how whole blocks of time differ.
+        numbers = np.unique(steps[times] // block_length, return_inverse=True)[1]
+        by_block = group_sums((basis * (y - fitted)[:, None]).T, numbers, numbers.max() + 1)
+        fitted = fitted if self.floor is None else np.maximum(fitted, self.floor)
+        spread = np.concatenate([self._kriging_spread(rows) for rows in parts])
+        widening = spread * np.concatenate([self.shared.widening(rows) for rows in parts])
+        errors, offset = (y - fitted) / widening, label_offsets(train.sites)[target]
+        kept = thinning(times + offset, _ERROR_ROWS / len(train.sites) / len(y))
+        samples = [np.column_stack([fitted, errors, np.full(len(y), target), y])[kept]]
+        for period in periods:
+            sample = np.empty((0, 4))
+            # A few dozen stations are enough to show the errors of a day.
+            if period and thinning(offset, 40 / len(train.sites)):
+                series = np.full((3, len(steps)), np.nan)
+                series[:, times] = fitted, y, widening
+                predicted, observed = period.values(series[:2])
+                missed = (observed - predicted) / period.means(series[2:])[0]
+                sample = np.column_stack(
+                    [predicted, missed, np.full(len(period), target), observed]
+                )
+            samples.append(sample[~np.isnan(sample).any(axis=1)])
+        counts = [len(y), by_block.shape[1], np.ptp(steps[times]) + 1, np.mean((y - fitted) ** 2)]
+        return (
+            gram[None] / len(y),
+            cross[None] / len(y),
+            (by_block @ by_block.T)[None] / len(y) ** 2,
+            np.array([[*counts, clock[times].min(), clock[times].max()]]),
+            span_sums(errors, steps[times])[None],
+            spread[kept],
+            *samples,
+        )
+
+    @property
+    def _spread_column(self) -> int | None:
+        names = self.train.inputs.extra_names
+        return names.index(SPREAD_COLUMN) if SPREAD_COLUMN in names else None
+
+    def _kriging_spread(self, rows: Rows) -> np.ndarray:
+        column = self._spread_column
+        return np.ones(len(rows)) if column is None or rows.extra is None else rows.extra[column]
+
+    def finish(
+        self,
+        gram: np.ndarray,
+        cross: np.ndarray,
+        noise: np.ndarray,
+        counts: np.ndarray,
+        spans: np.ndarray,
+        spreads: np.ndarray,
+        *samples: np.ndarray,
+    ) -> EffectFit:
+        """The predictor, from all the stations' `sums`."""
+        train, (rows, blocks, lengths, squares, first, last) = self.train, counts.T
+        step, ratio = time_steps(train)[1], self.basis.ratio
+        reached = lengths[:, None] >= 2 * SPANS
+        reached[:, 0] = True
+        variances = (spans * reached).sum(axis=0) / (rows @ reached).clip(1)
+        persistence = Persistence.of(variances, np.average(lengths, weights=rows), step)
+
+        basis = self.basis.whitened(gram.mean(axis=0))
+        assert basis.whitening is not None
+        # Few blocks understate their own noise, so what the errors' persistence implies is added.
+        usual = np.average(squares, weights=rows)
+        implied = usual * persistence.of_mean(rows) * np.minimum(gram.shape[1] / blocks, 1)
+        responses, readings = gram[:, 0] @ basis.response, cross[:, 0]
+        factors = rough_ratios(readings, responses, ratio)
+        likelihood = basis.likelihood(gram, cross, noise + implied[:, None, None] * gram, factors)
+        shapes = Shapes.of(*likelihood, train.y_scale())
+
+        # A short record's errors are understated by its own fit, so it takes the network's.
+        squares = np.where(blocks < gram.shape[1], np.maximum(squares, usual), squares)
+        table = Measurements.of(
+            np.arange(len(rows)),
+            gram[:, 0] @ basis.whitening[:, 1:],
+            start=first,
+            end=last + step,
+            value=readings,
+            response=responses,
+            deviation=np.sqrt(squares),
+            noise=squares * persistence.of_gaps(rows, last + step - first),
+        )
+        spread = priors.SITE_SPREAD * _spread(train, ratio)
+        in_time = shapes, basis.seasons, persistence
+        evidence = Evidence(
+            _measured_sites(train), table, np.empty((0, 3)), *in_time, ratio, spread, self.bandwidth
+        )
+        description = Description.of(train.sites, train.encoder, train.inputs)
+        places = Places.learn(evidence, description)
+        shapes = shapes.across(train.sites, train.places, description, places.levels.covariance)
+        errors = {
+            name: Calibration.of(fitted, missed, stations, self.floor, y == self.floor).in_units_of(
+                self._spread_column, spreads
+            )
+            for name, (fitted, missed, stations, y) in zip(
+                ("time", *_PERIODS), map(np.transpose, samples), strict=True
+            )
+            if name == "time" or len(y) >= 50
+        }
+        return EffectFit(
+            self.shared,
+            basis,
+            replace(places, evidence=replace(evidence, shapes=shapes)),
+            self.trend,
+            shapes.usual * self.centred,
+            errors,
+            neutral_columns(train),
+            self.floor,
+            self.shared.converged,
+        )
+
+
+def rough_ratios(readings: np.ndarray, responses: np.ndarray, ratio: bool) -> np.ndarray:
+    """Mean readings over mean responses for an amount, and else ones."""
+    if not ratio:
+        return np.ones(len(readings))
+    factors = readings / responses.clip(1e-100)
+    return factors.clip(priors.LEAST_RATIO, 1 / priors.LEAST_RATIO)

@@ -1,0 +1,384 @@
+"""Adding measurements to a fitted model, which then learns about all places again."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from scipy.spatial import KDTree
+from scipy.special import ndtri
+
+from zsr_dask._checks import unknown_name
+from zsr_dask.cluster.executor import one_blas_thread
+from zsr_dask.data.features import hours_of
+from zsr_dask.data.plausible import NOT_CODES
+from zsr_dask.data.problem import as_grid, is_timeless
+from zsr_dask.data.sites import SideEncoder, Sites
+from zsr_dask.stations import campaigns, priors
+from zsr_dask.stations.campaigns import Compared
+from zsr_dask.stations.description import Description
+from zsr_dask.stations.effect import Effect, EffectFit, effect_of
+from zsr_dask.stations.measurements import READINGS, MeasuredSites, Measurements
+from zsr_dask.stations.places import Evidence, Places
+from zsr_dask.stations.trend import MONTH, YEAR, Trend
+from zsr_dask.training.fitted import FittedModel
+
+# The most fits that `held_out_means` makes.
+_FOLDS = 10
+
+
+class Taught(NamedTuple):
+    """A model that has room for some new measurements, and its evidence with them."""
+
+    model: FittedModel
+    evidence: Evidence
+
+    def learn(self, kept: np.ndarray | slice = slice(None)) -> FittedModel:
+        """The model once it has learned from the measurements, or from those marked in `kept`."""
+        model, evidence = self.model, self.evidence
+        evidence = replace(evidence, measurements=evidence.measurements[kept])
+        sites = evidence.measured.sites[np.unique(evidence.measurements.site)]
+        with one_blas_thread():
+            places = Places.learn(evidence, Description.of(sites, model.encoder, model.inputs))
+        return _with_effect(model, places=places)
+
+
+def _with_effect(model: FittedModel, **changes: object) -> FittedModel:
+    effect = replace(effect_of(model), **changes)  # type: ignore[type-var]
+    return replace(model, fit=replace(model.fit, fit=effect))  # type: ignore[type-var]
+
+
+def teach(
+    model: FittedModel,
+    data: xr.Dataset,
+    means: pd.DataFrame | None,
+    readings: xr.Dataset | None,
+    uncertainty: float,
+) -> Taught | None:
+    """One output's model with the new measurements in `means`, or else in `data`, if there are any.
+
+    `uncertainty` is the relative standard error of an instrument that states none.
+    """
+    model, y = _with_effect(model), str(model.inputs.y)
+    if "time" in data.dims and not model.inputs.timeless:
+        data = as_grid(data)
+        model.check_resolution(data, ", with daily readings as means=table, a row for each day")
+    # A Dataset that holds the network as well as the new sites supplies its own readings.
+    network = as_grid(readings) if readings is not None else data if "time" in data.dims else None
+    labels = data.get_index("target").astype(str)
+    if means is not None:
+        table = _rows_of(means.dropna(subset=y), y, labels, model.inputs.timeless, uncertainty)
+    elif y not in data:
+        raise ValueError(
+            f"The data has no {y!r} to learn from. Add the campaign's readings to it, or give "
+            "means over periods as means=table."
+        )
+    elif model.inputs.timeless:
+        table = _lone_values(data, y, uncertainty)
+    else:
+        return _with_readings(model, data, network, uncertainty)
+    measured, table["site"] = np.unique(table["site"], return_inverse=True)
+    return _with_means(model, data.isel(target=measured), table, network) if len(table) else None
+
+
+def _rows_of(
+    means: pd.DataFrame, y: str, labels: pd.Index, timeless: bool, uncertainty: float
+) -> pd.DataFrame:
+    """The means as `Compared.table` starts, with each `site` as a position among the labels."""
+    names, spelt = means["target"], {label.casefold(): label for label in labels}
+    sites = names.where(names.isin(labels), names.str.casefold().map(spelt))
+    for name in names[sites.isna()]:
+        raise unknown_name("site", name, labels)
+    if not timeless and means["start"].isna().any():
+        raise ValueError("The means need periods. Add columns 'start' and 'end'.")
+    start, end = 0.0, 1.0
+    if not timeless:
+        start, end = (hours_of(pd.DatetimeIndex(means[name])) for name in ("start", "end"))  # type: ignore[assignment]
+    stated = means["absolute_error"].fillna(
+        means["relative_error"].fillna(uncertainty) * means[y].abs()
+    )
+    columns = {"site": labels.get_indexer(sites), "table": pd.factorize(means["table"])[0]}
+    return pd.DataFrame(columns | {"start": start, "end": end}).assign(
+        value=means[y].to_numpy(), stated=stated.to_numpy()
+    )
+
+
+def _lone_values(data: xr.Dataset, y: str, uncertainty: float) -> pd.DataFrame:
+    """As `_rows_of`, from a Dataset that has one value for each site."""
+    values = data[y].isel(time=0) if is_timeless(data) else data[y]
+    if values.dims != ("target",) or values.dtype.kind not in "iuf":
+        raise ValueError(f"The model has no time, so {y!r} must hold one number for each site.")
+    campaigns.refuse_bad_readings(y, values.to_numpy(), values.attrs.get(NOT_CODES, ()))
+    table = pd.DataFrame({"site": range(len(values)), "value": values.to_numpy()}).dropna()
+    return table.assign(
+        table=READINGS, start=0.0, end=1.0, stated=uncertainty * table["value"].abs()
+    )
+
+
+def _numbered(model: FittedModel, data: xr.Dataset) -> np.ndarray:
+    """Each of a Dataset's targets' number among the measured sites, or -1."""
+    return effect_of(model).places.measured.find(_sites(model, data))
+
+
+def _sites(model: FittedModel, data: xr.Dataset) -> Sites:
+    side = model.encoder.encode(model.side_table(data), np.arange(data.sizes["target"]))
+    return model.inputs.sites(data, side)
+
+
+def _with_sites(model: FittedModel, data: xr.Dataset) -> tuple[FittedModel, np.ndarray]:
+    """The model with a Dataset's targets among its measured sites, and their numbers.
+
+    A category that training never saw gets a column of its own.
+    """
+    table, places = model.side_table(data), effect_of(model).places
+    categories = {
+        name: known and tuple(sorted({*known, *map(str, table[name])}))
+        for name, known in model.encoder.categories.items()
+    }
+    encoder = SideEncoder(categories, model.encoder.meridians)
+    moved = pd.Index(encoder.names).get_indexer(model.encoder.names)
+    widening = np.eye(len(encoder.names))[moved]
+    model = replace(model, encoder=encoder, side=model.side @ widening)
+    known, shapes = places.measured, places.evidence.shapes
+    known = replace(known, sites=replace(known.sites, side=known.sites.side @ widening))
+    measured, numbers = known.including(_sites(model, data))
+    if shapes and shapes.description:
+        shapes = replace(shapes, description=shapes.description.renumbered(moved))
+    evidence = replace(places.evidence, measured=measured, shapes=shapes)
+    places = replace(places, evidence=evidence, description=places.description.renumbered(moved))
+    return _with_effect(model, places=places), numbers
+
+
+def _with_readings(
+    model: FittedModel, data: xr.Dataset, network: xr.Dataset | None, uncertainty: float
+) -> Taught | None:
+    numbers = _numbered(model, data)
+    new = (numbers < 0) | (numbers >= len(model.targets))
+    new[new] = campaigns.output_of(model, data)[new].notnull().any("time").to_numpy()
+    if not new.any():
+        return None
+    model, numbers = _with_sites(model, data := data.isel(target=new))
+    compared = campaigns.of_readings(model, data, numbers, network, uncertainty)
+    return compared and _taught(model, compared, np.empty((0, 3)))
+
+
+def _with_means(
+    model: FittedModel, data: xr.Dataset, table: pd.DataFrame, network: xr.Dataset | None
+) -> Taught | None:
+    effect = effect_of(model)
+    measured, numbers = effect.places.measured, _numbered(model, data)
+    site = table["site"].to_numpy()
+    given = table.assign(site=numbers[site])[["site", "start", "end", "value"]]
+    new = ~pd.MultiIndex.from_frame(given.astype(float)).isin([*map(tuple, measured.spans)])
+    named = (numbers >= 0) & (numbers < measured.stations)
+    new &= ~named[site] | (table["table"] >= 0).to_numpy()
+    if not (new & ~named[site]).any():
+        return None
+    beside = np.where(named, numbers, _station_at(measured, _sites(model, data)))
+    table["station"] = np.where(table["table"] >= 0, beside[site], -1)
+    biases, used_up = _biases(model, table, network)
+    table = table[new & ~used_up].copy()
+    if table.empty:
+        return None
+    present, site = np.unique(table["site"], return_inverse=True)
+    model, numbers = _with_sites(model, data := data.isel(target=present))
+    table["site"] = numbers[site]
+    table["table"] += (table["table"] >= 0) * len(effect.places.evidence.biases)
+    if isinstance(effect, EffectFit):
+        return _taught(model, campaigns.of_means(model, data, numbers, table, network), biases)
+    # With no passing errors, only a tube's own error can part it from the station that it hangs at.
+    least = priors.TUBE_ERROR * (table["value"] if effect.ratio else effect.places.evidence.spread)
+    stated = np.maximum(table["stated"], least * (table["site"] == table["station"]))
+    table = table.assign(response=effect.usual, deviation=0.0, steps=1.0, stated=stated)
+    spans = table[["site", "start", "end", "value"]].to_numpy(float)
+    return _taught(model, Compared(table, np.empty((len(table), 0)), spans), biases)
+
+
+def _station_at(measured: MeasuredSites, sites: Sites) -> np.ndarray:
+    """The station that each site is at, by its position, or -1."""
+    stations = measured.sites.located[: measured.stations]
+    known, asked = (np.flatnonzero(np.isfinite(at).all(axis=1)) for at in (stations, sites.located))
+    numbers = np.full(len(sites), -1)
+    if len(known) > 1 and len(asked):
+        away, nearest = KDTree(stations[known]).query(sites.located[asked])
+        near = min(priors.AT_STATION, 0.002 * np.ptp(stations[known], axis=0).max())
+        numbers[asked] = np.where(away <= near, known[nearest], -1)
+    return numbers
+
+
+def _biases(
+    model: FittedModel, table: pd.DataFrame, network: xr.Dataset | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each table's row of `Evidence.biases`, and which means were used up in finding it.
+
+    A tube at a station is set beside the monitor's own readings where there are any. Otherwise it
+    stays a measurement of that place, and the process of levels finds the bias.
+    """
+    effect, at_station = effect_of(model), table["station"].to_numpy() >= 0
+    tubes = table[at_station].assign(monitor=np.nan)
+    if isinstance(effect, EffectFit):
+        means, span = campaigns.station_means(model, network, effect.persistence.step, tubes)
+        tubes["monitor"] = means[tubes["station"], span]
+    usable = tubes["monitor"].notna() & (
+        (tubes[["monitor", "value"]] > 0).all(axis=1) | (not effect.ratio)
+    )
+    unit = 1.0 if effect.ratio else effect.places.evidence.spread / priors.SITE_SPREAD
+    biases = np.zeros((table["table"].max() + 1, 3))
+    for number, rows in tubes.groupby("table"):
+        precision, evidence = (priors.BIAS * unit) ** -2, 0.0
+        if len(paired := rows[usable[rows.index]]):
+            differences, variances = _against_monitors(paired, effect.ratio, unit)
+            precision, evidence = precision + (1 / variances).sum(), (differences / variances).sum()
+        biases[number] = evidence / precision, precision**-0.5, rows["site"].nunique()
+    at_station[at_station] = usable
+    return biases, at_station
+
+
+def _against_monitors(tubes: pd.DataFrame, ratio: bool, unit: float) -> tuple[pd.Series, pd.Series]:
+    """For each station: how much higher its tubes read, as a level, and the variance of that."""
+    stations = tubes.groupby("station")
+    sums, counts = stations[["value", "monitor", "stated"]].sum(), stations.size()
+    if ratio:
+        each, whole = (np.log(part["value"] / part["monitor"]) for part in (tubes, sums))
+    else:
+        each, whole = tubes["value"] - tubes["monitor"], (sums["value"] - sums["monitor"]) / counts
+    squares = ((each - each.groupby(tubes["station"]).transform("mean")) ** 2).sum()
+    scatter = (squares + (priors.TUBE_ERROR * unit) ** 2) / (len(tubes) - len(sums) + 1)
+    variances = scatter / counts + (sums["stated"] / (sums["value"] if ratio else counts)) ** 2
+    # Stations may disagree by more than their months explain.
+    return whole, variances + max(np.nan_to_num(whole.var()) - variances.mean(), 0)
+
+
+def _taught(model: FittedModel, compared: Compared, biases: np.ndarray) -> Taught:
+    effect = effect_of(model)
+    evidence, table = effect.places.evidence, compared.table
+    places = evidence.measured.places.copy()
+    if "station" in table:
+        beside = table[table["station"] >= 0]
+        places[beside["site"]] = places[beside["station"]]
+    spans = np.vstack([evidence.measured.spans, compared.spans])
+    shapes = evidence.shapes
+    evidence = replace(
+        evidence,
+        measured=replace(evidence.measured, places=places, spans=spans),
+        measurements=Measurements.joined(evidence.measurements, _pooled(effect, compared)),
+        biases=np.vstack([evidence.biases, biases]),
+        shapes=shapes.including(*compared.likelihoods)
+        if shapes and compared.likelihoods
+        else shapes,
+    )
+    return Taught(model, evidence)
+
+
+def _pooled(effect: Effect, compared: Compared) -> Measurements:
+    """One measurement for each span's replicates, and one for each month's short spans."""
+    functions = list(range(compared.basis.shape[1]))
+    table = compared.table.reindex(
+        columns=[
+            "site",
+            "table",
+            "start",
+            "end",
+            "steps",
+            "value",
+            "response",
+            "deviation",
+            "stated",
+            "by_network",
+        ],
+        fill_value=False,
+    ).reset_index(drop=True)
+    replicates = (
+        table.join(pd.DataFrame(compared.basis))
+        .astype(float)
+        .groupby(["site", "table", "start", "end"])
+    )
+    counts = replicates.size()
+    table = replicates.mean().assign(
+        count=counts, noise=replicates["value"].var().fillna(0) / counts
+    )
+    table = table.reset_index()
+    short = table["end"] - table["start"] < MONTH / 2
+    month = np.where(short, (table["start"] + table["end"]) / 2 // MONTH, np.inf)
+    groups = table.groupby(["site", "table", month, np.where(short, -1, table.index)]).ngroup()
+    weights = table["steps"] / table["steps"].groupby(groups).transform("sum")
+    averaged = ["value", "response", "deviation", "stated", *functions]
+    means = table[averaged].mul(weights, axis=0).groupby(groups).sum()
+    ways = {"site": "first", "table": "first", "start": "min", "end": "max", "by_network": "min"}
+    pooled = table.groupby(groups).agg(ways | {"steps": "sum", "count": "sum"}).join(means)
+    pooled["noise"] = (table["noise"] * weights**2).groupby(groups).sum()
+    columns = {name: pooled[name].to_numpy() for name in pooled if isinstance(name, str)}
+    start, end = columns["start"], columns["end"]
+    if isinstance(effect, EffectFit):
+        gaps = effect.persistence.of_gaps(columns["steps"], end - start)
+        columns["noise"] = columns["noise"] + columns["deviation"] ** 2 * gaps
+        if effect.trend:
+            columns["forecast"] = _forecast(effect.trend, (start + end) / 2) * (
+                columns["by_network"] == 0
+            )
+    numbers = {name: columns.pop(name).astype(int) for name in ("site", "table")}
+    return Measurements.of(basis=pooled[functions].to_numpy(float), **numbers, **columns)
+
+
+def _forecast(trend: Trend, clock: np.ndarray) -> np.ndarray:
+    """The deviation of the network's level in each time's year, or 0 within the training record."""
+    deviations, beyond = np.zeros(len(clock)), trend.beyond(clock)
+    for year in np.unique(clock[beyond] // YEAR):
+        months = year * YEAR + MONTH * np.arange(12)
+        months = months[trend.beyond(months) | trend.beyond(months + MONTH)]
+        deviation = np.sqrt(trend.doubt(months, months + MONTH)).mean()
+        deviations[beyond & (clock // YEAR == year)] = deviation
+    return deviations
+
+
+def held_out_means(model: FittedModel, taught: Taught, level: float) -> pd.DataFrame:
+    """The table of `StationEffect.cross_validate_means`, for one output."""
+    evidence, before = taught.evidence, len(effect_of(model).places.evidence.measurements)
+    rows, measured = evidence.measurements, evidence.measured
+    new = (np.arange(len(rows)) >= before) & (rows.site >= measured.stations)
+    numbers = np.unique(rows.site[new])
+    if len(numbers) < 2:
+        raise ValueError(
+            "Holding out sites needs new means at two sites or more, besides stations."
+        )
+    numbers = numbers[np.argsort(measured.sites.labels[numbers])]
+    whole = effect_of(taught.learn())
+    bias = np.append(whole.places.biases[:, 0], 0)[rows.table]
+    corrected = rows.value * np.exp(-bias) if whole.ratio else rows.value - bias
+    response = rows.response.copy()
+    if evidence.shapes:
+        shapes = evidence.shapes.at(measured.sites, np.full(len(measured), -1))[0]
+        response += (rows.basis * shapes[rows.site]).sum(axis=1)
+    lengths = new * (rows.end - rows.start)
+    observed, usual = (
+        np.bincount(rows.site, lengths * values)[numbers] / np.bincount(rows.site, lengths)[numbers]
+        for values in (corrected, response)
+    )
+
+    def levels(fitted: FittedModel, sites: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return effect_of(fitted).places.level(measured.sites[sites], np.full(len(sites), -1))
+
+    mean, variance = np.empty((2, len(numbers)))
+    places = pd.factorize(measured.places[numbers])[0]
+    folds = np.random.default_rng(0).permutation(places.max() + 1)[places] % _FOLDS
+    for tested in (folds == fold for fold in np.unique(folds)):
+        others = taught.learn(~np.isin(rows.site, numbers[tested]))
+        mean[tested], variance[tested] = levels(others, numbers[tested])
+    noise = pd.Series(whole.places.levels.noise).groupby(whole.places.levels.points.sites).min()
+    reach = ndtri((1 + level) / 2) * np.sqrt(variance + noise[numbers].to_numpy())
+    table = pd.DataFrame(
+        {
+            "observed": observed,
+            "prediction": whole.at_level(usual, mean, variance),
+            "lower": whole.at_level(usual, mean - reach, 0 * mean),
+            "upper": whole.at_level(usual, mean + reach, 0 * mean),
+            "without": whole.at_level(usual, *levels(taught.learn(~new), numbers)),
+        },
+        pd.Index(measured.sites.labels[numbers], name="target"),
+    )
+    table["inside"] = table["observed"].between(table["lower"], table["upper"]).astype(float)
+    errors = table[["prediction", "without"]].sub(table["observed"], axis=0) ** 2
+    table[["RMSE", "RMSE without"]] = errors
+    table = pd.concat([table, table.mean().to_frame("overall").T]).rename_axis("target")
+    return table.assign(**{name: np.sqrt(table[name]) for name in ("RMSE", "RMSE without")})

@@ -85,6 +85,7 @@ BENCHMARKS = {
         layers.layer_region,
         layers.layer_people,
         maps.annual_map,
+        maps.map_files,
     ]
 }
 

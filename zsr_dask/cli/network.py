@@ -4,7 +4,15 @@ from typing import Annotated, Any
 
 import typer
 
-from zsr_dask.cli.options import Overwrite, Scheduler, SiteColumn, Workers, check_output
+from zsr_dask.cli.options import (
+    Crs,
+    Encoding,
+    Overwrite,
+    Scheduler,
+    SiteColumn,
+    Workers,
+    check_output,
+)
 
 _Model = Annotated[str, typer.Argument(help="An AutoDSIL or DSIL that `zsr fit` saved.")]
 _Table = Annotated[str | None, typer.Option(help="Write the whole table to this .csv.")]
@@ -53,10 +61,12 @@ def check_stations(
 def rank_sites(
     model: _Model,
     candidates: Annotated[
-        str, typer.Argument(help="A table or a store of the sites to pick from.")
+        str, typer.Argument(help="A table, layer or store of the sites to pick.")
     ],
     count: Annotated[int, typer.Option("--count", "-n", min=1, help="How many to pick.")] = 3,
     site_column: SiteColumn = "station",
+    crs: Crs = None,
+    encoding: Encoding = None,
     readings: _Readings = None,
     table: _Table = None,
     overwrite: Overwrite = False,
@@ -69,7 +79,8 @@ def rank_sites(
     if table:
         check_output(table, overwrite, (".csv",))
     fitted, network = _load(model), open_store(readings) if readings else None
-    sites = with_side(read_sites(candidates, site_column, fitted), [], [], fitted, is_map=False)
+    sites = read_sites(candidates, site_column, fitted, crs, encoding)
+    sites = with_side(sites, [], [], fitted, is_map=False)
     found = fitted.rank_sites(sites, count, readings=network).reset_index()
     print_table(found.assign(reduction=found["reduction"].map("{:.1%}".format)))
     write_table(found, table)
@@ -91,7 +102,7 @@ def redundancy(
 
 def _load(path: str) -> Any:
     from zsr_dask.models.saving import load_model
-    from zsr_dask.stations.siting import NO_EFFECT
+    from zsr_dask.stations.effect import NO_EFFECT
 
     if not hasattr(model := load_model(path), "rank_sites"):
         raise ValueError(NO_EFFECT)

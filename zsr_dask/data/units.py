@@ -26,7 +26,7 @@ _SYNONYMS = {
 _USUAL = {other: usual for usual, others in _SYNONYMS.items() for other in others}
 _USUAL |= {"mcgm-3": "ugm-3"}
 _PLAIN = {*_SYNONYMS, "mm", "cm", "km", "ft", "pa", "kpa", "inhg", "mmhg", "bar", "atm", "mph"}
-_PLAIN |= {"rad", "radian", "radians", "10sdeg"}
+_PLAIN |= {"rad", "radian", "radians", "10sdeg", "pphm"}
 # Units too, but as the end of a column's name they could as well be part of the name.
 _OTHERS = re.compile(
     r"s|sec(onds?)?|min|in|inch(es)?|feet|mi|miles?|nmi|cfs|cumecs?|ntu|fnu|psu|ppt"

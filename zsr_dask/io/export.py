@@ -21,12 +21,12 @@ from distributed import Client
 
 from zsr_dask._archive import write_whole
 from zsr_dask._files import (
+    drafting,
     exchange,
     filesystem,
     in_parallel,
     make_folder,
     names_in,
-    partial_name,
     remove,
     remove_files,
     replacing,
@@ -130,17 +130,17 @@ def write_predictions(
         remove(*filesystem(location))
     if "date" in data.coords:
         data = data.reset_coords("date")[["date", *data]]
-    draft = partial_name(location)
-    try:
-        _write_zarr(data, draft, _unused_separator(location), client)
-        _put_in_place(draft, location)
-    except ConnectionError:
-        raise  # Tidying would wait for S3 all over again.
-    except BaseException:
-        with suppress(OSError):
-            remove(*filesystem(draft))
-        raise
-    remove(*filesystem(draft))
+    with drafting(location) as draft:
+        try:
+            _write_zarr(data, draft, _unused_separator(location), client)
+            _put_in_place(draft, location)
+        except ConnectionError:
+            raise  # Tidying would wait for S3 all over again.
+        except BaseException:
+            with suppress(OSError):
+                remove(*filesystem(draft))
+            raise
+        remove(*filesystem(draft))
 
 
 def check_predictions(

@@ -257,7 +257,9 @@ class Inputs:
     def sites(self, data: xr.Dataset, side: np.ndarray) -> Sites:
         """A Dataset's targets as a predictor sees them, given their encoded side information."""
         labels = data.get_index("target").astype(str).to_numpy(str)
-        return Sites(labels, side, self.positions(data), locate(data, *self.coordinates(data)))
+        borrowed = any("borrowed" in data[name].attrs for name in self.sources if name in data)
+        where = self.positions(data), locate(data, *self.coordinates(data))
+        return Sites(labels, side, *where, np.full(len(labels), borrowed))
 
     @property
     def sources(self) -> list[str]:

@@ -150,18 +150,21 @@ class Sites:
 
     `side` is their encoded side information. `positions` has no columns unless the model uses the
     network's readings. `located` says where they are in any case, as `locate` does.
+    `borrowed` marks those whose weather is taken from the stations around them.
     """
 
     labels: np.ndarray
     side: np.ndarray
     positions: np.ndarray
     located: np.ndarray
+    borrowed: np.ndarray
 
     @classmethod
     def described(cls, side: np.ndarray) -> "Sites":
         """Sites that have no name and no position."""
         count = len(side)
-        return cls(np.full(count, ""), side, np.empty((count, 0)), np.full((count, 3), np.nan))
+        nowhere = np.empty((count, 0)), np.full((count, 3), np.nan)
+        return cls(np.full(count, ""), side, *nowhere, np.zeros(count, bool))
 
     def __len__(self) -> int:
         return len(self.side)

@@ -133,6 +133,7 @@ class EffectFit(Effect):
         response alone sets how an average site responds
     errors : the quantiles of stations' errors about their own models, by "time" and by period
     neutral : with the network's readings, what `neutral_columns` gives
+    borrowing : the variance that a new site's level gains if its weather is borrowed
     """
 
     fit: Predictor
@@ -144,6 +145,7 @@ class EffectFit(Effect):
     neutral: tuple[int, ...] | None
     floor: float | None
     converged: bool
+    borrowing: float = 0.0
 
     @property
     def inner(self) -> Predictor:
@@ -199,6 +201,7 @@ class EffectFit(Effect):
     def posterior(self, sites: Sites) -> SitePosterior:
         numbers, seasons = self.places.measured.find(sites), slice(self.basis.seasons)
         level, variance = self.places.level(sites, numbers)
+        variance = variance + self.borrowing * (sites.borrowed & (numbers < 0))
         shape, covariance = self.shapes.at(sites, numbers)
         known = np.flatnonzero(numbers >= 0).tolist()
         measured = {n: self.places.site_errors(numbers[n]) for n in known}

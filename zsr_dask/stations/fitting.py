@@ -10,6 +10,7 @@ from functools import partial
 
 import numpy as np
 import pandas as pd
+from scipy.spatial import KDTree
 
 from zsr_dask.data.network import SPREAD_COLUMN
 from zsr_dask.data.periods import Periods, group_sums, lacks, step_of
@@ -272,7 +273,25 @@ class _Departures:
             neutral_columns(train),
             self.floor,
             self.shared.converged,
+            _borrowing(train, np.log(responses.clip(1e-100)) if ratio else responses, rows),
         )
+
+
+def _borrowing(train: TrainingSet, responses: np.ndarray, rows: np.ndarray) -> float:
+    """The mean square by which a station's mean response differs from its neighbours'.
+
+    Shelter and height give a site lasting weather of its own, which borrowed weather lacks.
+    """
+    # A short record's mean response is more of its season than of its site.
+    long = (rows >= np.median(rows) * 0.75) & np.isfinite(train.sites.located).all(axis=1)
+    first = np.flatnonzero(long)[np.unique(train.places[long], return_index=True)[1]]
+    if len(first) < 2:
+        return float(responses.var(ddof=1))
+    located, responses = train.sites.located[first], responses[first]
+    away, near = KDTree(located).query(located, [*range(2, min(len(first), 5) + 1)])
+    weights = 1 / away.clip(1e-6) ** 2
+    borrowed = (weights * responses[near]).sum(axis=1) / weights.sum(axis=1)
+    return float(np.mean((responses - borrowed) ** 2))
 
 
 def rough_ratios(readings: np.ndarray, responses: np.ndarray, ratio: bool) -> np.ndarray:

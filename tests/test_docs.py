@@ -71,6 +71,7 @@ CLAIMS = {
     ],
     "docs/report.md": [lambda _: "beats a constant" in Path("report.html").read_text("utf-8")],
     "docs/comparison.md": [lambda names: names["result"].relative_mse.shape == (2, 8)],
+    "docs/compliance.md": [lambda names: len(names["table"]) == 4 * 5],
     "docs/exceedance.md": [
         lambda names: (names["chance"].diff("threshold").fillna(0) <= 0).all(),
         lambda names: names["result"].exceedance_scores(40).skill["overall"] > 0.15,

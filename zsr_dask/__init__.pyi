@@ -1,6 +1,7 @@
 # What the package exports. `__init__.py` reads this list, and imports each name at its first use.
 
 from . import embeddings as embeddings
+from .analysis.compliance import compliance as compliance
 from .analysis.diagnosis import Diagnosis as Diagnosis
 from .analysis.diagnosis import diagnose as diagnose
 from .analysis.faults import check_stations as check_stations

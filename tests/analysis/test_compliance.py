@@ -10,7 +10,6 @@ from typer.testing import CliRunner
 
 import zsr_dask as zsr
 from tests.oracles import daily_values
-from zsr_dask.analysis.compliance import compliance
 from zsr_dask.cli import app
 
 DAYS = pd.date_range("2023", periods=365)
@@ -24,13 +23,13 @@ def series(values, name="PM10", time=DAYS, **attrs):
 
 
 def verdicts(readings, standard, period, limits="EU"):
-    table = compliance(readings, limits)
+    table = zsr.compliance(readings, limits)
     return table.verdict[(table.standard == standard) & (table.period == period)].tolist()
 
 
 def assert_as_pandas(readings, offset="0h"):
     """Each row's count and mean, and its verdict wherever the station has 85% of the year."""
-    table, frame = compliance(readings), readings.astype(float).to_pandas().T
+    table, frame = zsr.compliance(readings), readings.astype(float).to_pandas().T
     frame.index += pd.Timedelta(offset)
     hourly = frame.index[1] - frame.index[0] < pd.Timedelta("1D")
     days = frame.resample("D").mean().where(frame.resample("D").count() >= (18 if hourly else 1))
@@ -102,7 +101,7 @@ def test_a_samplers_count_stands_for_the_whole_year():
 
 
 def test_daily_means_say_nothing_of_hours_and_other_units_are_converted():
-    table = compliance(series(np.full(365, 15), "NO2", units="ppb"))
+    table = zsr.compliance(series(np.full(365, 15), "NO2", units="ppb"))
     assert table.verdict.tolist() == ["met", "unknown", "exceeded", "met", "unknown"]
     assert (table["mean"][0], table.attrs["units"]) == (pytest.approx(28.7, abs=0.05), "µg/m³")
 
@@ -110,7 +109,7 @@ def test_daily_means_say_nothing_of_hours_and_other_units_are_converted():
 def test_ozones_target_is_a_mean_of_three_years():
     time = pd.date_range("2021", "2024-12-31")
     counts = time.year.map({2021: 40, 2022: 20, 2023: 12, 2024: 30})
-    table = compliance(series(np.where(time.day_of_year <= counts, 130, 50), "O3 MDA8", time))
+    table = zsr.compliance(series(np.where(time.day_of_year <= counts, 130, 50), "O3 MDA8", time))
     now = table[table.allowed == 25]
     np.testing.assert_allclose(now.statistic, [40, 30, 24, 62 / 3])
     assert now.verdict.tolist() == ["exceeded", "exceeded", "met", "met"]
@@ -121,7 +120,7 @@ def test_the_whos_ozone_season_is_the_highest_six_months():
     values = np.random.default_rng(0).gamma(9, 4 + 2 * time.month.isin(range(3, 9)))
     peaks = daily_values(pd.Series(values, time), "UTC", "max8h")
     with pytest.warns(UserWarning, match="midnight UTC"):
-        season, daily = compliance(series(values, "O3", time), "WHO").statistic
+        season, daily = zsr.compliance(series(values, "O3", time), "WHO").statistic
     assert season == pytest.approx(
         peaks[pd.DatetimeIndex(peaks.index).month.isin(range(3, 9))].mean()
     )
@@ -140,7 +139,7 @@ def test_the_whos_ozone_season_is_the_highest_six_months():
 )
 def test_bad_input_is_refused(readings, message):
     with pytest.raises(ValueError, match=message):
-        compliance(readings)
+        zsr.compliance(readings)
 
 
 def test_the_command_writes_the_table(tmp_path):

@@ -1,6 +1,6 @@
 """Map annual mean NO2, with its interval, over cells that have no monitor. The data is synthetic.
 
-Usage: python examples/grid_map.py [RESOLUTION]
+Usage: python examples/grid_map.py [METRES]
 
 It writes terrain.tif, no2-map.tif and no2-map.png in the current folder, and needs the `maps`
 extra. The hourly predictions are never held together: each task makes a few cells' and keeps their
@@ -12,19 +12,17 @@ import sys
 import numpy as np
 import xarray as xr
 from dask.distributed import Client
-from matplotlib.figure import Figure
 from scipy.interpolate import RBFInterpolator
 
 import zsr_dask as zsr
 
-AREA = (-4.1, 40.1, -3.3, 40.7)
+AREA, PROJECTION = (-4.1, 40.1, -3.3, 40.7), "EPSG:25830"
 WEATHER = ["temperature", "rain", "wind_speed"]
 SIDE = ["traffic", "elevation"]
 
 
-def make_terrain(stations: xr.Dataset) -> None:
+def make_terrain(stations: xr.Dataset, cells: xr.Dataset) -> None:
     """Stands in for your own rasters of traffic and height."""
-    cells = zsr.grid_sites(AREA, resolution=0.01)
     known, wanted = (np.column_stack([one.lon, one.lat]) for one in (stations, cells))
     values = RBFInterpolator(known, stations[SIDE].to_dataarray().T, kernel="linear")(wanted)
     cells = cells.assign({name: ("target", values[:, n]) for n, name in enumerate(SIDE)})
@@ -35,37 +33,21 @@ def make_terrain(stations: xr.Dataset) -> None:
     zsr.write_predictions(cells, "terrain.tif", overwrite=True)
 
 
-def draw(year: xr.Dataset, stations: xr.Dataset) -> None:
-    grid = year.set_index(target=["lat", "lon"]).unstack()
-    figure = Figure(figsize=(10, 4), layout="constrained")
-    left, right = figure.subplots(1, 2, sharey=True)
-    mean = left.pcolormesh(grid.lon, grid.lat, grid.prediction, cmap="YlOrRd")
-    width = right.pcolormesh(grid.lon, grid.lat, grid.upper - grid.lower, cmap="Purples")
-    observed = stations.NO2.mean("time")
-    left.scatter(stations.lon, stations.lat, c=observed, cmap=mean.cmap, norm=mean.norm, ec="k")
-    for ax in left, right:
-        ax.contourf(grid.lon, grid.lat, grid.applicable, [-0.5, 0.5], colors="none", hatches=["//"])
-        ax.set_xlabel("Longitude")
-    left.set_ylabel("Latitude")
-    figure.suptitle("Synthetic NO2. Dots are monitors; hatched cells are unlike them all", size=10)
-    figure.colorbar(mean, label="Annual mean (µg/m³)")
-    figure.colorbar(width, label="Width of its 90% interval (µg/m³)")
-    figure.savefig("no2-map.png", dpi=100)
-
-
-def main(resolution: float = 0.01) -> xr.Dataset:
+def main(resolution: float = 2000) -> xr.Dataset:
     stations = zsr.synthetic_network(n_targets=24, days=365)
     model = zsr.AutoDSIL().fit(zsr.Problem(stations, "NO2", [*WEATHER, zsr.Calendar()], SIDE))
-    make_terrain(stations)
+    cells = zsr.grid_sites(AREA, resolution, crs=PROJECTION)
+    make_terrain(stations, cells)
 
-    cells = zsr.grid_sites(AREA, resolution)
     weather = zsr.sample_stations(stations[[*WEATHER, "lon", "lat"]], cells)
     cells = weather.merge(cells).merge(zsr.sample_grid("terrain.tif", cells))
     year = model.predict_interval(cells, 0.9, period="year").isel(time=0).compute()
     print(f"{int(year.applicable.sum()):,} of {year.sizes['target']:,} cells are like a station")
 
     zsr.write_predictions(year, "no2-map.tif", overwrite=True)
-    draw(year, stations)
+    figure = zsr.plot_map(year, stations, measured="NO2")
+    figure.suptitle("Synthetic NO2")
+    figure.savefig("no2-map.png", dpi=100)
     return year
 
 

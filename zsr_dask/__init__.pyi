@@ -33,6 +33,7 @@ from .io.ingest import ingest as ingest
 from .io.layers import Layer as Layer
 from .io.layers import describe_sites as describe_sites
 from .io.masts import sample_stations as sample_stations
+from .io.sites import read_sites as read_sites
 from .io.store import describe_store as describe_store
 from .io.store import open_store as open_store
 from .io.store import prune_store as prune_store
@@ -50,6 +51,7 @@ from .models.per_target import SimilarityRegressor as SimilarityRegressor
 from .models.saving import load_model as load_model
 from .models.station_effect import StationEffect as StationEffect
 from .models.wrapper import SklearnRegressor as SklearnRegressor
+from .report.map_plot import plot_map as plot_map
 from .report.model_plots import plot_baselines as plot_baselines
 from .report.model_plots import plot_importance as plot_importance
 from .report.model_plots import plot_tuning as plot_tuning

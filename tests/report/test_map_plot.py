@@ -7,7 +7,6 @@ import xarray as xr
 from matplotlib.figure import Figure
 
 import zsr_dask as zsr
-from zsr_dask.report.map_plot import plot_map
 
 # Around the origin of EPSG:3035, which is at 10° E, 52° N.
 CELLS = zsr.grid_sites((4_320_000, 3_209_000, 4_323_000, 3_211_000), 1000, crs=3035)
@@ -28,7 +27,7 @@ def test_a_map_shows_the_value_its_uncertainty_and_what_stations_measured(monthl
     days = pd.date_range("2024-01-01", "2024-02-29")
     stations = xr.Dataset({"NO$_2$": (("target", "time"), [days.month * 7.0])}, {"time": days})
     stations = stations.assign(lon=("target", [10.0]), lat=("target", [52.0]))
-    figure = plot_map(monthly, stations, time="2024-02", figure=Figure())
+    figure = zsr.plot_map(monthly, stations, time="2024-02", figure=Figure())
     value, width, chance = figure.axes[:3]
     february = np.array([[20, 21, 22], [23, 24, 25]])
     for ax, expected in (value, february), (width, february / 2 + 1), (chance, february / 50):
@@ -46,7 +45,7 @@ def test_a_map_shows_the_value_its_uncertainty_and_what_stations_measured(monthl
 
 def test_sites_off_a_grid_and_without_time_are_dots():
     sites = pd.DataFrame({"lon": [4, 4.13, 4.5], "lat": [51, 51.7, 51.2], "NO2": [1.0, 2, 3]})
-    figure = plot_map(sites.rename_axis("target").to_xarray(), sites, figure=Figure())
+    figure = zsr.plot_map(sites.rename_axis("target").to_xarray(), sites, figure=Figure())
     dots = figure.axes[0].collections[0]
     np.testing.assert_array_equal(np.c_[dots.get_offsets(), dots.get_array()], sites)
     figure.savefig(io.BytesIO(), dpi=20)
@@ -54,6 +53,6 @@ def test_sites_off_a_grid_and_without_time_are_dots():
 
 def test_an_unclear_choice_is_refused(monthly):
     with pytest.raises(ValueError, match="'2024-01', '2024-02' with time="):
-        plot_map(monthly, figure=Figure())
+        zsr.plot_map(monthly, figure=Figure())
     with pytest.raises(ValueError, match="Did you mean 'upper'"):
-        plot_map(monthly, variable="uper", figure=Figure())
+        zsr.plot_map(monthly, variable="uper", figure=Figure())

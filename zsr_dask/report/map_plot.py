@@ -128,8 +128,8 @@ def _at_one_time(
     labels = pd.Index(time_labels(data)).str.strip()
     if time is not None:
         steps = np.flatnonzero(labels.str.startswith(str(time).replace(" ", "T")))
-    elif data.attrs.get("period") == "year":
-        # A year of weather in UTC holds a few hours of another local year, which is empty.
+    elif data.attrs.get("period") in ("month", "year") and len(labels) <= 3:
+        # A month or year of weather in UTC holds a few hours of another local one, which is empty.
         data = data.compute(scheduler=scheduler)
         steps = np.flatnonzero(data[name].count("target"))
     else:

@@ -17,7 +17,7 @@ FORMAT = 3
 
 Class = TypeVar("Class", bound=type)
 PathLike = str | os.PathLike[str]
-Migration = Callable[[dict[str, Any]], dict[str, Any]]
+Migration = Callable[[dict[str, Any]], Any]
 
 # Reading builds these classes and no others.
 _CLASSES: dict[str, Any] = {}
@@ -36,7 +36,10 @@ def archived(name: str) -> Callable[[Class], Class]:
 
 
 def migration(name: str, to_format: int) -> Callable[[Migration], Migration]:
-    """Register a function that changes the fields of a class in files of any earlier format."""
+    """Register a function that changes the fields of a class in files of any earlier format.
+
+    It returns the new fields, or an object of another class that takes this one's place.
+    """
 
     def register(change: Migration) -> Migration:
         _MIGRATIONS[name].append((to_format, change))
@@ -118,5 +121,6 @@ def _decode(value: Any, archive: ZipFile, version: int) -> Any:
     if "class" not in value:
         return state
     for to_format, change in _MIGRATIONS.get(value["class"], ()):
-        state = change(state) if version < to_format else state
+        if version < to_format and not isinstance(state := change(state), dict):
+            return state
     return _CLASSES[value["class"]](**state)

@@ -8,6 +8,7 @@ import dask
 import numpy as np
 import pandas as pd
 import pytest
+import xarray as xr
 
 import zsr_dask as zsr
 from tests.networks import no2_problem
@@ -137,6 +138,26 @@ def test_each_format_still_resumes(version, tmp_path, after_fits):
     fits = after_fits(0, None)
     pd.testing.assert_frame_equal(sample_search(tmp_path / "kept"), expected)
     assert not fits
+
+
+def effect_scores(model, checkpoint):
+    hours, place = np.arange(96), np.arange(4)[:, None]
+    wind, grid = (hours * (place + 2) % 7).astype(float), ("target", "time")
+    data = xr.Dataset(
+        {"wind": (grid, wind), "NO2": (grid, 20 + place**2 - wind + hours % 3)},
+        {"target": list("abcd"), "time": pd.date_range("2024", periods=96, freq="h")},
+    )
+    problem = zsr.Problem(data.assign(road=("target", [0.0, 1, 3, 4])), "NO2", ["wind"], ["road"])
+    cv = zsr.PredefinedFolds([0, 1, 0, 1], hours // 48)
+    return zsr.cross_validate(model, problem, cv=cv, checkpoint=checkpoint).folds.mse
+
+
+@pytest.mark.parametrize(
+    ("name", "model"), [("effect", zsr.DSIL(loss="squared")), ("auto", zsr.AutoDSIL(1, 5))]
+)
+def test_fits_with_the_station_effect_of_format_2_are_made_again(name, model, tmp_path):
+    shutil.copytree(ROOT / "tests" / "samples" / f"checkpoint-{name}-2", tmp_path / "kept")
+    np.testing.assert_allclose(effect_scores(model, tmp_path / "kept"), effect_scores(model, None))
 
 
 def test_checkpoints_and_models_on_s3(small_network, s3, after_fits):

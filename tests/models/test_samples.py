@@ -61,9 +61,18 @@ def test_a_station_effect_of_format_2_learns_from_a_campaign_and_ranks_sites(tmp
     assert model.rank_sites(sites(), 1).index.tolist() == ["z"]
 
 
-def test_a_station_effect_of_format_2_refuses_days_for_hours():
+@pytest.mark.parametrize("name", ["network-1.zsr", "conditional-1.zsr"])
+def test_a_migrated_sample_can_be_saved_again(name, tmp_path):
+    model, data = zsr.load_model(SAMPLES / name), sites().assign(traffic=sites().lon)
+    data.attrs["timezone"] = "UTC"
+    model.save(tmp_path / name)
+    xr.testing.assert_identical(zsr.load_model(tmp_path / name).predict(data), model.predict(data))
+
+
+@pytest.mark.parametrize("name", ["effect-2.zsr", "conditional-1.zsr"])
+def test_a_sample_that_kept_its_time_step_refuses_days_for_hours(name):
     with pytest.raises(ValueError, match="trained on hours"):
-        zsr.load_model(SAMPLES / "effect-2.zsr").predict(sites().isel(time=slice(0, None, 24)))
+        zsr.load_model(SAMPLES / name).predict(sites().isel(time=slice(0, None, 24)))
 
 
 def test_a_result_of_format_2_scores_as_it_did():

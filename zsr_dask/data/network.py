@@ -14,7 +14,7 @@ from dask.task_spec import DataNode, Task, TaskRef
 from scipy.spatial import KDTree
 from scipy.spatial.distance import cdist
 
-from zsr_dask._archive import archived, migration
+from zsr_dask._archive import archived
 from zsr_dask._checks import check_choice, check_count, listing, warn
 from zsr_dask.cluster.executor import Executor
 from zsr_dask.data.features import Columns, Feature
@@ -223,7 +223,7 @@ class Network(Feature):
     """`NetworkReadings` of one training set: its targets and their `positions`.
 
     `nugget` is the mean distance to the nearest other station, and `shared` has a number for each
-    target that instruments at one place share. A model of format 1 has no `kriging`. `extras`
+    target that instruments at one place share. `InverseDistance` needs no `kriging`. `extras`
     counts the columns that it makes besides the features.
     """
 
@@ -286,6 +286,10 @@ class Network(Feature):
     def _place_numbers(self) -> np.ndarray:
         return np.arange(len(self.targets)) if self.shared is None else self.shared
 
+    def instruments(self, stations: np.ndarray) -> np.ndarray:
+        """How many instruments stand at the place of each of these stations."""
+        return np.bincount(self._place_numbers)[self._place_numbers[stations]]
+
     def neighbours(self, places: np.ndarray, own: np.ndarray, running: np.ndarray) -> np.ndarray:
         """Each site's nearest stations among the `running` ones, padded with -1.
 
@@ -304,10 +308,8 @@ class Network(Feature):
         self, a: tuple[np.ndarray, np.ndarray], b: tuple[np.ndarray, np.ndarray]
     ) -> np.ndarray:
         """Between different instruments at two sets of sites, given as positions and `side_of`."""
+        assert self.kriging
         away = distances(a[0], b[0], self.geographic)
-        if self.kriging is None:
-            # Format 1 has a fixed variogram: the nugget, plus the distance.
-            return -1 - away / self.nugget
         apart = Separation(away, self.kriging.differences(a[1], b[1]))
         return self.kriging.covariance(apart, away <= _ONE_PLACE * self.nugget)
 
@@ -315,30 +317,24 @@ class Network(Feature):
         self, place: np.ndarray, side: np.ndarray, near: np.ndarray, readings: np.ndarray
     ) -> list[Any]:
         """One site's columns, from the readings of its neighbours, whose numbers are `near`."""
-        (away,), numbers = (
-            distances(place[None], self.places[near], self.geographic),
-            self._place_numbers,
-        )
-        counts, kriging = np.bincount(numbers)[numbers[near]], self.kriging
+        (away,) = distances(place[None], self.places[near], self.geographic)
+        counts, kriging = self.instruments(near), self.kriging
         if isinstance(self.given, InverseDistance):
             return [inverse_distance(readings, away, self.given.power, counts)]
-        adjustment = kriging.adjustment[near] if kriging else np.ones((len(near), 2))
+        assert kriging
+        adjustment = kriging.adjustment[near]
         mean, neutral_mean = inverse_distance(readings, away, 2, counts, adjustment)
         if not len(near):
             return [mean] * len(self.sources)
-        few = near[: _KRIGED if kriging else 16]
-        stations = self.places[few], (kriging.side if kriging else self.places)[few]
-        variance = kriging.covariance.variance if kriging else 0.0
+        few = near[:_KRIGED]
+        stations, variance = (self.places[few], kriging.side[few]), kriging.covariance.variance
         between = self.covariance(stations, stations)
         np.fill_diagonal(between, variance)
         (to_site,) = self.covariance((place[None], side[None]), stations)
         unit = variance or 1
         covariances = between / unit, to_site / unit, variance / unit
         kriged, neutral, left = krige(readings[: len(few)], adjustment[: len(few)], *covariances)
-        none = np.isnan(left)
-        if kriging is None:
-            return [mean, np.where(none, mean, kriged)]
-        if none.any():
+        if (none := np.isnan(left)).any():
             # The nearest are all down, so the further ones are the best that there is.
             kriged[none], neutral[none] = mean[none], neutral_mean[none]
             left[none] = 2 - 2 * to_site.min() / unit
@@ -386,11 +382,6 @@ class Network(Feature):
                 raise ValueError("The network's readings cover none of the times to predict.")
             series = series.reindex(time=time)
         return rows, over_grid(series.variable)
-
-
-@migration("Network", to_format=3)
-def _with_two_extras(fields: dict[str, Any]) -> dict[str, Any]:
-    return fields | {"extras": 2}
 
 
 def _readings_at(kept: np.ndarray, rows: np.ndarray, times: np.ndarray) -> np.ndarray:

@@ -199,12 +199,6 @@ class Inputs:
     timeless: bool = False
     shifting: tuple[str, ...] = ()
 
-    def __post_init__(self) -> None:
-        # Format 1 lists a conditional model's clock among the features.
-        object.__setattr__(
-            self, "features", tuple(f for f in self.features if isinstance(f, Feature))
-        )
-
     @property
     def feature_names(self) -> list[str]:
         """The feature columns. One that two features make counts once."""

@@ -11,7 +11,7 @@ import xarray as xr
 from scipy.linalg import hadamard
 
 from zsr_dask._archive import archived
-from zsr_dask._checks import check_count, listing, warn
+from zsr_dask._checks import check_count, listing
 from zsr_dask.cluster.executor import Executor
 from zsr_dask.data.features import Columns, Feature
 from zsr_dask.data.loading import sample_features, scan_features
@@ -182,7 +182,7 @@ class EmbeddedSide(FoldTool, LearnedSide):
         axes = axes[: min(len(variances), enough, _MOST_COLUMNS)]
         axes *= np.sign([axis[np.abs(axis).argmax()] for axis in axes])[:, None]
         fitted = own._inputs.features, space, vectors.mean(axis=0), axes.T
-        return WeatherComponents(*fitted, None, times.to_numpy(), usual)
+        return WeatherComponents(*fitted, times.to_numpy(), usual)
 
 
 @archived("Climate")
@@ -193,28 +193,18 @@ class WeatherComponents(SideMap):
     `usual` is the stations' mean embedding in each span of those times. A site's anomaly from it,
     less `center`, is projected on the principal `axes`. So a record that covers only some seasons
     is held against the same seasons.
-
-    A format 1 model has neither. It embeds whatever weather it is given, and has the rows that
-    training had in each of the `seasons`.
     """
 
     features: tuple[Feature, ...]
     space: FeatureMap
     center: np.ndarray
     axes: np.ndarray
-    seasons: np.ndarray | None
-    times: np.ndarray | None = None
-    usual: np.ndarray | None = None
+    times: np.ndarray
+    usual: np.ndarray
 
     def describe(self, data: xr.Dataset, executor: Executor) -> dict[str, np.ndarray]:
-        own = Problem(data, None, self.features)
-        if self.times is None or self.usual is None:
-            vectors = self._embed_all(own, executor)
-        else:
-            vectors = _anomalies(self._sums(own, pd.Index(self.times), executor), self.usual)
-        # A target with no complete row gets no prediction, so the average will do for it.
-        columns = np.nan_to_num(vectors - self.center) @ self.axes
-        return {f"embedding_{number}": column for number, column in enumerate(columns.T)}
+        sums = self._sums(Problem(data, None, self.features), pd.Index(self.times), executor)
+        return principal_components(_anomalies(sums, self.usual) - self.center, self.axes)
 
     def _sums(self, sites: Problem, times: pd.Index, executor: Executor) -> np.ndarray:
         needs = (
@@ -233,16 +223,12 @@ class WeatherComponents(SideMap):
             raise ValueError(f"{needs} {listing(sites.targets[lacking])} has none then. {remedy}")
         return sums[:, :-1]
 
-    def _embed_all(self, sites: Problem, executor: Executor) -> np.ndarray:
-        if sites.time.dtype.kind == "M" and self.seasons is not None:
-            other = covers_other_seasons(rows_by_season(sites, executor), self.seasons)
-            if other.any():
-                warn(
-                    f"The weather at {listing(sites.targets[other])} is from another part of the "
-                    "year than training's, and the MeanEmbedder of a model from an earlier release "
-                    "takes the season for the site's climate. Fit the model again."
-                )
-        return weather_embeddings(sites, self.space, executor)
+
+def principal_components(centred: np.ndarray, axes: np.ndarray) -> dict[str, np.ndarray]:
+    """The targets' centred embeddings along each axis, as variables of side information."""
+    # A target with no complete row gets no prediction, so the average will do for it.
+    columns = np.nan_to_num(centred) @ axes
+    return {f"embedding_{number}": column for number, column in enumerate(columns.T)}
 
 
 def _sums_by_span(

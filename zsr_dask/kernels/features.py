@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any, cast
 
 import numpy as np
 from scipy.linalg import lapack, solve_triangular
@@ -235,17 +234,6 @@ class FeatureMap(Scaling):
             totals[present] += np.add.reduceat(values, starts) if starts[-1] else values.sum(axis=0)
         # Whitening is linear, so the sums are whitened and not each row.
         return totals @ features.whitening if isinstance(features, Nystroem) else totals
-
-
-def _from_basis(
-    center: np.ndarray, scale: np.ndarray, kernel: Kernel, landmarks: np.ndarray | None
-) -> FeatureMap:
-    """A feature map as older releases stored it in a model."""
-    features = None if landmarks is None else Landmarks(kernel, landmarks)
-    return FeatureMap(center, scale, kernel, features)
-
-
-archived("Basis")(cast(Any, _from_basis))
 
 
 def thinning(numbers: np.ndarray, share: float) -> np.ndarray:

@@ -11,6 +11,7 @@ from zsr_dask.solvers.blocks import Program
 from zsr_dask.stations.shared import CrossFitted
 from zsr_dask.training.estimator import Estimator
 from zsr_dask.training.fitting import FitTask
+from zsr_dask.training.options import WITH_STATION_EFFECT
 from zsr_dask.training.predictor import Predictor
 from zsr_dask.training.search import describe
 
@@ -98,7 +99,7 @@ class AutoDSIL(StationEffect):
         return SharedResponse(self.budget, n_components=self.n_components)
 
     def _identity(self) -> str:
-        return Estimator._identity(self)
+        return Estimator._identity(self) + WITH_STATION_EFFECT
 
     def _cross_fit(self, task: FitTask) -> Program[CrossFitted]:
         return self._shared.solve(task.train)

@@ -38,6 +38,7 @@ from zsr_dask.stations.shared import Undescribed, with_neutral
 from zsr_dask.training.estimator import Estimator
 from zsr_dask.training.fitting import FitTask
 from zsr_dask.training.kernels import FeatureKernel, SideKernel
+from zsr_dask.training.options import WITH_STATION_EFFECT
 from zsr_dask.training.predictor import LinearPredictor, Outcome, Predictor, Rows
 
 # Past this many rows landmarks are quicker than the exact kernel, however many coefficients.
@@ -240,8 +241,8 @@ class DSIL(SupportVectorEstimator):
         return self._shared() if self.side_scale is None else self
 
     def _identity(self) -> str:
-        # Format 1 left out a side_scale of 1, which was its default.
-        effect = " with a station effect" * (self.side_scale is None and self.standardize)
+        # The ending tells a side_scale of None from one of 1, so neither is named.
+        effect = WITH_STATION_EFFECT * (self.side_scale is None and self.standardize)
         plain = clone(self).set_params(side_scale=None) if self.side_scale == 1 else self
         return Estimator._identity(plain) + effect
 

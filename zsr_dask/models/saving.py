@@ -4,11 +4,13 @@ from typing import Any
 
 import numpy as np
 
-# A file can name only the classes that have been imported.
+# A file can name only the classes and migrations that have been imported.
+import zsr_dask.models.released
+import zsr_dask.stations.released
+import zsr_dask.training.released  # noqa: F401
 from zsr_dask import embeddings  # noqa: F401
 from zsr_dask._archive import PathLike, read_archive
 from zsr_dask.models import auto, baseline, conditional, dsil, idw, per_target, wrapper  # noqa: F401
-from zsr_dask.stations import released  # noqa: F401
 from zsr_dask.training.estimator import ESTIMATORS, Estimator
 
 

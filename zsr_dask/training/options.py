@@ -47,6 +47,10 @@ from zsr_dask.training.response import (
     ResponseFit,
 )
 
+# Ends the `_identity` of a model with a station effect. Change it when that effect's statistics
+# change, so that no checkpoint mixes fits of two kinds.
+WITH_STATION_EFFECT = " with the station effect of format 3"
+
 
 @dataclass_transform(eq_default=False)
 @dataclass(repr=False, eq=False)
@@ -269,7 +273,7 @@ class Trainable(BaseEstimator):
         weights, cleaning = self._sample_weights, self._cleaning(train)
         parts: list[Any] = [train.weighers[weights].identity] if weights else []
         parts += [cleaning.possible, cleaning.ignored] if cleaning else []
-        # Older releases kriged with a fixed variogram, so their fits do not suit today's columns.
+        # A fit suits only the columns that it was trained with.
         return parts + train.inputs.extra_names
 
 

@@ -16,7 +16,6 @@ from zsr_dask._checks import attempt, listing, unknown_name, warn
 from zsr_dask.cluster.checkpoint import Checkpoint, digest
 from zsr_dask.cluster.executor import Executor, progress_bar
 from zsr_dask.data.loading import fingerprint
-from zsr_dask.data.periods import step_of
 from zsr_dask.data.problem import Fold, Problem
 from zsr_dask.data.rows import RowSource, TrainingSet
 from zsr_dask.training.estimator import Estimator
@@ -30,6 +29,7 @@ from zsr_dask.training.fitting import (
     warn_unconverged,
 )
 from zsr_dask.training.options import fitted_model, read_rows, sample_weights
+from zsr_dask.training.released import released_inputs, released_models
 
 GridSpec = Mapping[str, Any] | Sequence[Mapping[str, Any]] | None
 
@@ -266,21 +266,14 @@ def _folds(plans: Sequence[Plan]) -> list[Fold]:
 def _checkpoint_identity(
     problem: Problem, strategy: SearchStrategy, folds: Sequence[Fold], executor: Executor
 ) -> dict[str, list[str]]:
-    """Digests of the work in a checkpoint: today's, then any that an older release made."""
-    content, step = fingerprint(problem, executor), step_of(problem.time)
-    # Older releases put a conditional model's clock among the features, and side_scale was 1.
-    clock = f"Clock(step={step and max(1, int(step.total_seconds()))})"
-    bare = [type(one).__name__ == "DSIL" and one.side_scale is None for one in strategy.models]
-    before = [
-        clone(m).set_params(side_scale=1.0) if b else m
-        for m, b in zip(strategy.models, bare, strict=True)
-    ]
+    """Digests of the work in a checkpoint: today's, then any others that its manifest may have."""
+    content, models = fingerprint(problem, executor), strategy.models
+    inputs = problem._inputs.identity(), released_inputs(problem)
+    names = [model._identity() for model in models], *released_models(models)
     return {
-        "data": [digest(content, problem._inputs.identity(*more)) for more in ([], [clock])],
+        "data": [digest(content, text) for text in inputs],
         "folds": [digest(*(part for fold in folds for part in vars(fold).values()))],
-        "model or grid": [
-            digest([one._identity() for one in own]) for own in (strategy.models, before)
-        ],
+        "model or grid": [digest(identities) for identities in names],
     }
 
 

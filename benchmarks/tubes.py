@@ -73,10 +73,11 @@ def london_tubes(folder: Path) -> Figures:
 
 @on_real_data
 def seasons(folder: Path) -> Figures:
-    """Taiwan's annual NO2 after four weeks' readings in one month, at every other station."""
+    """Taiwan's annual NO2 after four weeks' readings in one month, at every fourth station in turn."""
     (data, problem), parts = _taiwan("2018"), {}
-    for first in 0, 1:
-        stations, sites = (data.isel(target=slice(n, None, 2)) for n in (first, 1 - first))
+    folds = np.arange(data.sizes["target"]) % 4
+    for fold in range(4):
+        stations, sites = data.isel(target=folds != fold), data.isel(target=folds == fold)
         model = zsr.AutoDSIL().fit(problem(stations), progress=False)
         for month in "01", "04", "07", "10":
             weeks = sites.sel(time=slice(f"2018-{month}-03", f"2018-{month}-30"))

@@ -21,6 +21,7 @@ from zsr_dask.data.problem import over_grid
 from zsr_dask.data.sites import find_variable
 from zsr_dask.data.units import check_units
 from zsr_dask.kernels.features import strips
+from zsr_dask.stations import priors
 from zsr_dask.stations.effect import EffectFit
 from zsr_dask.stations.errors import mean_and_deviation
 from zsr_dask.stations.fitting import rough_ratios
@@ -288,6 +289,9 @@ def _compare(
     totals = [np.array([steps @ part / max(steps.sum(), 1)]) for part in (values, responses)]
     factor = rough_ratios(totals[0], totals[1], effect.ratio)
     centre = effect.floored(response * factor + (totals[0] - factor * totals[1]))
+    if effect.ratio:
+        # Errors that last for weeks are hardly smaller in a clean season than in a usual one.
+        centre = centre * np.clip(effect.usual / totals[1].clip(1e-100), 1, 1 / priors.LEAST_RATIO)
     deviation = mean_and_deviation(effect.errors["time"], centre)[1] * effect.widening(rows)
     ends = clock[first.clip(max=len(clock) - 1)], clock[(stop - 1).clip(0)]
     columns = steps, *ends, values, responses, np.sqrt(means(deviation**2).clip(0)), *means(basis.T)

@@ -132,6 +132,7 @@ class EffectFit(Effect):
     offset : the stations' average shape. It is subtracted from a prediction, so that the shared
         response alone sets how an average site responds
     errors : the quantiles of stations' errors about their own models, by "time" and by period
+    persistence : how long those errors last
     neutral : with the network's readings, what `neutral_columns` gives
     borrowing : the variance that a new site's level gains if its weather is borrowed
     """
@@ -142,6 +143,7 @@ class EffectFit(Effect):
     trend: Trend | None
     offset: np.ndarray
     errors: dict[str, Calibration]
+    persistence: Persistence
     neutral: tuple[int, ...] | None
     floor: float | None
     converged: bool
@@ -161,7 +163,7 @@ class EffectFit(Effect):
         return self.places.evidence.shapes
 
     @property
-    def persistence(self) -> Persistence:
+    def _of_means(self) -> Persistence:
         assert self.places.evidence.persistence
         return self.places.evidence.persistence
 
@@ -214,7 +216,7 @@ class EffectFit(Effect):
     def _passing(self, errors: SiteErrors, start: np.ndarray, end: np.ndarray) -> np.ndarray:
         """The covariance of a measured site's passing error in some spans with that of its rows."""
         rows, deviations = errors.rows, errors.site.deviations
-        lasting = self.persistence.between(start, end, rows.start, rows.end)
+        lasting = self._of_means.between(start, end, rows.start, rows.end)
         return np.average(deviations, weights=rows.end - rows.start) * lasting * deviations
 
     def _means(
@@ -254,10 +256,9 @@ class EffectFit(Effect):
             # A measured level already holds what the weather of those times does at this site.
             lengths = errors.rows.end - errors.rows.start
             basis[:, seasons:] -= np.average(errors.rows.basis, 0, lengths)[seasons:]
-        varying = slice(seasons if conditioned else 0, None)
-        spectrum, axes = np.linalg.eigh(covariance[varying, varying])
+        spectrum, axes = np.linalg.eigh(covariance)
         factor = self.at_level(np.ones(1), site.level, site.variance) if self.ratio else 1.0
-        of_shape = factor * basis[:, varying] @ (axes * np.sqrt(spectrum.clip(0)))
+        of_shape = factor * basis @ (axes * np.sqrt(spectrum.clip(0)))
         loadings = np.column_stack([self.deviation(centre, site.variance), of_shape])
         hours = Hours(mean, centre, loadings, self.widening(rows))
         model = self.errors, self.persistence, self.floor, self.ratio
@@ -270,8 +271,8 @@ class EffectFit(Effect):
             seasonal /= found.centre[:, None].clip(1e-100) if self.ratio else 1
             spread = covariance[:seasons, :seasons]
             lasting, passing = self._conditioned(conditioned, start, end, seasonal, spread)
-            found.loadings[:, 0] = self.deviation(found.centre, lasting)
-            found = replace(found, deviation=self.deviation(found.centre, passing))
+            lasting, passing = (self.deviation(found.centre, part) for part in (lasting, passing))
+            found = replace(found, loadings=lasting[:, None], deviation=passing)
         if trend := self.updated_trend:
             doubt = trend.doubt(start, end)
             centre = self.at_level(found.centre, 0 * doubt, doubt)
@@ -293,7 +294,7 @@ class EffectFit(Effect):
         gains = cross @ np.linalg.inv(site.covariance)
         deviation = np.average(site.deviations, weights=rows.end - rows.start)
         spans = start[:, None], end[:, None]
-        prior = deviation**2 * self.persistence.between(*spans, *spans)[:, 0, 0]
+        prior = deviation**2 * self._of_means.between(*spans, *spans)[:, 0, 0]
         passing = prior + (seasons @ seasonal * seasons).sum(axis=1) - (gains * cross).sum(axis=1)
         # Whatever the rows leave of the level's error, and whatever they bring of the shared ones.
         loadings = np.eye(1, len(errors.mean)) - gains @ errors.loadings

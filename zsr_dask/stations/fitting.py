@@ -186,13 +186,18 @@ class _Departures:
                     [predicted, missed, np.full(len(period), target), observed]
                 )
             samples.append(sample[~np.isnan(sample).any(axis=1)])
+        # Means show only a site's level and seasons, so their errors are what those two leave.
+        level = response if self.basis.ratio else basis[:, 0]
+        slow = np.column_stack([level, basis[:, 1 : 1 + self.basis.seasons]])
+        coef = np.linalg.lstsq(slow.T @ slow, (y - response) @ slow)[0]
+        unshaped = (y - response - slow @ coef) / widening
         counts = [len(y), by_block.shape[1], np.ptp(steps[times]) + 1, np.mean((y - fitted) ** 2)]
         return (
             gram[None] / len(y),
             cross[None] / len(y),
             (by_block @ by_block.T)[None] / len(y) ** 2,
             np.array([[*counts, clock[times].min(), clock[times].max()]]),
-            span_sums(errors, steps[times])[None],
+            np.array([[span_sums(part, steps[times]) for part in (errors, unshaped)]]),
             spread[kept],
             *samples,
         )
@@ -221,8 +226,11 @@ class _Departures:
         step, ratio = time_steps(train)[1], self.basis.ratio
         reached = lengths[:, None] >= 2 * SPANS
         reached[:, 0] = True
-        variances = (spans * reached).sum(axis=0) / (rows @ reached).clip(1)
-        persistence = Persistence.of(variances, np.average(lengths, weights=rows), step)
+        variances = (spans * reached[:, None]).sum(axis=0) / (rows @ reached).clip(1)
+        length = np.average(lengths, weights=rows)
+        persistence, of_means = (Persistence.of(part, length, step) for part in variances)
+        growth = variances[1, 0] / variances[0, 0] if variances[0, 0] > 0 else 1
+        of_means = replace(of_means, shares=of_means.shares * growth)
 
         basis = self.basis.whitened(gram.mean(axis=0))
         assert basis.whitening is not None
@@ -247,7 +255,7 @@ class _Departures:
             noise=squares * persistence.of_gaps(rows, last + step - first),
         )
         spread = priors.SITE_SPREAD * _spread(train, ratio)
-        in_time = shapes, basis.seasons, persistence
+        in_time = shapes, basis.seasons, of_means
         evidence = Evidence(
             _measured_sites(train), table, np.empty((0, 3)), *in_time, ratio, spread, self.bandwidth
         )
@@ -270,6 +278,7 @@ class _Departures:
             self.trend,
             shapes.usual * self.centred,
             errors,
+            persistence,
             neutral_columns(train),
             self.floor,
             self.shared.converged,

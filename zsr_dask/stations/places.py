@@ -44,7 +44,8 @@ class Evidence:
     biases : a row for each table of tubes: the mean and deviation of its bias before the sites'
         levels are looked at, and how many of its tubes hang at stations. With none, all are 0
     shapes, seasons, persistence : the sites' shapes, how many of their coefficients are seasonal,
-        and how long errors last. A model with no time has none of these
+        and how long the errors last that a site's level and seasons leave. A model with no time
+        has none of these
     ratio : whether a level is the logarithm of a ratio, or a difference
     spread, bandwidth : how much levels are expected to differ, and any kernel that was asked for
     """

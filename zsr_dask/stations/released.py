@@ -311,6 +311,7 @@ class ReleasedEffect(Predictor):
             None,
             self.offset[1:],
             self.errors,
+            self.persistence,
             self.neutral,
             self.floor,
             self.converged,

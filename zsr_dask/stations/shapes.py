@@ -26,7 +26,7 @@ class Basis:
 
     Where the response was fitted to a root, the features act in proportion to that root. The
     `whitening` makes the functions uncorrelated over all rows, in that order, after a constant.
-    `seasons` counts those of the time of year, which for an amount act as a `ratio`.
+    `seasons` counts those of the time of year, and `ratio` says that a level is a factor.
     """
 
     columns: np.ndarray
@@ -51,9 +51,8 @@ class Basis:
         first = 2 + self.seasons + self.rooted
         values = np.ones((len(x), first + len(self.columns)))
         if self.seasons:
-            angle = np.zeros(len(x)) if clock is None else 2 * np.pi / YEAR * clock
-            size = (response / self.center[0] if self.ratio else 1) * (clock is not None)
-            values[:, 1], values[:, 2] = size * np.sin(angle), size * np.cos(angle)
+            angle = None if clock is None else 2 * np.pi / YEAR * clock
+            values[:, 1:3] = 0 if angle is None else np.column_stack([np.sin(angle), np.cos(angle)])
         values[:, 1 + self.seasons] = (response - self.center[0]) / self.scale[0]
         values[:, first:] = (x[:, self.columns] - self.center[1:]) / self.scale[1:]
         if self.rooted:

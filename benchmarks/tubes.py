@@ -73,7 +73,7 @@ def london_tubes(folder: Path) -> Figures:
 
 @on_real_data
 def seasons(folder: Path) -> Figures:
-    """Taiwan's annual NO2 after four weeks' readings in one month, at every fourth station in turn."""
+    """Taiwan's annual NO2 after four weeks' readings, at every fourth station in turn."""
     (data, problem), parts = _taiwan("2018"), {}
     folds = np.arange(data.sizes["target"]) % 4
     for fold in range(4):

@@ -17,6 +17,7 @@ from zsr_dask.stations.covariance import (
     learn_covariance,
     prior_of,
 )
+from zsr_dask.stations.pathwise import LevelDraws
 from zsr_dask.stations.process import Process
 
 GROUPS = np.array([0, 1, 1, 2])
@@ -88,3 +89,27 @@ def test_data_drawn_from_the_model_is_covered_at_the_stated_level(count, network
         mean, variance = Process.of(learned, points[:count], *seen).at(points[count:])
         inside.append(abs(values[count:] - mean[:, 0]) < 1.645 * np.sqrt(variance[:, 0]))
     assert 0.86 < np.mean(inside) < 0.94
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_joint_draws_have_the_moments_of_the_dense_process(seed):
+    fitted, new = measured(seed, 30, 6)
+    # One pair is next door, one is down the road, and all are new to the process.
+    new.positions[[1, 3]] = new.positions[[0, 2]] + [[0.01], [0.3]]
+    new.descriptors[[1, 3]] = new.descriptors[[0, 2]]
+    new = replace(new, sites=np.full(5, -1), places=np.full(5, -1))
+    drawn = LevelDraws(fitted, 6000, seed).at(new, np.random.default_rng(0))
+    mean, covariance = dense(fitted, new)
+    deviation = np.sqrt(covariance.diagonal())
+    assert (abs(drawn.mean(axis=0) - mean) < 0.05 * deviation).all()
+    np.testing.assert_allclose(drawn.std(axis=0), deviation, rtol=0.08)
+    np.testing.assert_allclose(
+        np.corrcoef(drawn.T), covariance / np.outer(deviation, deviation), atol=0.1
+    )
+
+
+def test_every_draw_passes_through_an_exact_measurement():
+    points, covariance, rng = drawn(0, 8, 2)
+    values = values_of(points, covariance, rng)
+    fitted = Process.of(covariance, points, values, np.zeros(8), np.empty((8, 0)))
+    np.testing.assert_allclose(LevelDraws(fitted, 5, 0).at(points, rng) - values, 0, atol=1e-3)

@@ -6,6 +6,8 @@ Parameters are held with a row for each draw from their posterior, and kernels h
 """
 
 from dataclasses import dataclass, replace
+from functools import reduce
+from operator import iadd
 from typing import Any
 
 import numpy as np
@@ -155,33 +157,49 @@ class _Terms:
     def __init__(self, covariance: Covariance, a: Points, b: Points) -> None:
         linear, smooth, far, near, own, instrument = covariance.variances.T[..., None, None]
         self.length, self.far_range, self.near_range = covariance.lengths.T[..., None, None]
-        local = covariance.local_scales(a)[..., None] * covariance.local_scales(b)[..., None, :]
         self.terms: dict[str, np.ndarray] = {}
-        alike: Any = 1.0
         if covariance.groups.size:
             self.weighted, others = covariance.weighted(a), covariance.weighted(b)
-            products = self.weighted @ others.mT
-            squares = (self.weighted**2).sum(axis=-1)[..., None] - 2 * products
-            squares += (others**2).sum(axis=-1)[..., None, :]
-            # The Matérn kernel with ν = 3/2.
-            self.apart = np.sqrt(np.abs(squares) * (3 / self.length**2))
-            self.decay = np.exp(-self.apart)
-            alike = (1 + self.apart) * self.decay
-            self.terms |= {"linear": linear * products, "smooth": smooth * alike}
+            self.terms["linear"] = linear * self.weighted @ others.mT
+            # The Matérn kernel with ν = 3/2. One product gives the squared distances.
+            x, y = (3**0.5 / self.length * part for part in (self.weighted, others))
+            squares = [(part**2).sum(axis=-1, keepdims=True) for part in (x, y)]
+            left = np.concatenate([-2 * x, squares[0], np.ones_like(squares[0])], axis=-1)
+            right = np.concatenate([y, np.ones_like(squares[1]), squares[1]], axis=-1)
+            self.apart = left @ right.mT
+            np.sqrt(np.abs(self.apart, out=self.apart), out=self.apart)
+            self.decay = _decay(self.apart, np.ones(1), smooth)
+            self.terms["smooth"] = self.decay * self.apart
+            self.terms["smooth"] += self.decay
         if a.positions.shape[-1]:
             self.distance = _distances(a.positions, b.positions)
-            self.terms["far"] = far * np.exp(self.distance / -self.far_range)
-            self.terms["near"] = near * np.exp(self.distance / -self.near_range)
-            one_place = np.exp(np.maximum(self.distance / -covariance.own_range, -50))
+            self.terms["far"] = _decay(self.distance, self.far_range, far)
+            self.terms["near"] = _decay(self.distance, self.near_range, near)
+            close = self.distance < 20 * covariance.own_range
+            one_place = close * np.exp(close * self.distance / -covariance.own_range)
         else:
             one_place = _same(a.places, b.places)
-        shared = own * one_place * local
-        self.times_alike = smooth + shared
-        self.terms["own"] = shared * alike
-        self.terms["instrument"] = instrument * _same(a.sites, b.sites) * local
+        # Most cells of a map are too far from every measurement to share these two terms.
+        if one_place.any():
+            local = covariance.local_scales(a)[..., None] * covariance.local_scales(b)[..., None, :]
+            self.terms["own"] = own * one_place * local
+            if covariance.groups.size:
+                # The own term is the smooth one, times this.
+                self.own_over_smooth = self.terms["own"] / smooth
+                self.terms["own"] = self.own_over_smooth * self.terms["smooth"]
+            if (same := _same(a.sites, b.sites)).any():
+                self.terms["instrument"] = instrument * same * local
+        self.shape = len(covariance), *one_place.shape[-2:]
 
     def total(self) -> np.ndarray:
-        return sum(self.terms.values(), np.zeros(1))
+        first, *others = self.terms.values() or [np.zeros(self.shape)]
+        return reduce(iadd, others, first.copy())
+
+
+def _decay(distance: np.ndarray, reach: np.ndarray, variance: np.ndarray) -> np.ndarray:
+    values = distance * (-1 / reach)
+    values += np.log(variance)
+    return np.exp(values, out=values)
 
 
 def _same(a: np.ndarray, b: np.ndarray) -> np.ndarray:
@@ -241,7 +259,7 @@ def learn_covariance(
 
     # Small networks leave the parameters most in doubt, and are the cheapest to sample.
     chains = int(np.clip(16_000 / len(values) ** 2, 1, 12))
-    draws = int(np.clip(4000 / len(values), 6, 48))
+    draws = int(np.clip(3000 / len(values), 6, 36))
     rng = np.random.default_rng(0)
     near = np.arange(len(mean)) == TERMS.index("near")
     start = np.tile(mean - 4 * near, (chains, 1))
@@ -326,7 +344,7 @@ def _derivatives(
     slopes = np.zeros(len(covariance.groups))
     if covariance.groups.size:
         # What the covariance loses for each unit of squared distance between the descriptors.
-        steepness = parts.times_alike * parts.decay * (1.5 / parts.length**2)
+        steepness = (1 + parts.own_over_smooth) * parts.decay * (1.5 / parts.length**2)
         add(_LENGTH, steepness * parts.apart**2 * (parts.length**2 / 1.5))
         x, linear = parts.weighted, covariance.variances[:, :1, None]
         along = x.mT @ alpha

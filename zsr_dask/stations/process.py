@@ -7,7 +7,7 @@ Sigrist, 2025). Both whiten the measurements and krige from them, and share all 
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -53,7 +53,11 @@ class _Exact:
     """Dense algebra, for all the draws of a covariance at once."""
 
     def __init__(self, covariance: Covariance, points: Points, noise: np.ndarray) -> None:
-        self.covariance, self.points, self.width = covariance, points, len(points) * len(covariance)
+        self.covariance, self.points, self.width = (
+            covariance,
+            points,
+            2 * len(points) * len(covariance),
+        )
         matrices = covariance(points, points)
         matrices += (noise + _JITTER * covariance.diagonal(points))[..., None] * np.eye(len(noise))
         self.whitening = _inverse_roots(matrices)
@@ -178,6 +182,11 @@ class _Conditioned:
         return mean + features @ self.weights, kriged.variance.clip(0), features @ self.root
 
 
+def _means(fits: list[_Conditioned], points: Points) -> np.ndarray:
+    parts = [points[strip] for strip in strips(len(points), fits[0].solver.width)]
+    return np.concatenate([np.hstack([fit.at(part)[0] for part in parts]) for fit in fits])
+
+
 @archived("Process")
 @dataclass(frozen=True)
 class Process:
@@ -271,6 +280,15 @@ class Process:
             between = (means - mean[strip]) ** 2
             variance[strip] = np.einsum("dq,dsq->sq", self.weights, within + between)
         return mean, variance
+
+    def mean_given(self, values: np.ndarray) -> Callable[[Points], np.ndarray]:
+        """What gives each draw's posterior mean, had other values been measured.
+
+        Both those and the means are over (draw, site, set of values).
+        """
+        solvers = [fit.solver for fit in self._conditioned]
+        parts = zip(solvers, np.split(values, len(solvers)), strict=True)
+        return partial(_means, [_Conditioned(*part, self.shared_errors) for part in parts])
 
     def with_shared_errors(self, points: Points) -> tuple[np.ndarray, np.ndarray]:
         """The joint posterior of one quantity at a few sites and then of the shared errors, which

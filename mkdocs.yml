@@ -19,6 +19,7 @@ nav:
       - ingest.md
       - weather.md
       - store.md
+      - tables.md
       - layers.md
       - maps.md
       - campaigns.md

@@ -3,6 +3,7 @@
 import warnings
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -14,8 +15,9 @@ from distributed import Client
 from scipy import stats
 from sklearn.base import clone
 
+from zsr_dask._checks import warn
 from zsr_dask.analysis.exceedance import WITHIN_A_DAY
-from zsr_dask.analysis.quality import WHOLE_RECORD
+from zsr_dask.analysis.quality import SOME_YEAR, WHOLE_RECORD
 from zsr_dask.analysis.run import (
     CrossValidationRun,
     Run,
@@ -28,8 +30,9 @@ from zsr_dask.analysis.run import (
 from zsr_dask.analysis.scores import Columns, reduce_batches, scan
 from zsr_dask.analysis.summaries import stations
 from zsr_dask.data.periods import Limit, Periods, group_sums, lacks, step_of
-from zsr_dask.data.problem import Problem, as_grid, over_grid
+from zsr_dask.data.problem import Problem, SiteInput, as_grid, over_grid
 from zsr_dask.models.conditional import ConditionalDSIL
+from zsr_dask.stations.effect import NO_EFFECT
 from zsr_dask.training.estimator import Estimator
 from zsr_dask.training.fitted import SiteData, expected_count
 from zsr_dask.training.predictor import Distribution
@@ -68,6 +71,11 @@ def _by_year(values: np.ndarray, targets: Any, years: Periods | None, names: Any
     return pd.DataFrame(values.reshape(len(index), -1), index, names)
 
 
+def _dated(run: Run, table: pd.DataFrame) -> pd.DataFrame:
+    """A table by (target, year) in which one value for each site counts as that of a year."""
+    return table.rename({WHOLE_RECORD: SOME_YEAR}, level="year") if run._timeless else table
+
+
 def annual_means(run: CrossValidationRun, client: Client | None) -> pd.DataFrame:
     """Held-out means by (target, year): `observed`, `predicted`, and the obvious `rival`.
 
@@ -87,7 +95,7 @@ def annual_means(run: CrossValidationRun, client: Client | None) -> pd.DataFrame
         rivals = pd.DataFrame(_rivals(run, years, client), table.index)
         errors = (rivals.sub(table["observed"], axis=0) ** 2).mean().fillna(np.inf)
         kind = errors.idxmin()
-        return table.assign(rival=rivals[kind], kind=kind).dropna(subset="observed")
+        return _dated(run, table.assign(rival=rivals[kind], kind=kind).dropna(subset="observed"))
 
     return run._summary("annual means", compute)
 
@@ -148,13 +156,15 @@ def _masked_means(
 
 def is_annual(means: pd.DataFrame) -> bool:
     """Whether a table by (target, year) is of years, and not of a shorter record."""
-    return bool(means.index.get_level_values("year").str.isdigit().all())
+    return WHOLE_RECORD not in means.index.get_level_values("year")
 
 
 def annual_intervals(run: CrossValidationRun, level: float, client: Client | None) -> pd.DataFrame:
     """The `annual_means`, with their `lower` and `upper` if the model has such intervals."""
     means, key = annual_means(run, client), f"annual intervals at {level:g}"
-    if key not in run._summaries and not (is_annual(means) and has_own_distribution(run, "year")):
+    possible = is_annual(means) and has_own_distribution(run, "year")
+    # One value for each site is a single reading too, for which any model can be calibrated.
+    if key not in run._summaries and not (possible or (run._timeless and run._kept.get("level"))):
         return means
 
     def compute() -> pd.DataFrame:
@@ -162,7 +172,8 @@ def annual_intervals(run: CrossValidationRun, level: float, client: Client | Non
         # As offsets, they also suit a mean that leaves out the hours which have no reading.
         ends = {name: (found[name] - found["prediction"]).variable for name in ("lower", "upper")}
         values = np.vstack(reduce_batches(ends, _stacked, client))
-        return _by_year(values, found.get_index("target"), run._periods("year"), list(ends))
+        years = None if run._timeless else run._periods("year")
+        return _dated(run, _by_year(values, found.get_index("target"), years, list(ends)))
 
     return means.join(run._summary(key, compute).add(means["predicted"], axis=0))
 
@@ -171,17 +182,92 @@ def _stacked(start: int, columns: Columns) -> np.ndarray:
     return np.stack(list(columns.values()), axis=-1)
 
 
+def usual_model(run: CrossValidationRun) -> Estimator:
+    """An unfitted model with the parameters that most folds chose."""
+    choices = [one._identity() for one in run.models]
+    usual = run.models[choices.index(Counter(choices).most_common(1)[0][0])]
+    usual._check_params()
+    return clone(usual)
+
+
 def final_model(run: Run, client: Client | None) -> Estimator:
     """The model trained on every station, with the parameters that most folds chose."""
     if isinstance(run, SearchRun):
         return run.best_model
     assert isinstance(run, CrossValidationRun)
     if "final model" not in run._kept:
-        problem, choices = run._problem(client), [one._identity() for one in run.models]
-        usual = run.models[choices.index(Counter(choices).most_common(1)[0][0])]
-        usual._check_params()
-        run._kept["final model"] = clone(usual).fit(problem, client=client, progress=False)
+        problem = run._problem(client)
+        run._kept["final model"] = usual_model(run).fit(problem, client=client, progress=False)
     return run._kept["final model"]
+
+
+def _has_station_effect(run: Run) -> bool:
+    models = run.models if isinstance(run, CrossValidationRun) else [final_model(run, None)]
+    return bool(models) and all(
+        hasattr(model, "summary") and hasattr(model._state.unlimited, "current") for model in models
+    )
+
+
+def learned(run: Run, model: Any, client: Client | None) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """The `summary` of `model`, or else of the final model. Empty if that has no station effect.
+
+    The first table is one row of the shares, the count of `sites` and the `units`. The second has
+    the descriptors.
+    """
+    keys = ["summary of shares", "summary of descriptors"]
+    saved = run._summaries if isinstance(run, CrossValidationRun) and model is None else {}
+    if keys[0] not in saved:
+        if not _has_station_effect(run):
+            return pd.DataFrame(), pd.DataFrame()
+        fitted: Any = final_model(run, client) if model is None else model
+        summary = fitted.summary()
+        shares = pd.DataFrame([{**summary.shares, "sites": summary.sites, "units": summary.units}])
+        saved.update(zip(keys, [shares, summary.descriptors], strict=True))
+    return saved[keys[0]], saved[keys[1]]
+
+
+@dataclass(frozen=True)
+class WithTubes:
+    """The final model once it has learned from tubes, and its `cross_validate_means` or why not."""
+
+    model: Any
+    held_out: pd.DataFrame | ValueError
+
+
+def with_tubes(runs: Sequence[Run], *arguments: Any, **reading: Any) -> dict[str, WithTubes]:
+    """By output, what `_taught` gives. Tubes seldom measure every output, but must serve one."""
+    taught, refused = {}, {}
+    for run in runs:
+        try:
+            taught[run._record.output] = _taught(run, *arguments, **reading)
+        except ValueError as error:
+            refused[run._record.output] = error
+    for output, refusal in refused.items():
+        if not taught:
+            raise refusal
+        warn(f"{output} is reported without tubes. {refusal}")
+    return taught
+
+
+def _taught(
+    run: Run,
+    tubes: Any,
+    sites: SiteInput | None,
+    level: float,
+    client: Client | None,
+    **reading: Any,
+) -> WithTubes:
+    """Teach the final model a table of means. `reading` has `update`'s options for a file."""
+    if not _has_station_effect(run):
+        raise ValueError(NO_EFFECT)
+    model: Any = final_model(run, client)
+    readings = None if run._timeless else run._setup.problem(client).data
+    taught = model.update(sites, tubes, readings=readings, **reading)
+    try:
+        held_out = model.cross_validate_means(sites, tubes, level, readings=readings, **reading)
+    except ValueError as error:
+        return WithTubes(taught, error)
+    return WithTubes(taught, held_out)
 
 
 def _at_sites(run: Run, model: Estimator, sites: xr.Dataset, client: Client | None) -> SiteData:
@@ -189,38 +275,45 @@ def _at_sites(run: Run, model: Estimator, sites: xr.Dataset, client: Client | No
     with warnings.catch_warnings():
         # The tables say which sites those are.
         warnings.filterwarnings("ignore", "Outside the area of applicability")
-        return model._state.at(as_grid(sites).chunk(), readings)
+        return model._state.at((sites if run._timeless else as_grid(sites)).chunk(), readings)
 
 
 def site_means(
-    run: Run, sites: xr.Dataset, level: float, thresholds: Sequence[float], client: Client | None
+    run: Run,
+    sites: xr.Dataset,
+    level: float,
+    thresholds: Sequence[float],
+    client: Client | None,
+    model: Estimator | None = None,
 ) -> pd.DataFrame:
     """New sites' means by (target, year): `prediction`, `lower`, `upper` and `applicable`.
 
     Each threshold names a column of the chance of being above it. A model with no distribution of
     annual means gets one from its errors at the held-out stations: Student's t, scaled by their
     RMSE. Sites that have no whole year get the mean of their times under the year "all", and no
-    chances.
+    chances. `model` takes the place of the final model.
     """
-    at = _at_sites(run, final_model(run, client), sites, client)
+    at = _at_sites(run, final_model(run, client) if model is None else model, sites, client)
     time, labels = at.data.get_index("time"), at.data.get_index("target")
     years, names = (
         at.periods("year") if _has_years(time) else None,
         ["prediction", "lower", "upper"],
     )
     table = pd.DataFrame()
-    if years and at.model.predictor.has_distribution("year"):
+    if (years or run._timeless) and at.model.predictor.has_distribution("year"):
         reader = partial(_interval_and_chances, level, np.array(thresholds, float))
-        values = at.read(reader, years, (len(years), 3 + len(thresholds)))
+        periods = at.periods("year")
+        values = at.read(reader, periods, (len(periods), 3 + len(thresholds)))
         values = dask.compute(values, scheduler=client)[0]
         table = _by_year(values, labels, years, [*names, *thresholds]).dropna(subset="prediction")
     for span in dict.fromkeys([years, None]):
         if table.empty:
-            series = {"prediction": at.predict().variable}
+            series = {"prediction": over_grid(at.predict().variable)}
             values = np.vstack(reduce_batches(series, partial(_each_mean, span), client))
             table = _by_year(values, labels, span, ["prediction"]).dropna()
     if table.empty:
         raise ValueError("No time at the new sites has every feature.")
+    table = _dated(run, table)
     if "lower" not in table and isinstance(run, CrossValidationRun):
         table = _with_held_out_errors(table, annual_means(run, client), level, thresholds)
     applicable = pd.Series(at.applicable, labels)
@@ -250,7 +343,12 @@ def _with_held_out_errors(
 
 
 def site_counts(
-    run: Run, sites: xr.Dataset, level: float, limit: Limit, client: Client | None
+    run: Run,
+    sites: xr.Dataset,
+    level: float,
+    limit: Limit,
+    client: Client | None,
+    model: Estimator | None = None,
 ) -> pd.DataFrame:
     """For each new site, its `n` periods and the `prediction` of how many are above the limit.
 
@@ -258,7 +356,8 @@ def site_counts(
     of a year or more also gives the rate `in a year`. If the model has no chances for the period,
     the counts are a ConditionalDSIL's, and `attrs["stand_in"]` is true.
     """
-    model, threshold = final_model(run, client), np.array(limit.threshold)
+    model = final_model(run, client) if model is None else model
+    threshold = np.array(limit.threshold)
     at = _at_sites(run, model, sites, client)
     period = None if at.periods(limit.period).are_times else limit.period
     if stand_in := not at.model.fit.has_distribution(period) and limit.period in WITHIN_A_DAY:

@@ -11,7 +11,7 @@ from distributed import Client
 from zsr_dask._checks import listing
 from zsr_dask.cluster.executor import Executor, open_executor
 from zsr_dask.data.loading import scan_features
-from zsr_dask.data.problem import Problem, at_sites
+from zsr_dask.data.problem import Problem, SiteInput, as_dataset, at_sites, without_time
 from zsr_dask.data.sites import SideEncoder, read_side
 from zsr_dask.data.units import check_units
 from zsr_dask.embeddings.in_folds import (
@@ -158,14 +158,16 @@ class Diagnosis:
         return "\n\n".join([self._headline(), *self._paragraphs()])
 
 
-def diagnose(
-    problem: Problem, sites: xr.Dataset | Problem, *, client: Client | None = None
-) -> Diagnosis:
+def diagnose(problem: Problem, sites: SiteInput, *, client: Client | None = None) -> Diagnosis:
     """Compare new sites with the problem's stations, by their description and by their weather.
 
-    The description is the side information, judged as in `model.applicability`. The weather is the
-    distribution of the features that differ between targets, judged by the MMD. A site is outside
-    if, in either, it is further from every station than the stations are from each other.
+    The description is the side information, with every column standardised and counted alike. The
+    weather is the distribution of the features that differ between targets, judged by the MMD. A
+    site is outside if, in either, it is further from every station than the stations are from each
+    other.
+
+    It needs no model. `model.applicability` can differ: a model with a station effect weighs each
+    descriptor by its relevance, and names any that matters and is `beyond` the stations' range.
 
     Parameters
     ----------
@@ -187,7 +189,8 @@ def diagnose(
     """
     if not isinstance(problem, Problem):
         raise TypeError(f"Expected a Problem, not a {type(problem).__name__}.")
-    new = at_sites(problem, sites.data if isinstance(sites, Problem) else sites)
+    sites = as_dataset(sites)
+    new = at_sites(problem, without_time(sites) if problem._inputs.timeless else sites)
     if (pairs := len(new.targets) * len(problem.targets)) > _MOST_PAIRS:
         raise ValueError(
             f"That is {pairs:,} pairs of a site and a station, and the most is {_MOST_PAIRS:,}. "
@@ -226,7 +229,7 @@ def _by_description(
     sites: xr.Dataset,
     executor: Executor,
 ) -> Nearness | None:
-    """The dissimilarity index of the area of applicability. `monitored` is `at` by output."""
+    """The dissimilarity index, with no weights. `monitored` is `at` by output."""
     names = list(problem._inputs.side)
     for selector in problem._inputs.learned_side:
         if isinstance(selector, SelectedSide) and monitored:

@@ -36,7 +36,7 @@ _MOST_ERRORS, _MOST_ERROR_BINS, _LEAST_IN_BIN = 200_000, 12, 200
 
 def tallies(run: CrossValidationRun, limit: Limit, client: Client | None) -> pd.DataFrame:
     """Sums over the tested periods, by target and by bin of the probability."""
-
+    limit = Limit(limit.threshold, "hour") if run._timeless else limit
     event = f"above {limit.threshold!r} by {limit.period}"
 
     def compute() -> pd.DataFrame:

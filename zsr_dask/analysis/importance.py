@@ -8,6 +8,7 @@ import pandas as pd
 import xarray as xr
 from distributed import Client
 
+from zsr_dask.analysis.borrowing import with_borrowed
 from zsr_dask.analysis.run import CrossValidationRun
 from zsr_dask.cluster.executor import open_executor
 from zsr_dask.data.problem import Fold, Problem
@@ -19,6 +20,8 @@ from zsr_dask.training.predictor import Rows
 
 # Each input costs a prediction of this many rows. Stations differ by far more than their noise.
 _ROWS = 12_000
+# A site with one value is repeated until its fold has this many rows, each scrambled afresh.
+_DRAWS = 200
 # With more folds than this, each would have too few rows to be worth its cost.
 _MOST_FOLDS = 24
 
@@ -27,7 +30,8 @@ def importance(run: CrossValidationRun, client: Client | None) -> pd.DataFrame:
     """The `permutation_importance` of a run's models."""
 
     def compute() -> pd.DataFrame:
-        return permutation_importance(run._problem(client), run._folds, run.models, client)
+        problem, borrowed = run._problem(client), run._record.borrowed
+        return permutation_importance(problem, run._folds, run.models, client, borrowed)
 
     return run._summary("importance", compute)
 
@@ -37,18 +41,24 @@ def permutation_importance(
     folds: Sequence[Fold],
     models: Sequence[Estimator],
     client: Client | None = None,
+    borrowed: Sequence[str] = (),
 ) -> pd.DataFrame:
     """By how many per cent the held-out MSE rises when each input is scrambled, most first.
 
     A feature's columns are shuffled together among each test target's rows. For a side feature,
     each row takes the value of a training target at random. `spread` is the standard deviation
-    over the folds.
+    over the folds. `borrowed` names the variables that come from the training stations.
     """
     chosen = np.unique(np.linspace(0, len(folds) - 1, _MOST_FOLDS).round()).astype(int)
     with open_executor(client) as executor:
         handles = []
         for fold, model in ((folds[number], models[number]) for number in chosen):
-            rows, y = held_out_sample(problem, fold, model, _ROWS // len(chosen), executor)
+            sites = with_borrowed(problem.data, borrowed, fold.train_targets, fold.test_targets)
+            count, weather = _ROWS // len(chosen), sites[list(borrowed)] if borrowed else None
+            rows, y = held_out_sample(problem, fold, model, count, executor, weather)
+            if problem._inputs.timeless:
+                again = np.arange(len(y)).repeat(-(-_DRAWS // len(y)))
+                rows, y = rows[again], y[again]
             handles.append(executor.submit(_rises, model._state, rows, y))
         rises = pd.DataFrame(executor.gather(handles)).fillna(0)
     kinds, names = zip(*rises.columns, strict=True) if len(rises.columns) else ((), ())

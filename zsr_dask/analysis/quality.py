@@ -16,6 +16,7 @@ from zsr_dask._checks import listing
 from zsr_dask.analysis.record import NotSavedError
 from zsr_dask.analysis.run import CrossValidationRun, tested_times
 from zsr_dask.analysis.scores import Columns, pair, pair_sums, scan
+from zsr_dask.analysis.summaries import stations as tested_stations
 from zsr_dask.data.law import SEASON, Pollutant, known_pollutant, names_daily_peaks, stated_units
 from zsr_dask.data.periods import (
     PERIODS,
@@ -31,6 +32,8 @@ _DATA_CAPTURE = 0.75
 FEW_STATIONS = 10
 # In place of a year, for a record that has no whole one.
 WHOLE_RECORD = "all"
+# And for one value at each site, which is taken for the mean of a year that is not named.
+SOME_YEAR = "given"
 _INDICATORS = ["short_term", "annual"]
 _DAY = pd.Timedelta("1D")
 # Ozone's season, April to September, in months from January, and its length.
@@ -147,6 +150,7 @@ def quality_indicator(
     Parameters
     ----------
     observed, predicted : DataArrays over `target` and `time`, matched by label
+        Over `target` alone, they are taken for annual means.
         Daily O3 must be 8-hour maxima, and say so in its name, as "O3 MDA8" does.
     pollutant : one that the directive lists, in any usual spelling; by default `observed`'s name
     period : {None, "hour", "day", "max8h"}
@@ -172,6 +176,8 @@ def quality_indicator(
     name = observed.name or predicted.name
     given = units or observed.attrs.get("units") or predicted.attrs.get("units")
     time, zone = pairs.get_index("time"), timezone or pairs.attrs.get("timezone")
+    if "time" not in {*observed.dims, *predicted.dims}:
+        return _of_annual_means(pairs, _Rule.of(name, pollutant, given, period, None))
     rule = _Rule.of(name, pollutant, given, period, time)
     years = Periods("year", time, zone, min_coverage=_DATA_CAPTURE)
     tested = np.ones((1, len(time)), bool), np.zeros(pairs.sizes["target"], int)
@@ -187,6 +193,9 @@ def run_quality(
 ) -> QualityIndicator:
     """The indicator of a run's out-of-fold predictions. Data capture is of the times tested."""
     record, time = run._record, pd.Index(run._record.time)
+    if run._timeless:
+        rule = _Rule.of(record.output, pollutant, units or record.units, period, None)
+        return _of_annual_means(tested_stations(run, client).to_xarray(), rule)
     rule = _Rule.of(record.output, pollutant, units or record.units, period, time)
 
     def compute() -> pd.DataFrame:
@@ -221,10 +230,22 @@ class _Rule:
 
     @classmethod
     def of(
-        cls, name: object, pollutant: str | None, units: object, period: str | None, time: pd.Index
+        cls,
+        name: object,
+        pollutant: str | None,
+        units: object,
+        period: str | None,
+        time: pd.Index | None,
     ) -> "_Rule":
         law, names = known_pollutant(pollutant or name), f"{pollutant or ''} {name}"
         factor = law.factor(stated_units(names, units))
+        if time is None:
+            if period not in (None, "year") or not {"year", SEASON} & {*law.uncertainties}:
+                raise ValueError(
+                    "One value for each site is judged as a long-term mean, so it has no "
+                    f"short-term indicator of {law.name}. That needs a series of readings."
+                )
+            return cls(law, factor, None, None)
         if (step := step_of(time)) is None:
             raise ValueError("The quality indicator needs dates, but 'time' is a plain index.")
         in_law = [each for each in law.uncertainties if each in ("hour", "day", "max8h")]
@@ -336,6 +357,18 @@ class _Sums:
             for half in (second, ~second)
         ]
         return np.where(halves[0] & halves[1], paired / np.maximum(due, 1), 0), summer
+
+
+def _of_annual_means(pairs: xr.Dataset, rule: _Rule) -> QualityIndicator:
+    """The indicator of one `observed` and one `predicted` value for each target."""
+    values = np.array([pairs[name].to_numpy().ravel() for name in ("observed", "predicted")], float)
+    observed, predicted = np.where(np.isnan(values).any(axis=0), np.nan, values)
+    index = pd.MultiIndex.from_product(
+        [pairs.get_index("target"), [SOME_YEAR]], names=["target", "year"]
+    )
+    sums = pair_sums(observed[:, None], predicted[:, None]).set_axis(index)
+    means = {"long_observed": observed, "long_predicted": predicted, "allowed": np.nan}
+    return _indicator(sums.assign(**means, capture=1.0, long_capture=1.0).query("n > 0"), rule)
 
 
 def _from_moments(moments: pd.DataFrame, rule: _Rule) -> pd.DataFrame:

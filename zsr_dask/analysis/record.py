@@ -18,8 +18,8 @@ from zsr_dask._checks import listing, without_secrets
 from zsr_dask.analysis.scores import reduce_batches
 from zsr_dask.cluster.checkpoint import digest
 from zsr_dask.data.features import Variable
-from zsr_dask.data.problem import Inputs, Problem, as_grid, over_grid
-from zsr_dask.data.sites import read_side
+from zsr_dask.data.problem import Inputs, Problem, as_dataset, as_grid, over_grid, without_time
+from zsr_dask.data.sites import read_side, usual_coordinates
 from zsr_dask.io.store import open_store
 from zsr_dask.training.folds import Splitter, ZeroShotKFold
 from zsr_dask.training.search import GridSpec
@@ -35,7 +35,11 @@ class NotSavedError(ValueError):
 @archived("Record")
 @dataclass(frozen=True)
 class Record:
-    """A run in plain values. `digests`, one per variable, are taken when it is first saved."""
+    """A run in plain values. `digests`, one per variable, are taken when it is first saved.
+
+    `borrowed` names the variables that held-out stations got from their fold's training stations.
+    `table` has the columns of a problem with one value for each site, which are few enough to keep.
+    """
 
     inputs: Inputs
     targets: tuple[Any, ...]
@@ -45,6 +49,8 @@ class Record:
     versions: dict[str, str]
     uses_network_readings: bool = False
     digests: dict[str, str] | None = None
+    borrowed: tuple[str, ...] = ()
+    table: dict[str, np.ndarray] | None = None
 
     @property
     def timezone(self) -> str | None:
@@ -70,6 +76,7 @@ class Setup:
         grid: GridSpec,
         cv: Splitter | None,
         inner_cv: Splitter | None = None,
+        borrowed: tuple[str, ...] = (),
     ) -> None:
         inputs, store = problem._inputs, problem.data.encoding.get("source")
         features = problem._inputs.features
@@ -81,7 +88,7 @@ class Setup:
             "grid": grid,
             "cv": cv or ZeroShotKFold(),
             "inner_cv": inner_cv,
-        }
+        } | ({"borrow_weather": list(borrowed)} if borrowed else {})
         self._problem = problem
         self.record = Record(
             inputs,
@@ -91,6 +98,8 @@ class Setup:
             {name: _written(value) for name, value in settings.items()},
             _versions(model),
             problem.uses_network_readings,
+            borrowed=borrowed,
+            table=_columns(problem) if inputs.timeless else None,
         )
 
     def problem(self, client: Client | None = None) -> Problem:
@@ -106,7 +115,13 @@ class Setup:
 class LoadedSetup(Setup):
     """The setup of a loaded result. It opens `data`, or the store, when rows are first needed."""
 
-    def __init__(self, record: Record, data: xr.Dataset | None) -> None:
+    def __init__(self, record: Record, data: xr.Dataset | pd.DataFrame | None) -> None:
+        if data is None and record.table is not None:
+            units = {name: {"units": text} for name, text in record.inputs.units.items()}
+            columns = {k: ("target", values, units.get(k)) for k, values in record.table.items()}
+            data = xr.Dataset(columns, {"target": pd.Index(record.targets)})
+        if data is not None and record.inputs.timeless:
+            data = without_time(as_dataset(data), [record.output])
         self.record, self._data = record, None if data is None else as_grid(data)
 
     def problem(self, client: Client | None = None) -> Problem:
@@ -145,6 +160,20 @@ class LoadedSetup(Setup):
                     )
                 data = data.isel({dim: slice(at[0], at[-1] + 1) if _is_run(at) else at})
         return data.assign_attrs(timezone=record.inputs.timezone)
+
+
+def _columns(problem: Problem) -> dict[str, np.ndarray]:
+    """What a result reads of a table: the output, the descriptors, positions, names and kinds."""
+    data, output = problem.data, str(problem._inputs.y)
+    texts = {
+        str(name): pd.Series(array.values, dtype=object).fillna("").to_numpy(str)
+        for name, array in data.data_vars.items()
+        if array.dims == ("target",) and array.dtype.kind in "OUT"
+    }
+    learned = [name for one in problem._learned for name in one.site_sources]
+    placed = {name: data[name].to_numpy() for name in usual_coordinates(data)[0]}
+    values = {output: data[output].to_numpy().astype(float).ravel()}
+    return texts | placed | read_side(data, learned) | problem._side | values
 
 
 def _is_run(positions: np.ndarray) -> bool:

@@ -17,6 +17,7 @@ from distributed import Client
 from sklearn.base import clone
 
 from zsr_dask._checks import check_level
+from zsr_dask.analysis.borrowing import with_borrowed
 from zsr_dask.analysis.record import NotSavedError, Record, Setup
 from zsr_dask.analysis.scores import Columns, scan
 from zsr_dask.cluster.executor import open_executor
@@ -49,6 +50,11 @@ class Run:
     @property
     def _record(self) -> Record:
         return self._setup.record
+
+    @property
+    def _timeless(self) -> bool:
+        """Whether each site has one value, which then stands for any period."""
+        return self._record.inputs.timeless
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
@@ -87,9 +93,16 @@ class CrossValidationRun(Run):
         """The mean over the outer folds, in per cent of a constant's error: 100 is no skill."""
         return float(self.folds["relative_mse"].mean(skipna=False))
 
-    @cached_property
+    @property
     def predictions(self) -> xr.DataArray:
-        """Lazy out-of-fold predictions over (target, time): NaN outside the folds' test blocks."""
+        """Lazy out-of-fold predictions over (target, time): NaN outside the folds' test blocks.
+
+        With one value for each site, they are over `target` alone.
+        """
+        return self._predictions.isel(time=0, drop=True) if self._timeless else self._predictions
+
+    @cached_property
+    def _predictions(self) -> xr.DataArray:
         return out_of_fold_predictions(self)
 
     def _summary(self, key: str, compute: Callable[[], pd.DataFrame]) -> pd.DataFrame:
@@ -110,6 +123,7 @@ class CrossValidationRun(Run):
     def _periods(self, period: str | None, min_coverage: float | None = None) -> Periods:
         """The record's periods. A year needs its data capture only of the share that was tested."""
         time, zone = pd.Index(self._record.time), self._record.timezone
+        period = None if self._timeless else period
         tested = tested_times(self) if period == "year" else None
         return Periods(period, time, zone, min_coverage=min_coverage, tested=tested)
 
@@ -121,7 +135,7 @@ class CrossValidationRun(Run):
         if "pairs" not in self._kept or level not in (None, self._kept["level"]):
             observed = self._problem(client).data[self._record.output].transpose(*DIMS).variable
             if level is None:
-                pairs = self.predictions.to_dataset(name="predicted")
+                pairs = self._predictions.to_dataset(name="predicted")
             else:
                 bounds = out_of_fold_intervals(self, level, None, client)
                 pairs = bounds.rename(prediction="predicted")
@@ -192,7 +206,8 @@ def out_of_fold(
     for number, (fold, model) in enumerate(zip(run._folds, models, strict=True)):
         own = fold.test_targets[fold.test_targets == target if target is not None else ...]
         if own.size:
-            sites = model._state.at(data.isel(target=own), readings, held_out=True)
+            tested = with_borrowed(data, run._record.borrowed, fold.train_targets, own)
+            sites = model._state.at(tested, readings, held_out=True)
             rows, times = wanted.searchsorted(own), mask_of[number]
             applicable[rows] &= sites.applicable
             blocks.append((values(number, sites, masks[times]), rows, counts[times]))
@@ -276,6 +291,7 @@ def _means(predictor: Predictor, tested: np.ndarray, given: SiteColumns) -> np.n
 
 def fold_periods(run: CrossValidationRun, period: str | None) -> Periods:
     """The periods as one fold sees them. Data capture is judged later, over all folds together."""
+    period = None if run._timeless else period
     time, least = pd.Index(run._record.time), None if period == "max8h" else 0
     return Periods(period, time, run._record.timezone, min_coverage=least)
 
@@ -330,7 +346,7 @@ def with_capture(run: CrossValidationRun, values: xr.Dataset, period: str | None
     """The values of periods, made NaN where too few times have an out-of-fold prediction."""
     if (periods := run._periods(period)).are_times:
         return values
-    series = run.predictions.data
+    series = run._predictions.data
     numbers = da.arange(len(series), chunks=series.chunks[:1])[:, None]
     chunks = series.chunks[0], (len(periods),)
     means = da.map_blocks(

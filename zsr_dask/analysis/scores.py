@@ -110,7 +110,9 @@ def on_grid(name: str, array: xr.DataArray) -> xr.Dataset:
     if array.dtype.kind not in "biuf":
         raise ValueError(f"{name} does not hold numbers.")
     whole = array.expand_dims([dim for dim in DIMS if dim not in array.dims]).transpose(*DIMS)
-    zone = {key: value for key, value in array.attrs.items() if key == "timezone"}
+    # A variable leaves its Dataset's attributes behind, so a store's times carry the zone too.
+    stated = whole["time"].encoding | array.attrs
+    zone = {key: value for key, value in stated.items() if key == "timezone"}
     return as_grid(whole.reset_coords(drop=True).to_dataset(name=name).assign_attrs(zone))
 
 

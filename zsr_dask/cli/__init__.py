@@ -101,6 +101,7 @@ _COMMANDS: list[Any] = [
     modelling.fit,
     modelling.predict,
     updating.update,
+    updating.summary,
     updating.fill,
     network.rank_sites,
     network.redundancy,

@@ -49,7 +49,8 @@ def versions(client: Client) -> str:
 
 
 def readable(client: Client, problem: Problem) -> str:
-    location = problem.data.encoding["source"]
+    if (location := problem.data.encoding.get("source")) is None:
+        return "the table is read here, and sent to the workers"
     check_visible(client, location)
     _on_every_worker(client, f"read {location}", _read, location, problem._inputs.y)
     return f"every worker reads {location}"

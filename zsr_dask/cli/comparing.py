@@ -57,6 +57,7 @@ def compare(
             given.cv,
             given.inner_cv,
             client,
+            borrow_weather=given.borrow_weather,
             checkpoint=kept and f"{kept.rstrip('/')}/compare",
         )
     typer.echo(result)

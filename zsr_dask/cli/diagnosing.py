@@ -17,7 +17,9 @@ from zsr_dask.cli.options import (
 
 def diagnose(
     experiment: ExperimentFile,
-    sites: Annotated[str, typer.Argument(help="A store of the sites' weather and descriptions.")],
+    sites: Annotated[
+        str, typer.Argument(help="A store of the sites' weather and descriptions, or a site table.")
+    ],
     plot: Annotated[str | None, typer.Option(help="Draw it in this .png, .svg or .pdf.")] = None,
     report: Annotated[
         str | None, typer.Option(help="Run the experiment too, and report both in this .html.")
@@ -32,6 +34,7 @@ def diagnose(
     from zsr_dask.cli.connect import connect_for
     from zsr_dask.cli.experiment import read_experiment, run_experiment
     from zsr_dask.cli.tables import print_table
+    from zsr_dask.io.sites import read_sites
     from zsr_dask.io.store import open_store
     from zsr_dask.report import style
     from zsr_dask.report.station_plots import plot_diagnosis
@@ -40,7 +43,9 @@ def diagnose(
         check_output(plot, overwrite, (".png", ".svg", ".pdf"))
     if report:
         check_output(report, overwrite, (".html", ".htm"))
-    given, new = read_experiment(experiment, checkpoint), open_store(sites)
+    given = read_experiment(experiment, checkpoint)
+    timeless = given.problem._inputs.timeless
+    new = read_sites(sites, need_positions=False) if timeless else open_store(sites)
     with connect_for(given.nbytes + new.nbytes, scheduler, workers) as client:
         found = diagnosis.diagnose(given.problem, new, client=client)
         for paragraph in str(found).split("\n\n"):

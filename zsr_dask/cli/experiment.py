@@ -4,6 +4,7 @@ import tomllib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 from inspect import Parameter, signature
 from pathlib import Path
 from typing import Any
@@ -12,16 +13,21 @@ import xarray as xr
 from distributed import Client
 from sklearn.utils import all_estimators
 
-from zsr_dask._checks import listing, unknown_name
+from zsr_dask._checks import listed, listing, unknown_name
+from zsr_dask.cli.predicting import is_table
 from zsr_dask.cli.tables import print_validation
 from zsr_dask.cluster.checkpoint import digest
+from zsr_dask.cluster.executor import LocalExecutor
 from zsr_dask.data.features import Calendar, Lags, RunningMeans, Wind
+from zsr_dask.data.loading import fingerprint
 from zsr_dask.data.network import NetworkReadings
 from zsr_dask.data.problem import Problem
 from zsr_dask.embeddings import BAHSIC, DICA, KMM, MeanEmbedder
 from zsr_dask.evaluation.results import CrossValidationByOutput, CrossValidationResult
 from zsr_dask.evaluation.validation import cross_validate
+from zsr_dask.io.ingest.sheet import fold
 from zsr_dask.io.layers import RECORD, Layer, describe_sites
+from zsr_dask.io.sites import read_sites
 from zsr_dask.io.store import open_store
 from zsr_dask.models.auto import AutoDSIL
 from zsr_dask.models.baseline import Baseline
@@ -41,8 +47,11 @@ from zsr_dask.training.folds import (
 )
 from zsr_dask.training.search import SearchStrategy, parameter_names
 
+# How to read a site table.
+_READING = ["site_column", "crs", "encoding"]
 _KEYS = [
     "store",
+    *_READING,
     "y",
     "features",
     "side",
@@ -54,6 +63,7 @@ _KEYS = [
     "cv",
     "inner_cv",
     "checkpoint",
+    "borrow_weather",
 ]
 # The first of each kind is the one that a table without a `type` stands for.
 _FEATURES = [Wind, Calendar, Lags, RunningMeans, NetworkReadings, DICA]
@@ -70,6 +80,7 @@ class Experiment:
     cv: Splitter | None
     inner_cv: Splitter | None
     checkpoint: str | None
+    borrow_weather: bool | list[str] = False
 
     @property
     def nbytes(self) -> int:
@@ -91,6 +102,7 @@ class Contest:
     cv: Splitter | None
     inner_cv: Splitter | None
     checkpoint: str | None
+    borrow_weather: bool | list[str] = False
 
 
 def setting_names() -> set[str]:
@@ -113,6 +125,8 @@ def read_experiment(path: Path, checkpoint: str | None = None) -> Experiment:
     # A descriptor's record covers its layer's content.
     records = (array.attrs.get(RECORD) for array in given.problem.data.values())
     arrays += [record for record in records if isinstance(record, str)]
+    if given.problem._inputs.timeless:
+        arrays.append(fingerprint(given.problem, LocalExecutor()))
     return replace(given, checkpoint=f"{checkpoint.rstrip('/')}/{digest(document, arrays)}")
 
 
@@ -127,6 +141,7 @@ def run_experiment(
         given.cv,
         given.inner_cv,
         client,
+        borrow_weather=given.borrow_weather,
         checkpoint=given.checkpoint_of("evaluate"),
     )
     print_validation(result)
@@ -195,12 +210,19 @@ def _experiment(document: dict[str, Any], folder: Path) -> Experiment:
 
 
 def _problem(given: dict[str, Any], folder: Path) -> Problem:
-    for key in "store", "y", "features":
+    for key in "store", "y":
         if key not in given:
             raise ValueError(f"{key} is missing. It belongs above the first [table].")
-    features = _features(given["features"])
-    data = open_store(_located("store", given["store"], folder))
+    features = _features(given.get("features", []))
     side = _with_tables("side", given.get("side", []), _SIDE)
+    if is_table(store := _located("store", given["store"], folder)):
+        reading = {key: given[key] for key in _READING if key in given}
+        data = read_sites(store, **reading, need_positions="layers" in given)
+        data, side = _with_columns(data, given, listed(side))
+    else:
+        data = open_store(store)
+    if "time" in data.dims and "features" not in given:
+        raise ValueError("features is missing. It belongs above the first [table].")
     sites = given.get("new_sites")
     sites = None if sites is None else open_store(_located("new_sites", sites, folder))
     if layers := _layers(given, folder):
@@ -213,6 +235,38 @@ def _problem(given: dict[str, Any], folder: Path) -> Problem:
         side = side if isinstance(side, list) else [side]
         side += [name for name in _varying(described) if name not in side]
     return Problem(data, given["y"], features, side, new_sites=sites)
+
+
+def spelt_as(sites: xr.Dataset, names: Iterable[Any]) -> xr.Dataset:
+    """The sites with their columns under these names, where only the spelling differs."""
+    columns = {fold(column): column for column in sites.data_vars}
+    wanted = (name for name in names if isinstance(name, str) and name not in sites.variables)
+    return sites.assign(
+        {name: sites[columns[fold(name)]] for name in wanted if fold(name) in columns}
+    )
+
+
+def _with_columns(
+    table: xr.Dataset, given: dict[str, Any], side: Iterable[Any]
+) -> tuple[xr.Dataset, list[Any]]:
+    """A table under the experiment's names, and `side` with the columns that each * stands for.
+
+    A pattern never takes an output or the column of folds.
+    """
+    cv = given.get("cv")
+    settings = cv.items() if isinstance(cv, Mapping) else ()
+    folds = [value for key, value in settings if key.casefold() == "target_fold"]
+    reserved = [name for name in [*listed(given["y"]), *folds] if isinstance(name, str)]
+    free = [str(name) for name in table.data_vars if fold(name) not in map(fold, reserved)]
+    names = []
+    for item in side:
+        if not (isinstance(item, str) and "*" in item) or item in table:
+            names.append(item)
+        elif matches := [name for name in free if fnmatchcase(name.casefold(), item.casefold())]:
+            names += matches
+        else:
+            raise ValueError(f"No column matches {item!r}. The table has {listing(free)}.")
+    return spelt_as(table, [*reserved, *names]), names
 
 
 def _layers(given: dict[str, Any], folder: Path) -> list[Layer]:
@@ -293,12 +347,12 @@ def _regressors() -> list[type]:
 
 def _procedure(
     given: dict[str, Any], folder: Path
-) -> tuple[Splitter | None, Splitter | None, str | None]:
+) -> tuple[Splitter | None, Splitter | None, str | None, bool | list[str]]:
     cv, inner_cv = (
         _build(key, given[key], _SPLITTERS) if key in given else None for key in ("cv", "inner_cv")
     )
     checkpoint = given.get("checkpoint") and _located("checkpoint", given["checkpoint"], folder)
-    return cv, inner_cv, checkpoint or None
+    return cv, inner_cv, checkpoint or None, given.get("borrow_weather", False)
 
 
 def _located(key: str, path: Any, folder: Path) -> str:

@@ -71,6 +71,7 @@ def _ranges(given: Several) -> dict[str, Any]:
 
 
 def ingest(
+    ctx: typer.Context,
     paths: Annotated[
         list[str],
         typer.Argument(
@@ -122,6 +123,7 @@ def ingest(
 ) -> None:
     """Read station files into a store."""
     from zsr_dask._files import filesystem
+    from zsr_dask.cli.advice import in_words_of
     from zsr_dask.cli.connect import connect_for
     from zsr_dask.io.ingest import ingest as ingest_files
     from zsr_dask.io.ingest.files import File, expand
@@ -176,4 +178,4 @@ def ingest(
             on_conflict=cast(Any, on_conflict),
             client=client,
         )
-    typer.echo(summary)
+    typer.echo(in_words_of(str(summary), ctx.command.params))

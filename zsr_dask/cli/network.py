@@ -64,6 +64,9 @@ def rank_sites(
         str, typer.Argument(help="A table, layer or store of the sites to pick.")
     ],
     count: Annotated[int, typer.Option("--count", "-n", min=1, help="How many to pick.")] = 3,
+    weights: Annotated[
+        str | None, typer.Option(help="The candidates' column of how much each counts, as people.")
+    ] = None,
     site_column: SiteColumn = "station",
     crs: Crs = None,
     encoding: Encoding = None,
@@ -72,16 +75,22 @@ def rank_sites(
     overwrite: Overwrite = False,
 ) -> None:
     """Pick the sites whose monitors would most reduce the uncertainty at all of them."""
+    from zsr_dask.cli.experiment import spelt_as
     from zsr_dask.cli.predicting import read_sites, with_side
     from zsr_dask.cli.tables import print_table, write_table
+    from zsr_dask.io import sites as site_files
     from zsr_dask.io.store import open_store
 
     if table:
         check_output(table, overwrite, (".csv",))
-    fitted, network = _load(model), open_store(readings) if readings else None
+    fitted, network = load_with_effect(model), open_store(readings) if readings else None
     sites = read_sites(candidates, site_column, fitted, crs, encoding)
     sites = with_side(sites, [], [], fitted, is_map=False)
-    found = fitted.rank_sites(sites, count, readings=network).reset_index()
+    if weights and weights not in sites:
+        options: Any = {"site_column": site_column, "crs": crs, "encoding": encoding}
+        given = site_files.read_sites(candidates, **options, side=[weights], need_positions=False)
+        sites = sites.assign(spelt_as(given, [weights]).drop_vars(list(sites), errors="ignore"))
+    found = fitted.rank_sites(sites, count, weights=weights, readings=network).reset_index()
     print_table(found.assign(reduction=found["reduction"].map("{:.1%}".format)))
     write_table(found, table)
 
@@ -95,12 +104,13 @@ def redundancy(
 
     if table:
         check_output(table, overwrite, (".csv",))
-    found = _load(model).redundancy(readings=open_store(readings) if readings else None)
+    found = load_with_effect(model).redundancy(readings=open_store(readings) if readings else None)
     print_table(found.reset_index())
     write_table(found.reset_index(), table)
 
 
-def _load(path: str) -> Any:
+def load_with_effect(path: str) -> Any:
+    """A saved model, which must be of a kind that has a station effect."""
     from zsr_dask.models.saving import load_model
     from zsr_dask.stations.effect import NO_EFFECT
 

@@ -38,6 +38,16 @@ def report(
             "stations' weather."
         ),
     ] = None,
+    tubes: Annotated[
+        str | None,
+        typer.Option(help="A table of means, to show their worth and to predict new sites with."),
+    ] = None,
+    tube_sites: Annotated[
+        str | None, typer.Option(help="The tubes' site table, unless --tubes describes them.")
+    ] = None,
+    dayfirst: Annotated[
+        bool | None, typer.Option("--dayfirst/--monthfirst", help="Order in the tubes' 01/02/2020.")
+    ] = None,
     site_column: SiteColumn = "station",
     crs: Crs = None,
     encoding: Encoding = None,
@@ -63,6 +73,8 @@ def report(
 
     check_level(level)
     check_output(output, overwrite, (".html", ".htm"))
+    for table in filter(None, [tubes, tube_sites]):
+        is_table(table)  # A misspelt file is refused before the experiment runs.
     given, thresholds = None, read_thresholds(threshold)
     if not source.lower().endswith(".toml"):
         result = load_result(source, open_store(store) if store else None)
@@ -79,8 +91,10 @@ def report(
     with connect_for(nbytes + (sites.nbytes if sites else 0), scheduler, workers) as client:
         if given:
             result = run_experiment(given, client)
+        reading = site_column, crs, encoding
         if new_sites and sites is None:
-            sites = _from_table(new_sites, site_column, crs, encoding, result, client)
+            sites = _from_table(new_sites, *reading, result, client)
+        described = tube_sites and _from_table(tube_sites, *reading, result, client)
         result.report(
             output,
             level=level,
@@ -89,6 +103,10 @@ def report(
             threshold=thresholds,
             period=period,
             units=units,
+            tubes=tubes,
+            tube_sites=described if tube_sites else None,
+            dayfirst=dayfirst,
+            encoding=encoding or "utf-8",
             client=client,
         )
     typer.echo(f"Wrote {output}.")
@@ -105,4 +123,4 @@ def _from_table(
     stations = (first._setup.problem if searched else first._problem)(client).data
     model = first.best_model if searched else first.models[0]
     sites = with_side(read_sites(path, column, model, crs, encoding), [], [], model, is_map=False)
-    return with_weather(sites, stations, model)
+    return sites if first._timeless else with_weather(sites, stations, model)

@@ -10,7 +10,7 @@ from zsr_dask.evaluation.results import (
     terminal_text,
 )
 from zsr_dask.io.export import as_text
-from zsr_dask.report.page import NETWORK_NOTE
+from zsr_dask.report.page import notes_on
 
 
 def print_table(table: pd.DataFrame) -> None:
@@ -35,5 +35,5 @@ def print_validation(result: CrossValidationResult | CrossValidationByOutput) ->
         typer.echo(
             f"Relative MSE{whose} at unmonitored sites: {own.relative_mse:.1f}% (100% is no skill)"
         )
-    if own._record.uses_network_readings:
-        typer.echo(NETWORK_NOTE)
+    for note in notes_on(own._record):
+        typer.echo(note)

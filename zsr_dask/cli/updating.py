@@ -1,9 +1,10 @@
-"""The commands that use a site's own readings: to update a model, and to fill gaps."""
+"""The commands that teach a model new measurements, say what it has learned, and fill gaps."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
+from zsr_dask.cli.network import load_with_effect
 from zsr_dask.cli.options import (
     Crs,
     Encoding,
@@ -17,15 +18,25 @@ from zsr_dask.cli.options import (
 
 def update(
     model: Annotated[str, typer.Argument(help="An AutoDSIL or DSIL that `zsr fit` saved.")],
-    sites: Annotated[
-        str,
-        typer.Argument(help="A store of the campaign's readings or, with --means, a site table."),
+    paths: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="[SITES] UPDATED",
+            help="A store of the campaign's readings or, with --means, a site table, unless the "
+            "means describe their sites. Then where to save the updated model.",
+        ),
     ],
-    updated: Annotated[str, typer.Argument(help="Where to save the updated model.")],
     means: Annotated[
         str | None,
-        typer.Option(help="A table of means, with the columns target, start, end and the output."),
+        typer.Option(help="A table of means: a row for each site and period, or a column each."),
     ] = None,
+    uncertainty: Annotated[
+        float, typer.Option(help="The relative error of instruments that state none, such as 0.2.")
+    ] = 0.0,
+    cross_validate: Annotated[
+        bool,
+        typer.Option("--cross-validate", help="Hold out the means' sites, to show their worth."),
+    ] = False,
     weather: Annotated[
         str | None, typer.Option(help="A store of stations' weather, or a grid's .nc file.")
     ] = None,
@@ -45,21 +56,91 @@ def update(
     """Teach a model a short campaign at new sites, or the means that diffusion tubes give."""
     from zsr_dask.cli import predicting
     from zsr_dask.cli.connect import connect_for
-    from zsr_dask.models.saving import load_model
-    from zsr_dask.stations.effect import NO_EFFECT
+    from zsr_dask.cli.tables import print_table
+    from zsr_dask.report.places import bias_in_words
 
-    check_output(updated, overwrite)
-    if not hasattr(fitted := load_model(model), "update"):
-        raise ValueError(NO_EFFECT)
-    data = predicting.read_sites(sites, site_column, fitted, crs, encoding)
-    data = predicting.with_side(data, [], [], fitted, is_map=False)
-    data, network = predicting.with_stores(data, weather, readings, fitted, history=True)
-    with connect_for(predicting.size(data, network), scheduler, workers):
-        taught = fitted.update(
-            data, means, readings=network, dayfirst=dayfirst, encoding=encoding or "utf-8"
+    if len(paths) not in ((1, 2) if means else (2,)):
+        raise ValueError(
+            "Give the sites, or --means that describe them, and then the file to write."
         )
-    taught.save(updated)
-    typer.echo(f"Saved {updated}, which knows these sites by their names and side information.")
+    if cross_validate and not means:
+        raise ValueError("--cross-validate holds out the sites of a table. Give it with --means.")
+    check_output(updated := paths[-1], overwrite)
+    fitted = load_with_effect(model)
+    if len(paths) == 2:
+        data = predicting.read_sites(paths[0], site_column, fitted, crs, encoding)
+    else:
+        data = described_in(str(means), fitted, dayfirst, encoding)
+    data = predicting.with_side(data, [], [], fitted, is_map=False)
+    network = None
+    if weather or readings:
+        data, network = predicting.with_stores(data, weather, readings, fitted, history=True)
+    if means and network is None and weather:
+        network = _stations_in(weather, predicting.outputs(fitted))
+    options: Any = {"readings": network, "uncertainty": uncertainty, "dayfirst": dayfirst}
+    options["encoding"] = encoding or "utf-8"
+    with connect_for(predicting.size(data, network), scheduler, workers):
+        taught = fitted.update(data, means, **options)
+        taught.save(updated)
+        for before, after in zip(fitted._each_output, taught._each_output, strict=True):
+            learned = after.summary()
+            for _, bias in learned.biases.iloc[len(before.summary().biases) :].iterrows():
+                typer.echo(f"{learned.output}: {bias_in_words(bias, learned.units)}")
+        typer.echo(f"Saved {updated}, which has learned from these sites about all others.")
+        if cross_validate:
+            print_table(fitted.cross_validate_means(data, means, **options).reset_index())
+
+
+def _stations_in(weather: str, outputs: list[str]) -> Any:
+    """The store of --weather, if it holds readings for tubes at stations to be compared with."""
+    from zsr_dask.cli.predicting import is_table
+    from zsr_dask.io.store import open_store
+
+    store = None if is_table(weather) else open_store(weather)
+    return store if store is not None and set(outputs) <= set(store) else None
+
+
+def described_in(means: str, model: Any, dayfirst: bool | None, encoding: str | None) -> Any:
+    """The sites that a table of means describes."""
+    from zsr_dask.io.ingest.means import read_means
+
+    inputs = [one._state.inputs for one in model._each_output]
+    coordinates = inputs[0].network.coordinates if inputs[0].network else ("lon", "lat")
+    read = read_means(
+        means,
+        {str(one.y): one.units.get(str(one.y), "") for one in inputs},
+        describe=sorted({*inputs[0].side, *coordinates}),
+        dayfirst=dayfirst,
+        encoding=encoding or "utf-8",
+    )
+    if read.sites is None:
+        raise ValueError(f"{means} does not describe its sites. Give a site table too.")
+    return read.sites
+
+
+def summary(
+    model: Annotated[str, typer.Argument(help="An AutoDSIL or DSIL that `zsr fit` saved.")],
+    level: Annotated[float, typer.Option(help="The level of the trend's intervals.")] = 0.9,
+) -> None:
+    """Say what a model has learned: what sets sites apart, the tubes' bias, and the trend."""
+    from zsr_dask._checks import check_level
+    from zsr_dask.cli.tables import print_table
+
+    check_level(level)
+    for number, fitted in enumerate(load_with_effect(model)._each_output):
+        typer.echo("\n" * bool(number) + str(fitted.summary()))
+        if fitted._state.inputs.timeless:
+            continue
+        try:
+            trend = fitted.trend(level).to_dataframe()
+        except ValueError as error:
+            typer.echo(f"\n{error}")
+            continue
+        typer.echo(
+            "\nThe network's level by month, with the weather and the seasons removed, and its "
+            f"{100 * level:g}% interval:"
+        )
+        print_table(trend.set_axis(trend.index.strftime("%Y-%m")).reset_index(names="month"))
 
 
 def fill(

@@ -4,7 +4,7 @@ import json
 import logging
 import os
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import fields
 from inspect import signature
 from typing import Any
@@ -42,6 +42,7 @@ def compare(
     inner_cv: Splitter | None = None,
     client: Client | None = None,
     *,
+    borrow_weather: bool | Sequence[str] = False,
     checkpoint: PathLike | None = None,
     progress: bool = True,
 ) -> Comparison:
@@ -59,7 +60,7 @@ def compare(
         alone if there are any, so that the rivals stay the methods that they are named as.
     checkpoint : a folder or s3:// URL
         It keeps each model's work on each problem, so a later call may add or change some.
-    cv, inner_cv, client, progress : as for `cross_validate`
+    cv, inner_cv, client, borrow_weather, progress : as for `cross_validate`
 
     Returns
     -------
@@ -85,10 +86,19 @@ def compare(
     def validate(problem: Problem, data: str, model: Estimator, own: GridSpec) -> pd.DataFrame:
         points = SearchStrategy(model, own)
         key = digest(data, inner, [candidate._identity() for candidate in points.models])
+        key = digest(key, repr(borrow_weather)) if borrow_weather else key
         if not (text := done and done.get(f"scores-{key}")):
             folder = checkpoint and f"{os.fspath(checkpoint).rstrip('/')}/fits-{key}"
             result = cross_validate(
-                model, problem, own, cv, inner_cv, client, checkpoint=folder, progress=False
+                model,
+                problem,
+                own,
+                cv,
+                inner_cv,
+                client,
+                borrow_weather=borrow_weather,
+                checkpoint=folder,
+                progress=False,
             )
             # A grid's value may be any object, such as a step of a pipeline.
             text = json.dumps(result.folds.to_dict("list"), default=str)

@@ -15,6 +15,7 @@ from sklearn.base import clone
 from zsr_dask._archive import PathLike, read_archive, write_archive, write_whole
 from zsr_dask._checks import check_level, unknown_name, warn
 from zsr_dask.analysis import exceedance, summaries
+from zsr_dask.analysis.assessment import with_tubes
 from zsr_dask.analysis.importance import importance
 from zsr_dask.analysis.quality import QualityIndicator, run_quality
 from zsr_dask.analysis.record import LoadedSetup, plain
@@ -29,9 +30,10 @@ from zsr_dask.analysis.run import (
 from zsr_dask.analysis.scores import public_scores
 from zsr_dask.data.law import find_pollutant
 from zsr_dask.data.periods import Limit, Thresholds, check_period, limits_of
+from zsr_dask.data.problem import SiteInput, as_dataset
 from zsr_dask.evaluation.saving import Table, pack_folds, pack_models, unpack_folds, unpack_models
 from zsr_dask.models.wrapper import SklearnRegressor
-from zsr_dask.report.page import NETWORK_NOTE, Options, informative
+from zsr_dask.report.page import Options, informative, notes_on
 from zsr_dask.training.estimator import ESTIMATORS, Estimator
 from zsr_dask.training.outputs import intervals_together, together
 from zsr_dask.training.search import describe
@@ -65,10 +67,14 @@ class Result(ABC):
         *,
         level: float = LEVEL,
         coordinates: Sequence[str] | None = None,
-        new_sites: xr.Dataset | None = None,
+        new_sites: SiteInput | None = None,
         threshold: Thresholds = None,
         period: str = "hour",
         units: str | None = None,
+        tubes: pd.DataFrame | PathLike | None = None,
+        tube_sites: SiteInput | None = None,
+        dayfirst: bool | None = None,
+        encoding: str = "utf-8",
         client: Client | None = None,
     ) -> None:
         """Write one self-contained HTML page, for the person who decides.
@@ -89,11 +95,21 @@ class Result(ABC):
             year, new sites are also held to the EU's annual limit values.
         period : what is held to the limit: "hour", "day", "max8h", "month" or "year"
         units : those of an output whose data does not state them, such as "ppb"
+        tubes : a table of means, as for `model.update`
+            The page says what they are worth and how biased, and new sites are predicted with them.
+        tube_sites : the tubes' side information, unless their table has it
+        dayfirst, encoding : how to read a file of tubes
         client : the cluster; by default the current client, or else this process
         """
         check_level(level)
         limits = limits_of([run._record.output for run in self._runs()], threshold, period)
-        options = Options(level, coordinates, client, new_sites, limits, units)
+        if tubes is None and tube_sites is not None:
+            raise ValueError("tube_sites describes the sites of some tubes. Give tubes too.")
+        reading = {"dayfirst": dayfirst, "encoding": encoding}
+        runs = [] if tubes is None else self._runs()
+        taught = with_tubes(runs, tubes, tube_sites, level, client, **reading)
+        sites = None if new_sites is None else as_dataset(new_sites)
+        options = Options(level, coordinates, client, sites, limits, units, taught)
         write_whole(path, _report_page(self._runs(), options).encode(errors="replace"))
 
     def _runs(self) -> Sequence[Run]:
@@ -152,6 +168,7 @@ class CrossValidationResult(CrossValidationRun, Result):
         The table of `zsr.scores`: a row for each station, and a last one, "overall".
         """
         check_period(period, min_coverage)
+        period = None if self._timeless else period
         (table,) = summaries.agreements(self, [period], min_coverage, client)
         return public_scores(table, period, min_coverage)
 
@@ -174,8 +191,11 @@ class CrossValidationResult(CrossValidationRun, Result):
         -------
         A lazy Dataset of `prediction`, `lower` and `upper` over (target, time), where `time` is
         the UTC time at which each period begins. It is NaN outside the folds' test blocks.
+        With one value for each site, it is over `target` alone.
         """
-        return with_capture(self, out_of_fold_intervals(self, level, period, client), period)
+        check_period(period, None)
+        bounds = with_capture(self, out_of_fold_intervals(self, level, period, client), period)
+        return bounds.isel(time=0, drop=True) if self._timeless else bounds
 
     def quality_indicator(
         self,
@@ -255,12 +275,12 @@ class CrossValidationResult(CrossValidationRun, Result):
         return f"Relative MSE {self.relative_mse:.1f}% (100% is no skill)"
 
     def __repr__(self) -> str:
-        note = [NETWORK_NOTE] * self._record.uses_network_readings
+        note = notes_on(self._record)
         return "\n".join([self._headline(), *note, terminal_text(self.folds.reset_index(), 60)])
 
     def _repr_html_(self) -> str:
         tables = {"Outer folds": self.folds, "Tuning": self.tuning}
-        return _notebook_html(self._headline(), self._record.uses_network_readings, tables)
+        return _notebook_html(self._headline(), notes_on(self._record), tables)
 
 
 @dataclass(frozen=True, repr=False)
@@ -297,12 +317,11 @@ class SearchResult(SearchRun, Result):
         return f"Best: {describe(self.best_params)}"
 
     def __repr__(self) -> str:
-        note = [NETWORK_NOTE] * self._record.uses_network_readings
+        note = notes_on(self._record)
         return "\n".join([self._headline(), *note, terminal_text(self.tuning, 60)])
 
     def _repr_html_(self) -> str:
-        network = self._record.uses_network_readings
-        return _notebook_html(self._headline(), network, {"Tuning": self.tuning})
+        return _notebook_html(self._headline(), notes_on(self._record), {"Tuning": self.tuning})
 
 
 One = TypeVar("One", CrossValidationResult, SearchResult)
@@ -449,7 +468,7 @@ class SearchByOutput(ByOutput[SearchResult]):
 
 
 def load_result(
-    path: PathLike, data: xr.Dataset | None = None
+    path: PathLike, data: xr.Dataset | pd.DataFrame | None = None
 ) -> CrossValidationResult | SearchResult | CrossValidationByOutput | SearchByOutput:
     """Read what `result.save` wrote, in this or any earlier release. No code in the file is run.
 
@@ -458,7 +477,8 @@ def load_result(
     path : a file or an s3:// URL
     data : the Dataset that the result was made from; by default the store that it came from
         Tables need no data. It is read only for what needs rows, after a check that their values
-        are unchanged. Targets and times that were added since are passed over.
+        are unchanged. Targets and times that were added since are passed over. A result with one
+        value for each site holds its own table.
 
     Returns
     -------
@@ -495,7 +515,7 @@ def _report_page(runs: Sequence[Run], options: Options) -> str:
     return report_page(runs, options)
 
 
-def _restored(content: dict[str, Any], data: xr.Dataset | None) -> Any:
+def _restored(content: dict[str, Any], data: xr.Dataset | pd.DataFrame | None) -> Any:
     if content["of"] == "outputs":
         each = {output: _restored(own, data) for output, own in content["results"].items()}
         searched = all(isinstance(own, SearchResult) for own in each.values())
@@ -537,9 +557,12 @@ def terminal_text(table: pd.DataFrame, max_rows: int | None = None) -> str:
     return shown.drop(columns=list(same)).to_string(**options) + note
 
 
-def _notebook_html(headline: str, network: bool, tables: Mapping[str, pd.DataFrame]) -> str:
+def _notebook_html(headline: str, notes: Sequence[str], tables: Mapping[str, pd.DataFrame]) -> str:
     """The first table is shown, and the others unfold."""
-    parts = [f"<p><strong>{escape(headline)}</strong></p>", f"<p>{NETWORK_NOTE}</p>" * network]
+    parts = [
+        f"<p><strong>{escape(headline)}</strong></p>",
+        *(f"<p>{escape(note)}</p>" for note in notes),
+    ]
     for number, (title, table) in enumerate(tables.items()):
         body = table.to_html(max_rows=60, float_format="{:.4g}".format, na_rep="", border=0)
         summary = f"<summary>{escape(title)}</summary>"

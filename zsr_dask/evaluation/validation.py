@@ -1,5 +1,6 @@
 """Nested cross-validation and search: how well a site without a monitor can be predicted."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ from distributed import Client
 
 from zsr_dask._archive import PathLike
 from zsr_dask._checks import listing, warn
+from zsr_dask.analysis.borrowing import borrowed_names, rescored
 from zsr_dask.analysis.record import Setup
 from zsr_dask.cluster.executor import open_executor
 from zsr_dask.data.problem import Problem
@@ -32,6 +34,7 @@ def cross_validate(
     inner_cv: Splitter | None = None,
     client: Client | None = None,
     *,
+    borrow_weather: bool | Sequence[str] = False,
     checkpoint: PathLike | None = None,
     progress: bool = True,
 ) -> CrossValidationResult | CrossValidationByOutput:
@@ -47,6 +50,9 @@ def cross_validate(
     inner_cv : the folds to tune on inside each training set; by default 3 folds like the outer
         ones, or 2 where a training set has two targets
     client : the cluster; by default the current client, or else this process
+    borrow_weather : whether held-out stations get their weather from their fold's training
+        stations, through `sample_stations`, as a site with no mast would. True borrows every
+        feature that differs between stations, and a list only those variables.
     checkpoint : a folder or s3:// URL that keeps finished work, so that the call can resume
     progress : whether to show progress bars
 
@@ -67,7 +73,7 @@ def cross_validate(
     check_splitter("cv", cv)
     check_splitter("inner_cv", inner_cv)
     given, problem = problem, posed(problem, strategy.candidates)
-    outer = cv or ZeroShotKFold()
+    outer, borrowed = cv or ZeroShotKFold(), borrowed_names(given, borrow_weather)
 
     def tune_on(fold: Fold, name: str) -> list[Fold]:
         training = problem, fold.train_targets, fold.train_times
@@ -104,7 +110,10 @@ def cross_validate(
             "A wider grid may do better."
         )
     results = {
-        output: _result(Setup(model, given._part(output), grid, cv, inner_cv), own)
+        output: _result(
+            Setup(model, given._part(output), grid, cv, inner_cv, borrowed),
+            [rescored(result, given, borrowed, client) for result in own],
+        )
         for output, own in by_output.items()
     }
     return CrossValidationByOutput(results) if problem._several else results[problem._outputs[0]]
@@ -180,8 +189,13 @@ def search(
 
 def _result(setup: Setup, fold_results: list[FoldResult]) -> CrossValidationResult:
     tunings = {number: result.tuning for number, result in enumerate(fold_results)}
+    folds = pd.DataFrame([_fold_row(result) for result in fold_results]).rename_axis("fold")
+    if setup.record.inputs.timeless:
+        # A fold's few values may all lie near the constant, whose error is so taken over all folds.
+        constants = [result.scores.baseline_mse for result in fold_results if result.scores]
+        folds["relative_mse"] = 100 * folds["mse"] / np.mean(constants)
     return CrossValidationResult(
-        folds=pd.DataFrame([_fold_row(result) for result in fold_results]).rename_axis("fold"),
+        folds=folds,
         tuning=pd.concat(tunings, names=["fold", "point"])
         .reset_index("fold")
         .reset_index(drop=True),
@@ -203,8 +217,8 @@ def _fold_row(result: FoldResult) -> dict[str, Any]:
         "train_targets": len(trained.targets),
         "test_targets": len(test.side),
         "train_rows": trained.rows,
-        "test_rows": test.rows,
-        "dropped_rows": trained.dropped_rows + offered - test.rows,
+        "test_rows": result.test_rows,
+        "dropped_rows": trained.dropped_rows + offered - result.test_rows,
         "unseen_categories": result.unseen_categories,
         "on_edge": ", ".join(result.on_edge),
     }

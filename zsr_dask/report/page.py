@@ -11,6 +11,8 @@ import xarray as xr
 from distributed import Client
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from zsr_dask._checks import listing
+from zsr_dask.analysis.assessment import WithTubes
 from zsr_dask.analysis.record import Record, plain
 from zsr_dask.data.periods import Limit
 
@@ -19,6 +21,15 @@ NETWORK_NOTE = (
     "is an easier setting than weather and site description alone."
 )
 _MOST_ROWS = 2000
+
+
+def notes_on(record: Record) -> list[str]:
+    """What a reader must know of a run's setting before any of its figures."""
+    borrowed = (
+        f"Weather is borrowed: held-out stations got {listing(record.borrowed)} from their fold's "
+        "training stations, as a site with no mast would."
+    )
+    return [NETWORK_NOTE] * record.uses_network_readings + [borrowed] * bool(record.borrowed)
 
 
 @dataclass(frozen=True)
@@ -31,6 +42,7 @@ class Options:
     new_sites: xr.Dataset | None = None
     limits: Mapping[str, Sequence[Limit]] = field(default_factory=dict)
     units: str | None = None
+    tubes: Mapping[str, WithTubes] = field(default_factory=dict)
 
     def units_of(self, record: Record) -> str:
         """The output's units: those that the data states, or else those that were given."""
@@ -139,7 +151,7 @@ def render(
     return templates.get_template("page.html").render(
         chapters=chapters,
         extent=extent,
-        notice=NETWORK_NOTE * record.uses_network_readings,
+        notice=" ".join(notes_on(record)),
         version=record.versions.get("zsr_dask", ""),
         picture=picture,
     )

@@ -69,7 +69,14 @@ def plot_scatter(
     ax.set(xlim=span, ylim=span)
     ax.grid(False)
     ax.set(xlabel=style.quantity(result, "Observed"), ylabel=style.quantity(result, "Predicted"))
-    ax.figure.colorbar(image, ax=ax, label="Readings", format="{x:,.0f}", fraction=0.05, pad=0.03)
+    ax.figure.colorbar(
+        image,
+        ax=ax,
+        label="Sites" if result._timeless else "Readings",
+        format="{x:,.0f}",
+        fraction=0.05,
+        pad=0.03,
+    )
     return ax
 
 
@@ -106,6 +113,7 @@ def plot_series(
     168
     """
     style.check_result(result)
+    style.check_times(result, "time series")
     record = result._record
     dated, zone = record.time.dtype.kind == "M", record.timezone or "UTC"
     if level is not None:
@@ -172,6 +180,7 @@ def plot_profile(
     'Mon'
     """
     style.check_result(result)
+    style.check_times(result, "cycles")
     check_choice("profile", by, summaries.CYCLES)
     table, ax = summaries.profiles(result, target, client).loc[by], style.axes(ax)
     for name, colour, marker in (
@@ -219,7 +228,8 @@ def plot_reliability(
     """
     style.check_result(result)
     table, ax = reliability_of(tallies(result, Limit(threshold, period), client)), style.axes(ax)
-    share, label = table["n"] / table["n"].sum(), f"Share of the {counted_in(period)}"
+    share = table["n"] / table["n"].sum()
+    label = f"Share of the {'sites' if result._timeless else counted_in(period)}"
     ax.bar(10 * table.index + 5, 100 * share, 9, color=style.MUTED, alpha=0.5, label=label)
     ax.plot([0, 100], [0, 100], color=style.OBSERVED, linewidth=0.8)
     points, few = 100 * table[["expected", "observed"]], table["n"] < FEW_PERIODS

@@ -11,19 +11,21 @@ from distributed import Client
 from zsr_dask._checks import listing
 from zsr_dask.analysis import summaries
 from zsr_dask.analysis.baselines import CONSTANT, INTERPOLATION, MODEL, NO_SIDE, baselines
-from zsr_dask.analysis.exceedance import WITHIN_A_DAY, scores_of, tallies
+from zsr_dask.analysis.exceedance import BINS, WITHIN_A_DAY, scores_of, tallies
 from zsr_dask.analysis.importance import importance as input_importance
 from zsr_dask.analysis.run import CrossValidationRun, Run, SearchRun, has_own_distribution
 from zsr_dask.analysis.scores import SCORES
 from zsr_dask.data.periods import PERIODS, Limit, counted_in, lacks, local_time, step_of
-from zsr_dask.report.decision import new_sites, opening_sections
+from zsr_dask.report.decision import opening_sections
 from zsr_dask.report.model_plots import (
     plot_baselines,
     plot_importance,
     plot_tuning,
     tuned_parameters,
 )
+from zsr_dask.report.new_sites import new_sites
 from zsr_dask.report.page import Options, Plot, Section, Table, informative, number, render
+from zsr_dask.report.places import tubes_worth, what_matters
 from zsr_dask.report.reading_plots import (
     FEW_PERIODS,
     plot_profile,
@@ -63,7 +65,8 @@ def _sections(result: Run, options: Options) -> list[Section]:
                 "Exceedances are scored at held-out stations. Report the result of cross_validate, "
                 "or give new_sites to hold to the limit."
             )
-        return [*new_sites(result, options), tuning(result, options), settings(result, options)]
+        rest = [make(result, options) for make in (tubes_worth, what_matters, tuning, settings)]
+        return [*new_sites(result, options), *filter(None, rest)]
     # Bad coordinates are refused before the long work.
     summaries.places(result, options.coordinates, options.client)
     # The intervals' pass gives the predictions too. If it fails, their own section says why.
@@ -72,13 +75,13 @@ def _sections(result: Run, options: Options) -> list[Section]:
     averages(result, options)
     # A maker returns None for a section that has nothing to show.
     makers = readings, stations, patterns, intervals, exceedances, scores, importance, tuning
-    evidence = [make(result, options) for make in (*makers, settings)]
+    evidence = [make(result, options) for make in (what_matters, *makers, settings)]
     return [*opening_sections(result, options), *filter(None, evidence)]
 
 
 def averages(result: CrossValidationRun, options: Options) -> dict[str, pd.DataFrame]:
     """The scores of the readings and of their means, by title, from one pair of passes."""
-    wanted: dict[str, str | None] = {"Readings": None}
+    wanted: dict[str, str | None] = {"Sites" if result._timeless else "Readings": None}
     if step := step_of(pd.Index(result._record.time)):
         wanted |= {"Daily means": "day"} if step < pd.Timedelta("1D") else {}
         wanted |= {} if lacks("year", step) else {"Annual means": "year"}
@@ -125,14 +128,16 @@ def readings(result: CrossValidationRun, options: Options) -> Section:
     beyond = int(every["n"] - summaries.density(result, client).to_numpy().sum())
     caption = "The solid line is perfect agreement, and the dashed ones are a factor of two."
     caption += f" Pairs beyond the axes: {number(beyond)}." * (beyond > 0)
+    source = f"{number(len(summaries.stations(result, client)))} stations"
+    source = source if result._timeless else f"{number(int(every['n']))} readings at {source}"
+    same_times = any(np.isin(fold.test_times, fold.train_times).any() for fold in result._folds)
     return Section(
-        "Single readings",
+        "Single sites" if result._timeless else "Single readings",
         headline(table),
         [
             " ".join(evidence),
-            f"These figures come from {number(int(every['n']))} readings at "
-            f"{number(len(summaries.stations(result, client)))} stations. Each was predicted by a "
-            "model trained and tuned on no reading of that station, and on none of those times.",
+            f"These figures come from {source}. Each was predicted by a model trained and tuned on "
+            f"no reading of that station{', and on none of those times' * (not same_times)}.",
         ],
         figures=[
             (f"{number(result.relative_mse)}%", "relative MSE; 100% is no skill"),
@@ -162,6 +167,8 @@ def stations(result: CrossValidationRun, options: Options) -> Section:
         f"{rmse.idxmax()}. The largest bias is {number(bias[bias.abs().idxmax()])}, at "
         f"{bias.abs().idxmax()}."
     ]
+    if result._timeless:
+        words = [f"The largest error is {number(bias[rmse.idxmax()])}, at {rmse.idxmax()}."]
     if len(unlike := summaries.unfamiliar(result, options.client)):
         unlike = by_name(result, unlike.to_series()).index
         words[0] += f" Unlike any station that their fold trained on: {listing(unlike, 5)}."
@@ -170,14 +177,12 @@ def stations(result: CrossValidationRun, options: Options) -> Section:
     elif not placed.all():
         words.append(f"Stations left off the maps for lack of coordinates: {(~placed).sum()}.")
     draw = partial(plot_error_map, result, coordinates=options.coordinates, client=options.client)
-    return Section(
-        "Stations",
-        paragraphs=words,
-        plots=[
-            Plot("Error", "Root mean squared error at each station.", partial(draw, "RMSE"), 3.7),
-            Plot("Bias", "Above zero, the model predicts too much.", partial(draw, "MB"), 3.7),
-        ],
-    )
+    plots = [
+        Plot("Error", "Root mean squared error at each station.", partial(draw, "RMSE"), 3.7),
+        Plot("Bias", "Above zero, the model predicts too much.", partial(draw, "MB"), 3.7),
+    ]
+    # The RMSE of one value is only the size of its bias.
+    return Section("Stations", paragraphs=words, plots=plots[1:] if result._timeless else plots)
 
 
 def patterns(result: CrossValidationRun, options: Options) -> Section | None:
@@ -204,12 +209,17 @@ def intervals(result: CrossValidationRun, options: Options) -> Section:
         covered, share = table["covered"], table["n"] / table["n"].sum()
         words = (
             f"The {100 * level:g}% intervals hold {covered @ share:.1%} of the readings, and are "
-            f"{number(table['width'] @ share)} wide on average. They hold least at "
-            f"{covered.idxmin()}: {covered.min():.1%}. They aim at their level over all stations, "
-            "not at each one."
+            f"{number(table['width'] @ share)} wide on average."
         )
+        if not result._timeless:
+            words += (
+                f" They hold least at {covered.idxmin()}: {covered.min():.1%}. They aim at their "
+                "level over all stations, not at each one."
+            )
         draw = partial(plot_coverage, result, level=level, client=client)
         plots.append(Plot("Coverage", "Left of the line, intervals are too narrow.", draw))
+    if result._timeless:
+        return Section("Intervals", paragraphs=[words], plots=plots)
     order = summaries.stations(result, client)["RMSE"].sort_values(kind="stable").index
     picks = {order[len(order) // 2]: "median", order[0]: "lowest", order[-1]: "highest"}
     for target, rank in picks.items():
@@ -230,35 +240,41 @@ def exceedances(result: CrossValidationRun, options: Options) -> Section | None:
     client, limits = options.client, options.limits.get(result._record.output, ())
     # Where the model has no chances for a month or a year, there is nothing to score.
     own = {limit: has_own_distribution(result, limit.period) for limit in limits}
-    limits = [limit for limit in limits if own[limit] or limit.period in WITHIN_A_DAY]
+    limits = [
+        limit for limit in limits if own[limit] or limit.period in WITHIN_A_DAY or result._timeless
+    ]
     if not limits:
         return None
     leads, words, plots, tables = [], [], [], []
     for limit in limits:
-        scores = scores_of(tallies(result, limit, client))
+        scores = scores_of(tallied := tallies(result, limit, client))
+        missed = int(tallied.query(f"bin < {BINS // 2}")["observed"].sum())
+        counted = "sites" if result._timeless else counted_in(limit.period)
+        what = "value" if result._timeless else PERIODS[limit.period]
         value = f"{limit.threshold:g} {options.units_of(result._record)}".strip()
-        event, every = f"{PERIODS[limit.period]} above {value}", scores.iloc[-1]
+        event, every = f"{what} above {value}", scores.iloc[-1]
         verdict = _judged(every["observed"] / every["n"], every["skill"])
-        leads.append(f"For {'an' if limit.period == 'year' else 'a'} {event}, {verdict}.")
+        leads.append(f"For {'an' if what == PERIODS['year'] else 'a'} {event}, {verdict}.")
         words.append(
-            f"Of {number(int(every['n']))} held-out {counted_in(limit.period)}, "
+            f"Of {number(int(every['n']))} held-out {counted}, "
             f"{number(int(every['observed']))} were above {value}, and "
-            f"{number(every['expected'])} were expected. The Brier score is "
+            f"{number(every['expected'])} were expected. The model missed {number(missed)}, "
+            "by giving them less than an even chance. The Brier score is "
             f"{number(every['brier'])}, and the base rate's is {number(every['base_brier'])}."
         )
         plots += [
             Plot(
                 f"Reliability: {event}",
                 "On the line, a probability is borne out as often as it says. A hollow point has "
-                f"under {FEW_PERIODS} {counted_in(limit.period)}.",
+                f"under {FEW_PERIODS} {counted}.",
                 partial(plot_reliability, result, limit.threshold, limit.period, client=client),
             ),
-            Plot(
-                f"Counts: {event}",
-                "A point for each station, over the times that were tested.",
-                partial(_plot_counts, result, limit, client),
-            ),
         ]
+        if not result._timeless:
+            caption = "A point for each station, over the times that were tested."
+            plots.append(
+                Plot(f"Counts: {event}", caption, partial(_plot_counts, result, limit, client))
+            )
         tables.append(Table(f"By station: {event}", by_name(result, scores), True))
     note = (
         "The Brier score is the mean squared error of a probability. The base rate gives every "
@@ -304,7 +320,7 @@ def scores(result: CrossValidationRun, options: Options) -> Section:
     by_station = [
         Table(f"{title}, by station", by_name(result, own.iloc[:-1].query("n > 0")), True)
         for title, own in tables.items()
-        if title != "Annual means"
+        if title not in ("Annual means", "Sites")
     ]
     return Section("Scores", paragraphs=words, tables=[Table("All stations", overall), *by_station])
 
@@ -368,7 +384,8 @@ def _shown(table: pd.DataFrame) -> pd.DataFrame:
 def settings(result: Run, options: Options) -> Section:
     record = result._record
     facts = {
-        "store": record.store or "none: the data was in memory",
+        "store": record.store
+        or f"none: the data was {'a table' if result._timeless else 'in memory'}",
         "data": extent(result),
         **record.settings,
         "versions": ", ".join(f"{name} {version}" for name, version in record.versions.items()),
@@ -381,6 +398,8 @@ def settings(result: Run, options: Options) -> Section:
 
 def extent(result: Run) -> str:
     record = result._record
+    if result._timeless:
+        return f"{len(record.targets):,} sites, with one value each"
     time = pd.Index(record.time)
     size = f"{len(record.targets):,} stations × {len(time):,} times"
     if time.dtype.kind != "M":

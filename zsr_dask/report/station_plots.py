@@ -20,7 +20,7 @@ from zsr_dask.report.style import Axes
 
 _SIGNED, _WITH_UNITS = ("MB", "NMB"), ("MB", "MGE", "RMSE")
 _HIGH_IS_GOOD = ("n", "FAC2", "r", "COE", "IOA", "R2")
-
+_QUARTERS = ["lowest", "second", "third", "highest"]
 
 MOST_ROWS, _NAMED_OF_MANY, _CROWD = 12, 6, 300
 # Past this many times the limit, the limit itself would be squeezed against the axis.
@@ -61,6 +61,8 @@ def plot_error_map(
     """
     style.check_result(result)
     check_choice("score", score, SCORES)
+    if score in ("r", "COE", "IOA", "R2"):
+        style.check_times(result, f"{score} at a single site")
     places = summaries.places(result, coordinates, client)
     values, ax = summaries.stations(result, client)[score].dropna(), style.axes(ax)
     label = style.quantity(result, f"{score} of") if score in _WITH_UNITS else score
@@ -193,6 +195,8 @@ def plot_coverage(
 ) -> Axes:
     """Draw the share of each station's readings that lie inside their prediction intervals.
 
+    With one value for each site, a bar is a quarter of the sites, in order of their predictions.
+
     Parameters
     ----------
     result : what `cross_validate` returned, for one output
@@ -215,9 +219,15 @@ def plot_coverage(
     style.check_result(result)
     check_level(level)
     covered, ax = summaries.coverage(result, level, client)["covered"], style.axes(ax)
-    style.ranked(
-        ax, 100 * style.by_name(result, covered), "Readings inside the interval (%)", 100 * level
-    )
+    if result._timeless:
+        ranks = summaries.stations(result, client)["predicted"].rank(method="first", pct=True)
+        quarters = pd.cut(ranks, np.linspace(0, 1, 5), labels=_QUARTERS)
+        shares = 100 * covered.groupby(quarters, observed=True).mean()
+        ax.barh(list(shares.index), shares - 100 * level, 0.65, 100 * level, color=style.PREDICTED)
+        ax.set(xlabel="Sites inside the interval (%)", ylabel="Quarter of the predictions")
+    else:
+        label = "Readings inside the interval (%)"
+        style.ranked(ax, 100 * style.by_name(result, covered), label, 100 * level)
     ax.use_sticky_edges = False
     ax.axvline(100 * level, color=style.OBSERVED, linewidth=0.8)
     return ax

@@ -103,6 +103,14 @@ def check_result(result: Any) -> None:
         )
 
 
+def check_times(result: Run, what: str) -> None:
+    if result._timeless:
+        raise ValueError(
+            f"This result has one value for each site, so it has no {what}. Use "
+            "plot_station_means, or plot_error_map with 'MB'."
+        )
+
+
 def quantity(result: Run, what: str = "") -> str:
     """An axis label with the output's units, such as "Observed NO2 (ug m-3)"."""
     output, units = result._record.output, result._record.units

@@ -4,6 +4,7 @@ import warnings
 from dataclasses import replace
 
 import numpy as np
+import xarray as xr
 from distributed import Client
 from sklearn.base import clone
 
@@ -107,11 +108,21 @@ def held_out_errors(
 
 
 def held_out_sample(
-    problem: Problem, fold: Fold, model: Estimator, count: int, executor: Executor
+    problem: Problem,
+    fold: Fold,
+    model: Estimator,
+    count: int,
+    executor: Executor,
+    weather: xr.Dataset | None = None,
 ) -> tuple[Rows, np.ndarray]:
-    """About `count` rows of a fold's test block as its model sees them, and their outputs."""
+    """About `count` rows of a fold's test block as its model sees them, and their outputs.
+
+    `weather` has variables at the test targets, to use in place of their own.
+    """
     state = model._state
     test = as_seen_by(state.inputs, problem, executor, fold.test_targets)
+    if weather is not None:
+        test.data = test.data.assign(weather.data_vars)
     test = test._part(targets=np.arange(len(fold.test_targets)), times=fold.test_times)
     samples = sample_features(test, count, executor, output=True, extra=True, times=True)
     present = np.flatnonzero([len(sample) for sample in samples])

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 
 from zsr_dask._checks import check_choice, check_count, check_number
 from zsr_dask.data.problem import Fold, Problem
-from zsr_dask.data.sites import check_coordinates, distances, positions
+from zsr_dask.data.sites import check_coordinates, distances, positions, read_side
 
 # A duration such as "3D", or a number of steps.
 Length = str | timedelta | int
@@ -61,6 +61,7 @@ class ZeroShotKFold(Splitter):
         The number of folds.
     time_block : str, timedelta, int or None
         A duration such as "3D", or a number of steps. None is a week, or for a plain index a row.
+        "all" holds out whole targets, and trains and tests at all times, as an assessment does.
     seed : int
         Fixes the deal.
     gap : str, timedelta or int
@@ -98,6 +99,12 @@ class ZeroShotKFold(Splitter):
         check_count("n_repeats", self.n_repeats, least=1)
         check_choice("value of forward", self.forward, [True, False])
         check_choice("value of all_pairs", self.all_pairs, [True, False])
+        if self._keeps_all_times and (self.gap or self.forward):
+            raise ValueError("time_block='all' holds out no times, so it takes no gap or forward.")
+
+    @property
+    def _keeps_all_times(self) -> bool:
+        return isinstance(self.time_block, str) and self.time_block.casefold() == "all"
 
     def _split(self, problem: Problem, targets: np.ndarray, times: np.ndarray) -> list[Fold]:
         rng, folds = np.random.default_rng(self.seed), []
@@ -122,7 +129,7 @@ class ZeroShotKFold(Splitter):
     def _time_sides(
         self, problem: Problem, times: np.ndarray, rng: np.random.Generator
     ) -> list[Sides]:
-        if problem._inputs.timeless:
+        if problem._inputs.timeless or self._keeps_all_times:
             return [(times, times)]
         k, blocks = self.n_splits, time_blocks(problem.time, self.time_block)
         present = np.bincount(blocks[times]) > 0
@@ -201,6 +208,7 @@ class PredefinedFolds(Splitter):
     Parameters
     ----------
     target_fold, time_fold : those numbers, in the order of the problem's targets and times
+        `target_fold` may instead name a variable over `target`, of such numbers or of text.
         Without a `time_fold`, whole targets are held out, and all times are trained and tested on.
 
     Examples
@@ -212,20 +220,35 @@ class PredefinedFolds(Splitter):
     [2, 1]
     """
 
-    def __init__(self, target_fold: ArrayLike, time_fold: ArrayLike | None = None) -> None:
-        self.target_fold = _fold_numbers("target_fold", target_fold)
+    def __init__(self, target_fold: ArrayLike | str, time_fold: ArrayLike | None = None) -> None:
+        self.target_fold: np.ndarray | str = (
+            target_fold
+            if isinstance(target_fold, str)
+            else _fold_numbers("target_fold", target_fold)
+        )
         self.time_fold = None if time_fold is None else _fold_numbers("time_fold", time_fold)
 
     def __repr__(self) -> str:
         times = "" if self.time_fold is None else f", <{len(self.time_fold)} times>"
+        if isinstance(self.target_fold, str):
+            return f"PredefinedFolds({self.target_fold!r}{times})"
         return f"PredefinedFolds(<{len(self.target_fold)} targets>{times})"
+
+    def _target_numbers(self, problem: Problem) -> np.ndarray:
+        if not isinstance(name := self.target_fold, str):
+            return name
+        values = read_side(problem.data, [name])[name]
+        if values.dtype.kind == "f":
+            return _fold_numbers(repr(name), values)
+        return pd.factorize(values, sort=True)[0]
 
     def _split(self, problem: Problem, targets: np.ndarray, times: np.ndarray) -> list[Fold]:
         time_fold = np.full(len(problem.time), -1) if self.time_fold is None else self.time_fold
-        given = len(self.target_fold), len(time_fold)
+        target_fold = self._target_numbers(problem)
+        given = len(target_fold), len(time_fold)
         if given != (shape := (len(problem.targets), len(problem.time))):
             raise ValueError(f"The problem has (targets, times) = {shape}, but the folds {given}.")
-        folds = paired_folds(targets, self.target_fold[targets], times, time_fold[times])
+        folds = paired_folds(targets, target_fold[targets], times, time_fold[times])
         if self.time_fold is None:
             folds = [replace(fold, test_times=times) for fold in folds]
         if not folds:

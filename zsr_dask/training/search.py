@@ -151,7 +151,10 @@ class Plan:
 
 @dataclass(frozen=True)
 class FoldResult:
-    """What came of one plan. `tuning` has a row for each grid point. A final model has no score."""
+    """What came of one plan. `tuning` has a row for each grid point. A final model has no score.
+
+    `constant` is the mean of the training targets' means, by which `scores` are relative.
+    """
 
     fold: Fold
     model: Estimator
@@ -161,6 +164,8 @@ class FoldResult:
     test: TrainingSet
     unseen_categories: int
     scores: Scores | None
+    test_rows: int
+    constant: float
 
 
 # Makes the plans for the given positions of targets.
@@ -220,7 +225,8 @@ def _run_round(
         side = {name: values[test.targets] for name, values in rows.problem._side.items()}
         unseen = list(train.encoder.unseen(side).values())
         found = params, edges, table, test, int(np.any(unseen, axis=0).sum()), scores.get(n)
-        results[output].append(FoldResult(plan.outer, model, *found))
+        constant = float(train.moments.mean[:, -1].mean())
+        results[output].append(FoldResult(plan.outer, model, *found, test.rows, constant))
     return converged + [fit.converged for fit in fits]
 
 

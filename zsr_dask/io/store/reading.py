@@ -413,7 +413,8 @@ def _from_snapshot(snapshot: Snapshot) -> xr.Dataset:
         shape = tuple(sizes[dim] for dim in series.dims)
         array = StoredArray(snapshot.location, snapshot.id, name, shape, series.dtype)
         variables[name] = (series.dims, array.lazy(), series.attrs)
-    coords = {"target": side["target"], "time": time}
+    zone = {key: value for key, value in snapshot.attrs.items() if key == "timezone"}
+    coords = {"target": side["target"], "time": xr.Variable("time", time, encoding=zone)}
     return xr.Dataset(variables | dict(side.data_vars), coords, snapshot.attrs)
 
 

@@ -137,4 +137,5 @@ def test_importance_bars(result, ax):
 
 def test_every_plot_is_declared_to_return_axes():
     plots = [getattr(zsr, name) for name in zsr.__all__ if name.startswith("plot_")]
+    plots.remove(zsr.plot_map)  # It has several panels, and so returns their figure.
     assert {signature(plot).return_annotation for plot in plots} == {Axes}

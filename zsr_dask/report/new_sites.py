@@ -58,10 +58,14 @@ def new_sites(result: Run, options: Options) -> list[Section]:
         second = _resemblance(_named(found, names, names_in(problem.data)))
     if isinstance(means, ValueError):
         return [Section(_NEW, f"The new sites' values could not be estimated. {means}"), second]
-    if isinstance(found, Diagnosis) and "weather" in found.limits:
-        # The model judges the description itself, by what it has found to matter.
-        means["applicable"] &= found.table["weather"][means.index.droplevel("year")].to_numpy() <= 1
     first = _site_means(result, options, means.rename(names, level=0), limits)
+    if isinstance(found, Diagnosis) and "weather" in found.limits:
+        weather = found.table["weather"].rename(names)
+        if len(unlike := weather.index[weather > 1]):
+            words = (
+                f"No station has weather like {_some(unlike)}, so the error there may be larger."
+            )
+            first = replace(first, points=[*first.points, words])
     for limit in options.limits.get(result._record.output, ()):
         if limit.period != "year":
             counts = site_counts(result, sites, options.level, limit, options.client, model)
@@ -230,7 +234,7 @@ def _resemblance(found: Diagnosis) -> Section:
     tables = [Table("Every new site", table, True)] * (len(order) > 1)
     note = (
         "This comparison counts every descriptor alike. Whether a site can be judged goes by the "
-        "descriptors that the model has found to matter, and by the weather."
+        "descriptors that the model has found to matter."
     )
     return Section(
         _LIKENESS, found._headline(), [*found._paragraphs(), note], plots=plots, tables=tables

@@ -17,7 +17,7 @@ from typer.testing import CliRunner
 import zsr_dask as zsr
 from zsr_dask.cli import app
 from zsr_dask.cli.experiment import read_experiment
-from zsr_dask.io.layers import describe_as_recorded
+from zsr_dask.io.layers import RecordedLayers
 
 # Shapes and sites are given in metres from a point on the central meridian of a UTM zone.
 UTM, ORIGIN = "EPSG:32631", np.array([500_000, 5_650_000])
@@ -203,13 +203,19 @@ def test_bad_options_are_refused(town, options, message):
         describe(sites_at((0, 0)), town["lines"], **options)
 
 
+def describe_as_recorded(records, sites, moved=None):
+    sites = zsr.read_sites(sites)
+    return RecordedLayers.read(records, sites, moved).describe(sites)
+
+
 def test_a_record_describes_other_sites_and_notices_a_change(town, tmp_path):
     town["lines"].to_file(path := tmp_path / "roads.gpkg")
     layer = zsr.Layer(path, "kind", scales=[20], radii=[40], groups={"g": ["x"]}, value="amount")
     stations, sites = zsr.describe_sites(sites_at((0, 0)), layer), sites_at((50, 9), (80, 0))
-    records, expected = [one.layer for one in stations.values()], zsr.describe_sites(sites, layer)
+    records = {name: one.layer for name, one in stations.items()}
+    expected = zsr.describe_sites(sites, layer)
     xr.testing.assert_identical(describe_as_recorded(records, sites), expected)
-    assert list(describe_as_recorded({"renamed": records[0]}, sites)) == ["renamed"]
+    assert list(describe_as_recorded({"renamed": min(records.values())}, sites)) == ["renamed"]
     copy = path.rename(tmp_path / "copy.gpkg")
     with pytest.raises(ValueError, match="'roads' is no longer at"):
         describe_as_recorded(records, sites)
@@ -219,7 +225,7 @@ def test_a_record_describes_other_sites_and_notices_a_change(town, tmp_path):
         with pytest.raises(ValueError, match="has changed"):
             describe_as_recorded(records, sites, {"roads": changed})
     with pytest.raises(ValueError, match="Upgrade"):
-        describe_as_recorded([json.dumps({"format": 99})], sites)
+        describe_as_recorded({"roads": json.dumps({"format": 99})}, sites)
 
 
 def test_a_cluster_gives_the_same(town, tmp_path, client):

@@ -5,7 +5,6 @@ from itertools import product
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import typer
 import xarray as xr
 from distributed import Client
@@ -13,14 +12,15 @@ from distributed import Client
 from zsr_dask._archive import write_whole
 from zsr_dask.cli.tables import print_table
 from zsr_dask.data.periods import Thresholds, counted_in, limits_of
-from zsr_dask.io.export import as_text
+from zsr_dask.io.export import as_text, write_predictions
+from zsr_dask.io.parts import is_chance
 from zsr_dask.training.estimator import Estimator
 from zsr_dask.training.fitted import expected_count
-from zsr_dask.training.outputs import together
+from zsr_dask.training.outputs import named_by_limit, together
 
 SHOWN_SITES = 20
 # Up to this many probabilities are held at once, so that counting need not work them out again.
-_HELD = 2**23
+HELD = 2**23
 
 
 def read_thresholds(given: list[str] | None) -> Thresholds:
@@ -43,74 +43,65 @@ def read_thresholds(given: list[str] | None) -> Thresholds:
     return found.get("") or dict(found) or None
 
 
-def chances(
+def counts_of_chances(found: xr.Dataset) -> xr.Dataset:
+    """The expected count for each variable of chances, and of how many periods it is."""
+    counts = xr.Dataset(attrs={"period": found.attrs["period"]})
+    for name in filter(is_chance, found):
+        count = expected_count(found[name])
+        # With network readings, each output has its own gaps.
+        counts[f"n_{str(name).rpartition('_above_')[0]}"] = count["n"].variable
+        counts[name] = count.drop_vars("n")
+    return counts
+
+
+def counts_of_model(
     model: Estimator,
     sites: xr.Dataset,
     threshold: Thresholds,
     period: str,
-    readings: xr.Dataset | None,
-    client: Client | None,
+    level: float | None,
+    counted: np.ndarray,
+    given: dict[str, Any],
 ) -> xr.Dataset:
-    """A variable for each limit, such as NO2_above_200. Days also have their local `date`."""
-    models: dict[str, Any] = {str(one._state.inputs.y): one for one in model._each_output}
+    """As `counts_of_chances` in the times marked in `counted`, with intervals if there can be."""
+    models = {str(one._state.inputs.y): one for one in model._each_output}
     parts: dict[str, xr.DataArray] = {}
     for y, limits in limits_of(list(models), threshold, period).items():
-        values = [limit.threshold for limit in limits]
-        own = models[y].exceedance(sites, values, period, readings=readings)
-        parts |= {_name(y, v): own.sel(threshold=v, drop=True) for v in values}
-    found = together(parts).assign_attrs(period=period)
-    if len(parts) * found.sizes["target"] * found.sizes["time"] <= _HELD:
-        found = found.compute(scheduler=client)
-    return found
-
-
-def count_bounds(
-    model: Estimator,
-    sites: xr.Dataset,
-    threshold: Thresholds,
-    period: str,
-    level: float,
-    readings: xr.Dataset | None,
-    counted: np.ndarray,
-) -> dict[str, xr.Variable]:
-    """The intervals of the counts in the times marked in `counted`, if the model can give them."""
-    states = {str(one._state.inputs.y): one._state for one in model._each_output}
-    bounds = {}
-    for y, limits in limits_of(list(states), threshold, period).items():
-        if states[y].fit.has_distribution("year"):
-            values = np.array([limit.threshold for limit in limits], float)
-            found = states[y].at(sites, readings).counts(values, period, level, counted)
-            for value, end in product(values, ("lower", "upper")):
-                bounds[f"{_name(y, value)}_{end}"] = found[end].sel(threshold=value).variable
-    return bounds
-
-
-def _name(y: str, threshold: float) -> str:
-    return f"{y}_above_{threshold:.15g}"
+        passed = np.array([limit.threshold for limit in limits], float)
+        possible = level if models[y]._state.fit.has_distribution("year") else None
+        found = models[y]._at(sites, True, **given).counts(passed, period, possible, counted)
+        found = found.reset_coords("n")
+        parts[f"n_{y}"] = found["n"]
+        parts |= named_by_limit(y, found["prediction"])
+        for value, end in product(passed, ("lower", "upper") if possible else ()):
+            ((name, bound),) = named_by_limit(y, found[end].sel(threshold=[value])).items()
+            parts[f"{name}_{end}"] = bound
+    return together(parts).assign_attrs(period=period)
 
 
 def tell_counts(
-    found: xr.Dataset, bounds: dict[str, xr.Variable], path: str | None, client: Client | None
+    counts: xr.Dataset, sites: int, path: str | None, client: Client | None, overwrite: bool
 ) -> None:
-    """Print the first sites' expected numbers of exceedances, and write all to any CSV file."""
-    wanted = found if path else found.isel(target=slice(SHOWN_SITES))
-    counts, sizes = xr.Dataset(), xr.Dataset()
-    for name, own in wanted.items():
-        count = expected_count(own)
-        counts[name] = count.drop_vars("n")
-        # With network readings, each output has its own gaps.
-        sizes[f"n_{str(name).rpartition('_above_')[0]}"] = count["n"].variable
+    """Print the first of so many sites' expected numbers of exceedances, and write any file."""
+    counts, periods = counts.compute(scheduler=client), counted_in(counts.attrs["period"])
+    expected = [str(name) for name in counts if is_chance(name)]
+    bounds = [name for name in counts if str(name).rpartition("_")[0] in expected]
+    sizes = [name for name in counts if name not in (*expected, *bounds)]
     if len(sizes) == 1:
-        sizes = sizes.rename(dict.fromkeys(sizes, "n"))
-    table: pd.DataFrame = (
-        counts.assign(sizes).assign(bounds).compute(scheduler=client).to_dataframe()
-    )
-    table = table[[*sizes, *wanted, *bounds, "applicable"]].reset_index()
-    typer.echo(f"\nExpected exceedances in n {counted_in(found.attrs['period'])}:")
-    print_table(table.head(SHOWN_SITES).round(1).astype(dict.fromkeys(wanted, str)))
-    if path:
+        counts, sizes = counts.rename({sizes[0]: "n"}), ["n"]
+    table = counts.to_dataframe()[[*sizes, *expected, *bounds, "applicable"]].reset_index()
+    typer.echo(f"\nExpected exceedances in n {periods}:")
+    print_table(table.head(SHOWN_SITES).round(1).astype(dict.fromkeys(expected, str)))
+    if path is None:
+        if sites > SHOWN_SITES:
+            typer.echo(f"And {sites - SHOWN_SITES:,} more sites: --counts writes them all.")
+        return
+    if path.lower().endswith(".csv"):
         table = table.assign(target=table["target"].map(as_text)).rename(columns=as_text)
         write_whole(path, table.to_csv(index=False).encode())
-        typer.echo(f"Wrote these for every site to {path}.")
-    elif (more := found.sizes["target"] - SHOWN_SITES) > 0:
-        typer.echo(f"And {more:,} more sites: --counts writes them all.")
+    else:
+        # The writers take a name such as NO2_above_200 for that of a chance.
+        names = {name: str(name).replace("_above_", f"_{periods}_over_") for name in counts}
+        counts = counts[[*expected, *bounds, *sizes]].rename(names)
+        write_predictions(counts, path, overwrite=overwrite, client=client)
+    typer.echo(f"Wrote these for every site to {path}.")

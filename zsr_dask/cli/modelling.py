@@ -94,13 +94,13 @@ def _option(panel: str, help: str) -> Any:
 def predict(
     model: Annotated[str, typer.Argument(help="A model that `zsr fit` saved.")],
     paths: Annotated[
-        list[str],
+        list[str] | None,
         typer.Argument(
             metavar="[SITES] OUTPUT",
             help="A site table, a GIS layer or a store, unless --grid is given. Then what to "
             "write: .csv, .parquet, .gpkg, .geojson, .zarr, .nc or .tif.",
         ),
-    ],
+    ] = None,
     grid: Annotated[
         str | None, _option("Sites", "Map this area: WEST,SOUTH,EAST,NORTH, or a file of polygons.")
     ] = None,
@@ -117,11 +117,19 @@ def predict(
     classes: Annotated[
         list[str] | None, _option("Sites", "As --side, for a raster of categories.")
     ] = None,
+    layer: Annotated[
+        list[str] | None,
+        _option("Sites", "NAME=FILE, for a layer of the model's that has moved. Repeatable."),
+    ] = None,
     weather: Annotated[
         str | None, _option("Weather", "A store of stations' weather, or a grid's .nc file.")
     ] = None,
     readings: Annotated[
         str | None, _option("Weather", "The network's store, if --weather is not it.")
+    ] = None,
+    accumulated: Annotated[
+        str | None,
+        _option("Weather", "What a grid's totals are over: hour, step, day, forecast or none."),
     ] = None,
     start: Annotated[
         str | None, _option("Weather", "The first year, month or day, as 2024 or 2024-03-01.")
@@ -136,66 +144,89 @@ def predict(
     ] = None,
     threshold: Threshold = None,
     counts: Annotated[
-        str | None, _option("Values", "Write each site's expected exceedances to this .csv.")
+        str | None,
+        _option("Values", "Write each site's expected exceedances here. OUTPUT may be left out."),
     ] = None,
     overwrite: Overwrite = False,
+    checkpoint: CheckpointFolder = None,
     scheduler: Scheduler = None,
     workers: Workers = None,
 ) -> None:
     """Predict at some sites or over a map: values, intervals and chances of exceeding a limit."""
-    from zsr_dask.cli import predicting
+    from zsr_dask._checks import check_level
+    from zsr_dask.cli import exceeding, predicting
     from zsr_dask.cli.connect import connect_for
-    from zsr_dask.cli.exceeding import (
-        SHOWN_SITES,
-        chances,
-        count_bounds,
-        read_thresholds,
-        tell_counts,
-    )
     from zsr_dask.data.periods import check_period
     from zsr_dask.io.export import ENDINGS, check_predictions, write_predictions
     from zsr_dask.models.saving import load_model
 
-    if len(paths) != (1 if grid else 2):
+    paths = paths or []
+    outputs = paths if grid else paths[1:]
+    if len(outputs) > 1 or not (grid or paths) or not (outputs or counts):
         raise ValueError("Give either the sites or --grid, and then the file to write.")
-    check_output(output := paths[-1], overwrite, ENDINGS)
+    output = next(iter(outputs), None)
+    span, thresholds = predicting.Span.read(start, end), exceeding.read_thresholds(threshold)
+    if counts and thresholds is None:
+        raise ValueError("--counts is for a limit. Give it with --threshold.")
+    if counts == output:
+        raise ValueError("--counts needs a file of its own.")
+    for path in filter(None, [output, counts]):
+        check_output(path, overwrite, ENDINGS)
     check_period(period, None)
-    span, thresholds = predicting.Span.read(start, end), read_thresholds(threshold)
+    if level is not None:
+        check_level(level)
     if thresholds is not None:
         period = period or "hour"
-    if counts:
-        if thresholds is None:
-            raise ValueError("--counts is for a limit. Give it with --threshold.")
-        if counts == output:
-            raise ValueError("--counts needs a file of its own.")
-        check_output(counts, overwrite, (".csv",))
     fitted = load_model(model)
+    timed = not predicting.is_timeless(fitted)
+    if not timed and (weather or readings or start or end or counts):
+        raise ValueError(
+            "The model has one value for each site, and no time. Leave out --weather, --readings, "
+            "--start, --end and --counts."
+        )
+
     if grid:
         sites = predicting.read_grid(grid, resolution, crs)
     else:
         sites = predicting.read_sites(paths[0], site_column, fitted, crs, encoding)
-    check_predictions(output, sites, overwrite=overwrite)
+    for path in filter(None, [output, counts]):
+        check_predictions(path, sites, overwrite=overwrite)
     sites = predicting.with_side(sites, side or [], classes or [], fitted, bool(grid))
-    sites, network = predicting.with_stores(sites, weather, readings, fitted)
-    sites = span.with_history(sites, fitted)
-    time, times = sites.get_index("time"), span.count(sites, fitted, period)
+    given = predicting.open_stores(sites, weather, readings, fitted)
+    given |= {"layers": predicting.read_layers(layer), "accumulated": accumulated}
+    times = 1
+    if timed:
+        sites = span.with_times(sites, given["weather"], fitted, accumulated)
+        span.check(sites, fitted, period)
+        times = span.count(sites, fitted, period)
     bands = times * predicting.variable_count(fitted, level, thresholds, period) + 1
-    check_predictions(output, sites, times, bands, overwrite=overwrite)
-    with connect_for(predicting.size(sites, network), scheduler, workers) as client:
-        parts = []
-        if thresholds is None or level is not None:
-            parts.append(predicting.values(fitted, sites, level, period, network))
-        if thresholds is not None:
-            parts.append(chances(fitted, sites, thresholds, str(period), network, client))
-        parts = [span.of(part, time, period) for part in parts]
-        found = parts[0].assign({name: one.variable for name, one in parts[-1].items()})
-        write_predictions(found, output, overwrite=overwrite, client=client)
-        written = f"{found.sizes['time']:,} time{'s' * (found.sizes['time'] != 1)}"
-        names = ", ".join(map(str, found))
-        typer.echo(f"Wrote {names} at {found.sizes['target']:,} sites × {written} to {output}.")
-        if thresholds is not None:
-            wanted = sites if counts else sites.isel(target=slice(SHOWN_SITES))
-            bounds = level and count_bounds(
-                fitted, wanted, thresholds, str(period), level, network, span.marks(sites, fitted)
+    if output:
+        check_predictions(output, sites, times, bands, overwrite=overwrite)
+
+    with connect_for(predicting.size(sites, given["readings"]), scheduler, workers) as client:
+        resumable, found = given | {"checkpoint": checkpoint}, None
+        if output:
+            found = predicting.values(fitted, sites, level, thresholds, period, resumable)
+            found = span.of(found, sites.get_index("time"), period) if timed else found
+            if thresholds is not None and found.nbytes <= 8 * exceeding.HELD:
+                found = found.compute(scheduler=client)
+            write_predictions(found, output, overwrite=overwrite, client=client)
+            times = found.sizes.get("time", 1)
+            where = (
+                f"{found.sizes['target']:,} sites"
+                + timed * f" × {times:,} time{'s' * (times != 1)}"
             )
-            tell_counts(parts[-1], bounds or {}, counts, client)
+            typer.echo(f"Wrote {', '.join(map(str, found))} at {where} to {output}.")
+        if thresholds is None or not timed:
+            return
+        total = (sites if found is None else found).sizes["target"]
+        if found is not None:
+            found = found if counts else found.isel(target=slice(exceeding.SHOWN_SITES))
+            table = exceeding.counts_of_chances(found)
+            sites = sites.isel(target=sites.get_index("target").isin(found.get_index("target")))
+        if found is None or level:
+            options = resumable if counts else given | {"progress": False}
+            question = thresholds, str(period), level, span.marks(sites, fitted), options
+            counted = exceeding.counts_of_model(fitted, sites, *question)
+            table = counted if found is None else counted.assign(table.data_vars)
+        exceeding.tell_counts(table, total, counts, client, overwrite)

@@ -12,7 +12,6 @@ import xarray as xr
 
 from zsr_dask._checks import listing, unknown_name
 from zsr_dask._files import filesystem
-from zsr_dask.data.features import Lags
 from zsr_dask.data.periods import (
     PERIODS,
     Periods,
@@ -28,14 +27,12 @@ from zsr_dask.io import sites as site_files
 from zsr_dask.io.cells import grid_sites
 from zsr_dask.io.grid import open_netcdf, sample_grid
 from zsr_dask.io.ingest.sheet import fold
-from zsr_dask.io.masts import sample_stations
 from zsr_dask.io.store import open_store
-from zsr_dask.io.store.schema import CLOCK
+from zsr_dask.training import supplying
 from zsr_dask.training.estimator import Estimator
+from zsr_dask.training.outputs import named_by_limit, together
 
 _GRIDS = (*rasters.ENDINGS, ".nc")
-# After this many half-lives, a running mean has forgotten all but a thousandth.
-_HALF_LIVES = 10
 
 
 def _inputs(model: Estimator) -> list[Inputs]:
@@ -152,6 +149,18 @@ def _as_trained(sites: xr.Dataset, model: Estimator) -> xr.Dataset:
     return sites
 
 
+def open_stores(
+    sites: xr.Dataset, weather: str | None, readings: str | None, model: Estimator
+) -> dict[str, Any]:
+    """The `weather` and `readings` that a model's methods take, from the options of those names."""
+    masts, network = (_open(path) if path else None for path in (weather, readings))
+    if masts is None and "time" not in sites.dims and not is_timeless(model):
+        if network is None:
+            raise ValueError("These sites have no weather. Name a store of it with --weather.")
+        masts = network
+    return {"weather": masts, "readings": network}
+
+
 def with_stores(
     sites: xr.Dataset,
     weather: str | None,
@@ -159,25 +168,31 @@ def with_stores(
     model: Estimator,
     history: bool = False,
 ) -> tuple[xr.Dataset, xr.Dataset | None]:
-    """The sites with the weather that they lack, and the network's readings if they are needed.
-
-    A store's own weather and times come first. With `history`, it gains the times before its own
-    that the model looks back on.
-    """
-    masts, network = (_open(path) if path else None for path in (weather, readings))
-    if masts is None and "time" not in sites.dims and (masts := network) is None:
-        raise ValueError("These sites have no weather. Name a store of it with --weather.")
+    """The sites with the weather that they lack, and the network's readings if there are any."""
+    masts, network = open_stores(sites, weather, readings, model).values()
     if masts is None:
         return sites, network
-    needed = {inputs.y for inputs in _inputs(model) if inputs.network}
-    if network is None and needed and needed <= set(masts):
-        network = masts
-    return with_weather(sites, masts, model, _looks_back(model) * history), network
+    if network is None:
+        network = supplying.readings_in(masts, outputs(model))
+    return with_weather(sites, masts, model, history), network
+
+
+def is_timeless(model: Estimator) -> bool:
+    """Whether a model has one value for each site."""
+    return _inputs(model)[0].timeless
+
+
+def read_layers(given: list[str] | None) -> dict[str, str]:
+    """The API's `layers` for the options --layer."""
+    for text in (text for text in given or () if "=" not in text):
+        raise ValueError(f"Give a layer that has moved as NAME=FILE, not {text!r}.")
+    return {name.strip(): path.strip() for name, path in (t.split("=", 1) for t in given or ())}
 
 
 def size(sites: xr.Dataset, network: xr.Dataset | None) -> int:
     """About how many bytes predicting at these sites works through."""
-    values = 8 * sites.sizes["target"] * sites.sizes.get("time", 1)
+    # A site with no time costs about as much as a hundred hours do.
+    values = 8 * sites.sizes["target"] * sites.sizes.get("time", 100)
     return max(sites.nbytes, values) + (0 if network is None else network.nbytes)
 
 
@@ -188,38 +203,18 @@ def _open(path: str) -> xr.Dataset:
     return open_store(path)
 
 
-def _looks_back(model: Estimator) -> float:
-    """The hours of earlier weather that bear on a prediction."""
-    back = [0.0]
-    for feature in (feature for inputs in _inputs(model) for feature in inputs.features):
-        if isinstance(feature, Lags):
-            back += map(float, [*feature.lags, *feature.windows])
-        back += [_HALF_LIVES * hours for hours in getattr(feature, "half_lives", ())]
-    return max(back)
-
-
 def with_weather(
-    sites: xr.Dataset, weather: xr.Dataset, model: Estimator, lead: float = 0
+    sites: xr.Dataset,
+    weather: xr.Dataset,
+    model: Estimator,
+    history: bool = False,
+    accumulated: str | None = None,
 ) -> xr.Dataset:
-    """The sites with the weather that they lack, from `lead` hours before their own times."""
-    weather = weather.drop_vars([name for name in outputs(model) if name in weather.data_vars])
-    sample = sample_stations if "target" in weather.dims else sample_grid
-    sampled = sample(weather, site_files.read_sites(sites))
-    if "time" not in sampled.dims:
-        raise ValueError("--weather has no variable that changes with time.")
-    if "time" in sites.dims:
-        own, known = sites.get_index("time"), sampled.get_index("time")
-        if not own.isin(known).any():
-            raise ValueError("--weather covers none of the times of the sites' store.")
-        if lead:
-            earlier = (known < own.min()) & (known >= own.min() - pd.Timedelta(hours=lead))
-            sites = sites.reindex(time=known[earlier].append(own))
-        sampled = sampled.reindex(time=sites["time"])
-    sites = sites.assign({name: one for name, one in sampled.items() if name not in sites})
-    attrs = sampled.attrs | sites.attrs
-    if attrs.get(CLOCK) == "UTC" and (zone := _inputs(model)[0].local_zone):
-        attrs = {"timezone": zone} | attrs
-    return sites.assign_coords(time=sampled["time"]).assign_attrs(attrs)
+    """The sites with the weather that any of the model's outputs lacks."""
+    for inputs in _inputs(model):
+        supplying.check_weather(weather, inputs)
+        sites = supplying.with_weather(sites, weather, inputs, accumulated, history)
+    return sites
 
 
 @dataclass(frozen=True)
@@ -248,7 +243,16 @@ class Span:
             inside &= local >= self.start - pd.Timedelta(hours=lead)
         return inside if self.stop is None else inside & (local < self.stop)
 
-    def with_history(self, sites: xr.Dataset, model: Estimator) -> xr.Dataset:
+    def with_times(
+        self, sites: xr.Dataset, weather: xr.Dataset | None, model: Estimator, accumulated: Any
+    ) -> xr.Dataset:
+        """The sites with the times to predict: their own, or else the weather's."""
+        if weather is not None:
+            first = with_weather(sites.isel(target=[0]), weather, model, accumulated=accumulated)
+            sites = sites.assign_coords(time=first["time"]).assign_attrs(first.attrs)
+        return self._with_history(sites, model)
+
+    def _with_history(self, sites: xr.Dataset, model: Estimator) -> xr.Dataset:
         """The sites in the span, and in as much time before it as the model looks back on."""
         if self == Span(None, None):
             return sites
@@ -258,9 +262,10 @@ class Span:
                 f"The weather runs from {local.min():%Y-%m-%d} to {local.max():%Y-%m-%d}, and has "
                 "no time between --start and --end."
             )
-        if any(inputs.learned_side for inputs in _inputs(model)):
-            return sites  # It may describe a site by all its weather.
-        return sites.isel(time=_as_slice(self._holds(local, _looks_back(model))))
+        if any(map(supplying.describing_weather, _inputs(model))):
+            return sites  # It describes a site by all its weather.
+        lead = max(map(supplying.looks_back, _inputs(model)))
+        return sites.isel(time=_as_slice(self._holds(local, lead)))
 
     def marks(self, sites: xr.Dataset, model: Estimator) -> np.ndarray:
         """Which of the sites' times are in the span."""
@@ -274,6 +279,13 @@ class Span:
         return len(
             Periods(period, time, _zone(sites, model), step=step_of(sites.get_index("time")))
         )
+
+    def check(self, sites: xr.Dataset, model: Estimator, period: str | None) -> None:
+        """Refuse dates that hold no whole period, before any work."""
+        time, zone = sites.get_index("time"), _zone(sites, model)
+        if not (periods := Periods(period, time, zone)).are_times and period != "hour":
+            coords = {"time": periods.begin, "date": ("time", periods.dates)}
+            self.of(xr.Dataset(coords=coords, attrs={"timezone": zone}), time, period)
 
     def of(self, found: xr.Dataset, time: pd.Index, period: str | None) -> xr.Dataset:
         """The results that begin in the span, less months and years that `time` hardly covers."""
@@ -338,32 +350,25 @@ def values(
     model: Estimator,
     sites: xr.Dataset,
     level: float | None,
+    thresholds: Thresholds,
     period: str | None,
-    readings: xr.Dataset | None,
+    given: dict[str, Any],
 ) -> xr.Dataset:
-    """The prediction for each time or period, with its interval if a level is given."""
-    if level is not None:
-        return model.predict_interval(sites, level, period, readings=readings)
+    """What the options ask for, in one pass. A chance has a name such as NO2_above_200."""
     names = outputs(model)
-    if period == "max8h":  # The peak of the predictions is less than the peak to expect.
-        found = model.predict_interval(sites, period=period, readings=readings)
-        return found.rename({"prediction": names[0]} if len(names) == 1 else {})[names]
-    means = model.predict(sites, readings=readings)
-    zone = {key: value for key, value in means.attrs.items() if key == "timezone"}
-    found = means.to_dataset().assign_attrs(zone) if isinstance(means, xr.DataArray) else means
-    periods = Periods(period, found.get_index("time"), zone.get("timezone"))
-    if periods.are_times:
-        return found
-    means = xr.apply_ufunc(
-        periods.means,
-        found.drop_vars("in_range", errors="ignore"),
-        input_core_dims=[["time"]],
-        output_core_dims=[["time"]],
-        exclude_dims={"time"},
-        keep_attrs=True,
-        dask="parallelized",
-        output_dtypes=[float],
-        dask_gufunc_kwargs={"output_sizes": {"time": len(periods)}},
-    )
-    dates = {} if period == "hour" else {"date": ("time", periods.dates)}
-    return means.assign_coords(time=periods.begin, **dates).assign_attrs(period=period)
+    if level is not None:
+        found = model.predict_interval(sites, level, period, threshold=thresholds, **given)
+        if "probability" not in found:
+            return found
+        chances = named_by_limit(names[0], found["probability"])
+        return found.drop_dims("threshold").assign(chances)
+    if thresholds is not None:
+        models, chances = dict(zip(names, model._each_output, strict=True)), {}
+        for y, limits in limits_of(names, thresholds, str(period)).items():
+            passed = [limit.threshold for limit in limits]
+            chances |= named_by_limit(y, models[y].exceedance(sites, passed, str(period), **given))
+        return together(chances).assign_attrs({} if is_timeless(model) else {"period": period})
+    means = model.predict(sites, period=period, **given)
+    if isinstance(means, xr.Dataset):
+        return means
+    return means.to_dataset().assign_attrs({k: v for k, v in means.attrs.items() if k != "units"})

@@ -1,9 +1,10 @@
 """A problem: a Dataset with the roles of its variables, and what is fitted afresh in each fold."""
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from copy import copy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, singledispatch
 from typing import Any, TypeAlias, cast
 
@@ -13,6 +14,7 @@ import pandas as pd
 import xarray as xr
 from numpy.typing import ArrayLike
 
+import zsr_dask
 from zsr_dask._archive import archived
 from zsr_dask._checks import check_timezone, listed, listing
 from zsr_dask.cluster.checkpoint import Text
@@ -186,7 +188,8 @@ class Inputs:
 
     `resolution` is what a time stands for, as `periods.resolution` says, if that is known.
     `timeless` marks a problem with one value for each site. `shifting` names the outputs that are
-    no amounts, as a temperature is not.
+    no amounts, as a temperature is not. `layers` has `describe_sites`' record of each descriptor
+    that came from a GIS layer.
     """
 
     y: str | None
@@ -198,6 +201,7 @@ class Inputs:
     resolution: str | None = None
     timeless: bool = False
     shifting: tuple[str, ...] = ()
+    layers: dict[str, str] = field(default_factory=dict)
 
     @property
     def feature_names(self) -> list[str]:
@@ -305,7 +309,7 @@ class Problem:
 
     Parameters
     ----------
-    data : xarray.Dataset or pandas.DataFrame
+    data : xarray.Dataset, pandas.DataFrame, or a GIS layer or a path that `read_sites` takes
         Over `target` and `time`, lazy or in memory. With one value for each site, it is a Dataset
         with no time, or a table whose sites are named by its index or by a column `site`.
     y : str, list of names, or None
@@ -327,7 +331,7 @@ class Problem:
 
     def __init__(
         self,
-        data: xr.Dataset | pd.DataFrame,
+        data: xr.Dataset | pd.DataFrame | str | os.PathLike[str],
         y: str | Sequence[str] | None = None,
         features: Sequence[Any] = (),
         side: Sequence[Any] = (),
@@ -339,7 +343,7 @@ class Problem:
         if self._several and not self._outputs:
             raise ValueError("y must name at least one output.")
         given = _listed("features", features, str, Feature)
-        data = from_table(data) if isinstance(data, pd.DataFrame) else data
+        data = as_dataset(data) if isinstance(data, pd.DataFrame | str | os.PathLike) else data
         if timeless := _has_one_value(data, self._outputs):
             for feature in (one for one in given if not isinstance(one, str)):
                 raise ValueError(
@@ -375,8 +379,10 @@ class Problem:
             if quantity_kind(y, find_variable(self.data, y).attrs) != "amount"
         )
         stamps = resolution(self.time, timezone)
+        attrs = {name: find_variable(self.data, name).attrs for name in names}
+        layers = {name: str(attrs[name]["layer"]) for name in names if "layer" in attrs[name]}
         self._inputs = Inputs(
-            first, derived, names, units, timezone, learned, stamps, timeless, shifting
+            first, derived, names, units, timezone, learned, stamps, timeless, shifting, layers
         )
         self._inputs.check(self.data)
         for output in self._outputs[1:]:
@@ -489,13 +495,18 @@ class Problem:
 
 
 # Sites, as a model's methods take them.
-SiteInput: TypeAlias = xr.Dataset | Problem | pd.DataFrame
+SiteInput: TypeAlias = xr.Dataset | Problem | pd.DataFrame | str | os.PathLike
 
 
 def as_dataset(sites: Any) -> xr.Dataset:
     """The Dataset of a `SiteInput`."""
     if not isinstance(sites, SiteInput):
-        raise TypeError(f"Expected a Dataset, a Problem or a table, not a {type(sites).__name__}.")
+        raise TypeError(
+            f"Expected a Dataset, a Problem, a table or a path, not a {type(sites).__name__}."
+        )
+    if isinstance(sites, str | os.PathLike) or hasattr(sites, "to_crs"):
+        # By its public name, which is loaded on first use: the readers of files build on this one.
+        return zsr_dask.read_sites(sites, need_positions=False)
     if isinstance(sites, pd.DataFrame):
         return from_table(sites)
     return with_targets(sites.data if isinstance(sites, Problem) else sites)

@@ -214,10 +214,6 @@ def from_table(table: pd.DataFrame) -> xr.Dataset:
 
     Sites are named by a column `target`, `site` or `station`, or else by the index.
     """
-    if hasattr(table, "to_crs"):
-        points = table.geometry.representative_point().to_crs("EPSG:4326")
-        table = pd.DataFrame(table.drop(columns=table.geometry.name))
-        table = table.assign(lon=points.x, lat=points.y)
     spelt = {str(column).casefold(): column for column in table}
     name = next((spelt[key] for key in ("target", "site", "station") if key in spelt), None)
     table = table if name is None else table.set_index(name)

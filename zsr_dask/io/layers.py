@@ -4,7 +4,7 @@ import json
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, fields, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -310,36 +310,59 @@ def describe_sites(
     places = read_sites(sites, site_column=site_column, coordinates=coordinates, crs=crs, side=[])
     chosen = [layer if isinstance(layer, Layer) else Layer(layer) for layer in given]
     plans = [_plan(layer, read_content(layer)) for layer in chosen]
-    return _describe(places, plans, client, progress)
+    described = _describe(places, plans, client, progress, Cells.named(places) is not None)
+    for plan in plans:
+        if len(values := described[plan.descriptors[0].name].values) and pd.isna(values).all():
+            name = plan.layer.name
+            warn(f"The layer {name!r} covers none of these cells, so they are left empty.")
+    return described
 
 
-def describe_as_recorded(
-    records: Iterable[str] | Mapping[str, str],
-    sites: xr.Dataset,
-    moved: Mapping[str, Any] | None = None,
-    *,
-    client: Client | None = None,
-    progress: bool = True,
-) -> xr.Dataset:
-    """Describe sites as others were described, from the `layer` attributes of their descriptors.
+@dataclass(frozen=True, eq=False)
+class RecordedLayers:
+    """The layers that some descriptors came from, read once to describe other sites alike.
 
-    The result has a variable for each record: under its key, if `records` is a mapping. `moved`
-    gives a path or a GeoDataFrame for the name of each layer that is no longer where it was.
-    A layer that has changed or gone is refused.
+    `variables` has the name under which each descriptor was made.
     """
-    texts = list(records.values() if isinstance(records, Mapping) else dict.fromkeys(records))
-    parsed = [_parse(text) for text in texts]
-    by_layer: dict[str, list[dict[str, Any]]] = {}
-    for record in parsed:
-        by_layer.setdefault(json.dumps(record | {"variable": None}), []).append(record)
-    names = {record["options"]["name"] for record in parsed}
-    if unknown := set(moved := moved or {}) - names:
-        raise unknown_name("layer", min(unknown), sorted(names))
-    plans = [_recorded_plan(alike, moved) for alike in by_layer.values()]
-    described = _describe(read_sites(sites), plans, client, progress)
-    variables = [record["variable"] for record in parsed]
-    keys = list(records) if isinstance(records, Mapping) else variables
-    return xr.Dataset({key: described[name] for key, name in zip(keys, variables, strict=True)})
+
+    plans: list[_Plan]
+    variables: dict[str, str]
+    are_cells: bool
+
+    @classmethod
+    def read(
+        cls, records: Mapping[str, str], sites: xr.Dataset, moved: Mapping[str, Any] | None = None
+    ) -> "RecordedLayers":
+        """For some or all of these sites, from each descriptor's attribute `layer`.
+
+        `moved` gives a path or a GeoDataFrame for the name of each layer that is no longer where
+        it was. A layer that has changed or gone is refused.
+        """
+        parsed = {name: _parse(text) for name, text in records.items()}
+        by_layer: dict[str, list[dict[str, Any]]] = {}
+        for record in parsed.values():
+            by_layer.setdefault(json.dumps(record | {"variable": None}), []).append(record)
+        names = {record["options"]["name"] for record in parsed.values()}
+        if unknown := set(moved := moved or {}) - names:
+            raise unknown_name("layer", min(unknown), sorted(names))
+        return cls(
+            [_recorded_plan(alike, moved) for alike in by_layer.values()],
+            {name: record["variable"] for name, record in parsed.items()},
+            Cells.named(read_sites(sites)) is not None,
+        )
+
+    def describe(
+        self, sites: xr.Dataset, client: Client | None = None, progress: bool = True
+    ) -> xr.Dataset:
+        """The descriptors alone, which are empty at cells that a layer does not cover."""
+        described = _describe(read_sites(sites), self.plans, client, progress, self.are_cells)
+        return xr.Dataset({key: described[name] for key, name in self.variables.items()})
+
+    def added_to(self, sites: xr.Dataset, progress: bool = True) -> tuple[xr.Dataset, np.ndarray]:
+        """The sites that the layers cover, with their descriptors, and those sites' numbers."""
+        columns = {name: one.variable for name, one in self.describe(sites, None, progress).items()}
+        covered = np.flatnonzero(~np.any([pd.isna(one.values) for one in columns.values()], axis=0))
+        return sites.assign(columns).isel(target=covered), covered
 
 
 def _parse(text: str) -> dict[str, Any]:
@@ -372,7 +395,7 @@ def _recorded_plan(records: list[dict[str, Any]], moved: Mapping[str, Any]) -> _
 
 
 def _describe(
-    places: xr.Dataset, plans: list[_Plan], client: Client | None, progress: bool
+    places: xr.Dataset, plans: list[_Plan], client: Client | None, progress: bool, are_cells: bool
 ) -> xr.Dataset:
     labels, degrees = places["target"].values, degrees_of(places)
     names = Counter(one.name.casefold() for plan in plans for one in plan.descriptors)
@@ -387,7 +410,7 @@ def _describe(
             "over half of this machine's memory. Join classes with groups=, or take fewer sites."
         )
     # Every refusal comes before the long work.
-    at_sites = [_at_sites(plan, places, degrees) for plan in plans]
+    at_sites = [_at_sites(plan, labels, degrees, are_cells) for plan in plans]
     client = current_client(client)
     for plan in plans:
         if client and isinstance(plan.content, Raster):
@@ -429,13 +452,15 @@ def _around_sites(
     return columns
 
 
-def _at_sites(plan: _Plan, places: xr.Dataset, degrees: np.ndarray) -> tuple[np.ndarray, Any]:
+def _at_sites(
+    plan: _Plan, labels: np.ndarray, degrees: np.ndarray, are_cells: bool
+) -> tuple[np.ndarray, Any]:
     """The numbers of the sites that a layer covers, and its value at every site if it is wanted."""
-    layer, content, labels = plan.layer, plan.content, places["target"].values
+    layer, content = plan.layer, plan.content
 
     def refuse(lacking: np.ndarray, fault: str, advice: str) -> None:
         """Refuse sites by name. Cells are left empty."""
-        if lacking.any() and not Cells.named(places):
+        if lacking.any() and not are_cells:
             names = listing(labels[lacking])
             raise ValueError(f"The layer {layer.name!r} {fault} {names}. {advice}")
 
@@ -466,8 +491,6 @@ def _at_sites(plan: _Plan, places: xr.Dataset, degrees: np.ndarray) -> tuple[np.
     elif content.values is not None and any(one.around is None for one in plan.descriptors):
         values = _values_of_shapes(content, content.values, degrees, xy, np.flatnonzero(covered))
         refuse(pd.isna(values), f"has no {layer.value!r} at", _FILL_THE_GAP)
-    if len(covered) and not covered.any():
-        warn(f"The layer {layer.name!r} covers none of these cells, so they are left empty.")
     return np.flatnonzero(covered), values
 
 

@@ -59,7 +59,8 @@ def sample_stations(
     -------
     xarray.Dataset
         Each of the weather's variables that has time, with its units. The stations' side
-        information is left out: merge the result with the sites' own.
+        information is left out: merge the result with the sites' own. Each has the attribute
+        `borrowed`, for which a model widens its intervals.
 
     Examples
     --------
@@ -129,7 +130,7 @@ def _sample(
         concatenate=True,
         meta=meta,
     )
-    return xr.Variable(DIMS, values, variable.attrs)
+    return xr.Variable(DIMS, values, variable.attrs | {"borrowed": 1})
 
 
 def _interpolate(

@@ -15,6 +15,7 @@ import xarray as xr
 from distributed import Client
 
 from zsr_dask._files import filesystem, remove_files, replacing
+from zsr_dask.cluster.executor import progress_bar
 from zsr_dask.data.periods import PERIODS
 from zsr_dask.data.problem import with_targets
 
@@ -104,10 +105,14 @@ def in_parts(data: xr.Dataset, rows: int, client: Client | None) -> Iterator[xr.
     """
     steps = max(data.sizes.get("time", 1), 1)
     size = max(1, rows // steps)
-    for start, stop in pairwise(_edges(data, max(1, _COMPUTED // steps))):
-        loaded = data.isel(target=slice(start, stop)).compute(scheduler=client or "sync")
-        for first in range(0, stop - start, size):
-            yield loaded.isel(target=slice(first, first + size))
+    edges = _edges(data, max(1, _COMPUTED // steps))
+    lazy = any(variable.chunks for variable in data.variables.values())
+    with progress_bar("Writing", edges[-1], lazy and len(edges) > 2) as advance:
+        for start, stop in pairwise(edges):
+            loaded = data.isel(target=slice(start, stop)).compute(scheduler=client or "sync")
+            for first in range(0, stop - start, size):
+                yield loaded.isel(target=slice(first, first + size))
+            advance(stop - start)
 
 
 def _edges(data: xr.Dataset, most: int) -> list[int]:

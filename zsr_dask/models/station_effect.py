@@ -13,7 +13,7 @@ from zsr_dask.data.problem import Problem, SampleWeights, SiteInput, as_dataset,
 from zsr_dask.data.rows import TrainingSet
 from zsr_dask.models.wrapper import as_estimator
 from zsr_dask.solvers.blocks import Program
-from zsr_dask.stations import gaps, siting, updating
+from zsr_dask.stations import gaps, lattice, siting, updating  # noqa: F401 (lattice registers)
 from zsr_dask.stations.effect import effect_of
 from zsr_dask.stations.fitting import site_levels, with_effect
 from zsr_dask.stations.shared import CrossFitted, cross_fit, on_neutral
@@ -23,6 +23,7 @@ from zsr_dask.training.fitted import FittedModel
 from zsr_dask.training.fitting import FitTask
 from zsr_dask.training.outputs import intervals_together
 from zsr_dask.training.predictor import Outcome, Predictor
+from zsr_dask.training.supplying import check_weather, readings_in, with_layers, with_weather
 
 Model = TypeVar("Model", bound=Estimator)
 MeansInput: TypeAlias = pd.DataFrame | str | os.PathLike[str]
@@ -64,6 +65,7 @@ class StationEffect(Estimator):
         means: MeansInput | None = None,
         *,
         readings: xr.Dataset | None = None,
+        weather: xr.Dataset | None = None,
         uncertainty: float = 0.0,
         dayfirst: bool | None = None,
         encoding: str = "utf-8",
@@ -79,6 +81,8 @@ class StationEffect(Estimator):
             station reveal the bias of all in their table.
         readings : the stations' readings. A model with `NetworkReadings` needs them. For any model,
             tubes at a station are compared with them, and they stand in where there is no weather.
+        weather : stations or a grid, from which the sites take the weather that they lack. The
+            stations' store serves as `readings` too.
         uncertainty : the relative standard error of each instrument that states none, such as 0.2
             for low-cost sensors. All of an instrument's readings share that error.
         dayfirst, encoding : how to read a file of means, as for `ingest`
@@ -101,7 +105,7 @@ class StationEffect(Estimator):
         >>> bool(model.update(site, means=tubes).predict(site).mean() > model.predict(site).mean())
         True
         """
-        taught = _teach(self, data, means, readings, uncertainty, dayfirst, encoding)
+        taught = _teach(self, data, means, readings, weather, uncertainty, dayfirst, encoding)
         states = [
             taught[y].learn() if (y := str(one._state.inputs.y)) in taught else one._state
             for one in self._each_output
@@ -118,6 +122,7 @@ class StationEffect(Estimator):
         level: float = 0.9,
         *,
         readings: xr.Dataset | None = None,
+        weather: xr.Dataset | None = None,
         uncertainty: float = 0.0,
         dayfirst: bool | None = None,
         encoding: str = "utf-8",
@@ -126,8 +131,8 @@ class StationEffect(Estimator):
 
         Parameters
         ----------
-        sites, means, readings, uncertainty, dayfirst, encoding : as for `update`, of which this
-            model must not be the result
+        sites, means, readings, weather, uncertainty, dayfirst, encoding : as for `update`, of which
+            this model must not be the result
         level : the share of the tubes that the intervals should hold
 
         Returns
@@ -152,7 +157,7 @@ class StationEffect(Estimator):
         'overall'
         """
         check_level(level)
-        taught = _teach(self, sites, means, readings, uncertainty, dayfirst, encoding)
+        taught = _teach(self, sites, means, readings, weather, uncertainty, dayfirst, encoding)
         states = {str(one._state.inputs.y): one._state for one in self._each_output}
         tables = {y: updating.held_out_means(states[y], taught[y], level) for y in taught}
         return (
@@ -210,6 +215,7 @@ class StationEffect(Estimator):
         level: float = 0.9,
         *,
         readings: xr.Dataset | None = None,
+        weather: xr.Dataset | None = None,
     ) -> xr.Dataset:
         """Fill the gaps in stations' records, from their history, neighbours and nearest hours.
 
@@ -218,6 +224,7 @@ class StationEffect(Estimator):
         stations : the stations' readings, with the variables that training had
         level : the share of the missing values that the intervals should hold
         readings : the rest of the network, if `stations` is only a part of it
+        weather : other stations or a grid, for any variable that `stations` lacks
 
         Returns
         -------
@@ -235,14 +242,16 @@ class StationEffect(Estimator):
         """
         check_level(level)
         if hasattr(self, "outputs_"):
-            each = self._by_output("fill", stations, level, readings=readings)
+            each = self._by_output("fill", stations, level, readings=readings, weather=weather)
             masks = {f"{y}_filled": own["filled"].variable for y, own in each.items()}
             return intervals_together(each).assign(masks)
         if self._state.inputs.timeless:
             raise ValueError(
                 "A model with one value for each site has no gaps to fill. Use predict."
             )
-        data = as_grid(as_dataset(stations))
+        data = as_grid(_supplied(as_dataset(stations), self._state, weather))
+        if readings is None:
+            readings = readings_in(weather, [self._state.inputs.y])
         return gaps.filled(
             self._state, data, level, None if readings is None else as_grid(readings)
         )
@@ -288,7 +297,8 @@ class StationEffect(Estimator):
         if hasattr(self, "outputs_"):
             each = self._by_output("rank_sites", candidates, n, weights=weights, readings=readings)
             return pd.concat(each, names=["output"])
-        return siting.rank_sites(self._state, as_dataset(candidates), n, readings, weights)
+        sites = with_layers(as_dataset(candidates), self._state.inputs)
+        return siting.rank_sites(self._state, sites, n, readings, weights)
 
     def redundancy(self: Estimator, *, readings: xr.Dataset | None = None) -> pd.DataFrame:
         """Say what is lost by closing each station, if all the others stay.
@@ -365,11 +375,21 @@ class StationEffect(Estimator):
         return cross_fit(self._shared, task.train, task.memory_limit)
 
 
+def _supplied(
+    sites: xr.Dataset, model: FittedModel, weather: xr.Dataset | None, history: bool = False
+) -> xr.Dataset:
+    """The sites with the descriptors and the weather that they lack."""
+    check_weather(weather, model.inputs)
+    sites = with_layers(sites, model.inputs)
+    return sites if weather is None else with_weather(sites, weather, model.inputs, history=history)
+
+
 def _teach(
     model: Estimator,
     data: SiteInput | None,
     means: MeansInput | None,
     readings: xr.Dataset | None,
+    weather: xr.Dataset | None,
     uncertainty: float,
     dayfirst: bool | None,
     encoding: str,
@@ -383,6 +403,9 @@ def _teach(
     if sites is None:
         raise ValueError("Give the sites' side information: as data, or in the table of means.")
     outputs = [y for y in states if y in (sites if table is None else table)] or list(states)
+    for y in outputs:
+        sites = _supplied(sites, states[y], weather, history=True)
+    readings = readings_in(weather, outputs) if readings is None else readings
     taught = {y: updating.teach(states[y], sites, table, readings, uncertainty) for y in outputs}
     if not any(taught.values()):
         raise ValueError(

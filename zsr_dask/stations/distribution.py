@@ -1,6 +1,7 @@
 """The distribution of a site's value in each period, from its lasting and its passing errors."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -68,6 +69,26 @@ class SiteDistribution(Distribution):
         columns = np.vstack([bias, deviation**2, hours.widening, hours.loadings.T])
         bias, variance, widening, *loadings = periods.means(rows.series(columns, periods))
         mean, centre = periods.values(rows.series(np.array([hours.mean, hours.centre]), periods))
+        means = Hours(mean, centre, np.transpose(loadings), widening)
+        model = errors, persistence, floor, ratio
+        return cls.of_means(means, lambda: (bias, variance), periods, *model)
+
+    @classmethod
+    def of_means(
+        cls,
+        means: Hours,
+        passing: Callable[[], tuple[np.ndarray, np.ndarray]],
+        periods: Periods,
+        errors: dict[str, Calibration],
+        persistence: Persistence,
+        floor: float | None,
+        ratio: bool,
+    ) -> Self:
+        """From the model's means over (..., period). Several sites' periods are laid end to end.
+
+        `passing` gives the means of the bias and of the variance of each time's passing error.
+        """
+        mean, centre, loadings, widening = means
         step = persistence.step if periods.step is None else periods.step / pd.Timedelta("1h")
         length = np.bincount(periods.codes, minlength=len(periods)) * step / persistence.step
         kind = "time" if length.max() <= 1 else str(periods.period)
@@ -76,18 +97,29 @@ class SiteDistribution(Distribution):
             # The peak of a smooth prediction is lower than the peak to expect.
             mean = mean + bias if kind == "max8h" else mean
         else:
+            bias, variance = passing()
             window = np.minimum(length, 8 / persistence.step) if kind == "max8h" else length
             deviation = np.sqrt(variance * persistence.of_mean(window))
         return cls(
-            mean if floor is None else np.maximum(mean, floor),
-            centre + bias,
-            np.transpose(loadings),
-            deviation,
-            (calibration, centre) if calibration else None,
+            np.ravel(mean if floor is None else np.maximum(mean, floor)),
+            np.ravel(centre + bias),
+            loadings.reshape(centre.size, -1),
+            deviation.ravel(),
+            (calibration, centre.ravel()) if calibration else None,
             floor,
             ratio,
             persistence,
             max(length.max(), 1),
+        )
+
+    def __getitem__(self, periods: np.ndarray) -> Self:
+        return replace(
+            self,
+            mean=self.mean[periods],
+            centre=self.centre[periods],
+            loadings=self.loadings[periods],
+            deviation=self.deviation[periods],
+            shape=self.shape and (self.shape[0], self.shape[1][periods]),
         )
 
     @property

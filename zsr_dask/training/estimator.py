@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, Self, overload
+from numbers import Real
+from typing import Any, Self, Unpack, overload
 
 import numpy as np
 import pandas as pd
@@ -23,21 +24,24 @@ from zsr_dask._checks import (
 )
 from zsr_dask.cluster.executor import open_executor
 from zsr_dask.data.loading import plain_blocks
+from zsr_dask.data.periods import Thresholds, limits_of
 from zsr_dask.data.problem import Fold, Problem, SiteInput, as_dataset, column_names
 from zsr_dask.data.rows import PlainRows, RowSource
 from zsr_dask.data.sites import Sites
 from zsr_dask.training.fitted import (
     FittedModel,
     SiteData,
-    expected_count,
 )
 from zsr_dask.training.fitting import fit_each, warn_unconverged
 from zsr_dask.training.options import Trainable, fitted_model, posed, read_rows, sample_weights
 from zsr_dask.training.outputs import intervals_together, together
 from zsr_dask.training.predictor import Rows
+from zsr_dask.training.supplying import check_weather, readings_in, with_layers, with_weather
+from zsr_dask.training.tiles import TILE, MapOptions, Tiles
 
 # The estimators that a model file may name.
 ESTIMATORS: dict[str, type["Estimator"]] = {}
+_LONG_PERIODS = ("month", "year")
 
 
 class Estimator(RegressorMixin, Trainable):
@@ -235,17 +239,54 @@ class Estimator(RegressorMixin, Trainable):
     def _by_output(self, method: str, *args: Any, **options: Any) -> dict[str, Any]:
         return {y: getattr(one, method)(*args, **options) for y, one in self.outputs_.items()}
 
-    def _at(self, X: SiteInput, readings: xr.Dataset | None) -> SiteData:
-        state = self._state
+    def _tiles(
+        self,
+        X: SiteInput,
+        readings: xr.Dataset | None = None,
+        weather: xr.Dataset | None = None,
+        **options: Unpack[MapOptions],
+    ) -> Tiles:
+        """The sites that a method is given, with all that they are to be supplied from."""
+        state, inputs = self._state, self._state.inputs
+        for name in options.keys() - MapOptions.__annotations__.keys():
+            raise TypeError(f"The method got an unexpected keyword argument {name!r}.")
         if isinstance(X, Problem):
-            known = {*state.inputs.sources, *state.inputs.side, *state.encoder.categories}
+            known = {*inputs.sources, *inputs.side, *state.encoder.categories}
             if extra := {*X._inputs.sources, *X._inputs.side} - known:
                 raise ValueError(f"The model was not trained with {listing(sorted(extra))}.")
-        return state.at(as_dataset(X), readings)
+        check_weather(weather, inputs)
+        data = as_dataset(X)
+        if readings is None and weather is not None and inputs.network:
+            readings = readings_in(weather, [inputs.y]) or readings_in(data, [inputs.y])
+        return Tiles(state, data, readings, weather, options)
+
+    def _at(self, X: SiteInput, few_values: bool, **given: Any) -> SiteData:
+        """The model at some sites. A map goes in tiles if it has `few_values` for each cell."""
+        tiles = self._tiles(X, **given)
+        data, inputs, options = tiles.data, tiles.model.inputs, tiles.options
+        if "target" in data.dims and len(tiles):
+            large = len(tiles) > TILE or options.get("checkpoint") is not None
+            if large if inputs.timeless else few_values and tiles.weather is not None:
+                return tiles.site_data()
+        if options.get("checkpoint") is not None:
+            raise ValueError(
+                "Only a map of monthly or annual values or of counts can resume, and it needs the "
+                "weather apart from the sites. Leave the checkpoint out."
+            )
+        data = with_layers(data, inputs, options.get("layers"), options.get("progress", True))
+        if tiles.weather is not None:
+            data = with_weather(data, tiles.weather, inputs, options.get("accumulated"))
+        return tiles.model.at(data, tiles.readings)
 
     @overload
     def predict(
-        self, X: xr.Dataset | Problem, *, readings: xr.Dataset | None = None
+        self,
+        X: xr.Dataset | Problem,
+        *,
+        period: str | None = None,
+        readings: xr.Dataset | None = None,
+        weather: xr.Dataset | None = None,
+        **options: Unpack[MapOptions],
     ) -> xr.DataArray | xr.Dataset: ...
 
     @overload
@@ -253,32 +294,59 @@ class Estimator(RegressorMixin, Trainable):
 
     @overload
     def predict(
-        self, X: pd.DataFrame | ArrayLike, *, readings: xr.Dataset | None = None
+        self,
+        X: SiteInput | ArrayLike,
+        *,
+        period: str | None = None,
+        readings: xr.Dataset | None = None,
+        weather: xr.Dataset | None = None,
+        **options: Unpack[MapOptions],
     ) -> xr.DataArray | xr.Dataset | np.ndarray: ...
 
     def predict(
-        self, X: SiteInput | ArrayLike, *, readings: xr.Dataset | None = None
+        self,
+        X: SiteInput | ArrayLike,
+        *,
+        period: str | None = None,
+        readings: xr.Dataset | None = None,
+        weather: xr.Dataset | None = None,
+        **options: Unpack[MapOptions],
     ) -> xr.DataArray | xr.Dataset | np.ndarray:
         """Predict the output at some sites.
 
         Parameters
         ----------
-        X : a Dataset or a `Problem` with the raw variables that training had, or plain rows
+        X : the sites, with the raw variables that training had: a Dataset, a `Problem`, or a table
+            or file that `read_sites` takes. Or plain rows. Descriptors that came from GIS layers
+            need not be there: the model makes them from the same layers.
+        period : as for `predict_interval`
         readings : for a model with `NetworkReadings`, the output at the training stations in the
-            hours to predict, unless `X` holds it
+            hours to predict, unless `X` or `weather` holds it
+        weather : stations or a grid, from which the sites take the weather that they lack. With
+            it, a large map of monthly or annual means needs no hours for each cell.
+        **options
+            `layers` gives, by name, the path or GeoDataFrame of each layer that has moved.
+            `accumulated` is as for `sample_grid`. `checkpoint` names a folder for a map's finished
+            tiles, from which it can resume. `progress=False` hides the progress bars.
 
         Returns
         -------
-        A DataArray over (target, time): lazy if `X` is, and NaN where a feature is missing. Its
-        coordinate `applicable` is false at sites outside the area of applicability, and `in_range`
-        in hours whose weather lies beyond training's. Several outputs give a Dataset, and plain
-        rows an array. A model with no time takes a table of sites too, and gives one value each.
+        A DataArray over (target, time), which is NaN where a feature is missing. It is lazy if `X`
+        is, and so are hours and days with `weather`. Its coordinate `applicable` is false at sites
+        outside the area of applicability, and `in_range` in hours whose weather lies beyond
+        training's. Several outputs give a Dataset, and plain rows an array. A model with no time
+        gives one value for each site.
         """
+        given = {"readings": readings, "weather": weather, **options}
         if hasattr(self, "outputs_"):
-            return together(self._by_output("predict", X, readings=readings))
+            each = together(self._by_output("predict", X, period=period, **given))
+            return each.assign_attrs({"period": period} if period else {})
         state = self._state
-        if isinstance(X, xr.Dataset | Problem) or state.inputs.timeless:
-            return self._at(X, readings).predict()
+        named_sites = isinstance(X, SiteInput) and not isinstance(X, pd.DataFrame)
+        if named_sites or state.inputs.timeless or weather is not None:
+            return self._at(X, period in _LONG_PERIODS, **given).predict(period)  # type: ignore[arg-type]
+        if period is not None:
+            raise ValueError("Plain rows have no times, so they have no periods.")
         features = state.inputs.feature_names
         named = isinstance(X, pd.DataFrame) and X.columns.inferred_type == "string"
         if named and not hasattr(self, "feature_names_in_"):
@@ -293,28 +361,41 @@ class Estimator(RegressorMixin, Trainable):
         level: float = 0.9,
         period: str | None = None,
         *,
+        threshold: Thresholds = None,
         readings: xr.Dataset | None = None,
+        weather: xr.Dataset | None = None,
+        **options: Unpack[MapOptions],
     ) -> xr.Dataset:
         """Predict with an interval, at each time or for each day, month or year.
 
         Parameters
         ----------
-        X, readings : as for `predict`
+        X, readings, weather, **options : as for `predict`
         level : the share of true values that the intervals should hold, over many new sites
         period : {None, "hour", "day", "max8h", "month", "year"}
             None is each time of the data. "max8h" is a day's greatest 8-hour mean, and the others
             are means. A period is NaN if it lacks the data capture that the law asks for.
+        threshold : a limit or a list of them, whose chances come from the same pass. Several
+            outputs take them by name, as in {"NO2": 40}.
 
         Returns
         -------
         A Dataset of `prediction`, `lower` and `upper` over (target, time), where `time` is the UTC
-        time at which each period begins. Several outputs give `NO2`, `NO2_lower` and so on.
+        time at which each period begins. With a threshold it has `probability` too. Several outputs
+        give `NO2`, `NO2_lower`, `NO2_above_40` and so on.
         """
         check_level(level)
-        if hasattr(self, "outputs_"):
-            each = self._by_output("predict_interval", X, level, period, readings=readings)
-            return intervals_together(each)
-        return self._at(X, readings).intervals(level, period)
+        given: dict[str, Any] = {"readings": readings, "weather": weather, **options}
+        models = {str(model._state.inputs.y): model for model in self._each_output}
+        limits = {} if threshold is None else limits_of(list(models), threshold, period or "hour")
+        each = {}
+        for y, model in models.items():
+            thresholds = np.array([one.threshold for one in limits[y]]) if y in limits else None
+            if thresholds is not None and isinstance(threshold, Real) and model is self:
+                thresholds = thresholds.squeeze()
+            at = model._at(X, period in _LONG_PERIODS, **given)
+            each[y] = at.intervals(level, period, thresholds)
+        return intervals_together(each) if hasattr(self, "outputs_") else each[y]
 
     def exceedance(
         self,
@@ -323,16 +404,19 @@ class Estimator(RegressorMixin, Trainable):
         period: str = "hour",
         *,
         readings: xr.Dataset | None = None,
+        weather: xr.Dataset | None = None,
+        **options: Unpack[MapOptions],
     ) -> xr.DataArray:
         """The chance that each period's value is above a limit, over (target, time).
 
         Parameters
         ----------
-        X, period, readings : as for `predict_interval`
+        X, period, readings, weather, **options : as for `predict_interval`
         threshold : the limit in the output's units, or a list of limits, which adds a dimension
         """
         thresholds = check_numbers(threshold, "threshold", -np.inf, np.inf)
-        return self._at(X, readings).exceedance(thresholds, period)
+        at = self._at(X, period in _LONG_PERIODS, readings=readings, weather=weather, **options)
+        return at.exceedance(thresholds, period)
 
     def expected_exceedances(
         self,
@@ -342,12 +426,14 @@ class Estimator(RegressorMixin, Trainable):
         *,
         level: float | None = None,
         readings: xr.Dataset | None = None,
+        weather: xr.Dataset | None = None,
+        **options: Unpack[MapOptions],
     ) -> xr.DataArray | xr.Dataset:
         """How many periods are expected above a limit at each site.
 
         Parameters
         ----------
-        X, threshold, period, readings : as for `exceedance`
+        X, threshold, period, readings, weather, **options : as for `exceedance`
         level : if given, the share of true counts that an interval should hold
 
         Returns
@@ -355,11 +441,14 @@ class Estimator(RegressorMixin, Trainable):
         A DataArray over `target`, whose coordinate `n` counts the periods that have a prediction.
         With a `level`, a Dataset of that count as `prediction`, with its `lower` and `upper`.
         """
-        if level is None:
-            return expected_count(self.exceedance(X, threshold, period, readings=readings))
-        check_level(level)
+        if level is not None:
+            check_level(level)
         thresholds = check_numbers(threshold, "threshold", -np.inf, np.inf)
-        return self._at(X, readings).counts(thresholds, period, level)
+        at = self._at(X, True, readings=readings, weather=weather, **options)
+        counts = at.counts(thresholds, period, level)
+        if level is not None:
+            return counts
+        return counts["prediction"].rename("expected_exceedances").assign_attrs(counts.attrs)
 
     def quantile(
         self,
@@ -368,17 +457,21 @@ class Estimator(RegressorMixin, Trainable):
         period: str = "hour",
         *,
         readings: xr.Dataset | None = None,
+        weather: xr.Dataset | None = None,
+        **options: Unpack[MapOptions],
     ) -> xr.DataArray | xr.Dataset:
         """The value that each period stays under with probability `q`, over (target, time).
 
         Parameters
         ----------
-        X, period, readings : as for `predict_interval`
+        X, period, readings, weather, **options : as for `predict_interval`
         q : a probability, or a list of them, which adds a dimension
         """
+        given: dict[str, Any] = {"readings": readings, "weather": weather, **options}
         if hasattr(self, "outputs_"):
-            return together(self._by_output("quantile", X, q, period, readings=readings))
-        return self._at(X, readings).quantile(check_numbers(q, "q", 0, 1), period)
+            return together(self._by_output("quantile", X, q, period, **given))
+        probabilities = check_numbers(q, "q", 0, 1)
+        return self._at(X, period in _LONG_PERIODS, **given).quantile(probabilities, period)
 
     def applicability(self, sites: SiteInput) -> pd.DataFrame:
         """Whether each site's description is near enough to a training station's to be trusted.
@@ -395,7 +488,7 @@ class Estimator(RegressorMixin, Trainable):
         """
         if hasattr(self, "outputs_"):
             return pd.concat(self._by_output("applicability", sites), names=["output"])
-        return self._state.applicability(as_dataset(sites))
+        return self._state.applicability(with_layers(as_dataset(sites), self._state.inputs))
 
     def save(self, path: PathLike) -> None:
         """Write the model to `path`, a file or URL, as JSON and arrays. `load_model` reads it."""

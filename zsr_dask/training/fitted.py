@@ -5,7 +5,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from operator import methodcaller
-from typing import Any
+from typing import Any, NamedTuple
 
 import dask.array as da
 import numpy as np
@@ -65,6 +65,35 @@ class SiteColumns:
 
 # Gives a row of values for each site.
 SiteFunction = Callable[[SiteColumns], np.ndarray]
+
+
+class Question(NamedTuple):
+    """What `reader` makes of a site's distribution in some periods, which has this `shape`.
+
+    Only the times marked in `counted` are used. The answer has a row for each period, unless it
+    counts the periods above the thresholds in `counted_above`.
+    """
+
+    reader: Callable[[Distribution], np.ndarray]
+    periods: Periods
+    shape: tuple[int, ...]
+    counted: Any = True
+    counted_above: np.ndarray | None = None
+
+    @property
+    def width(self) -> int:
+        return int(np.prod(self.shape))
+
+
+class Inspection(NamedTuple):
+    """Some sites as a predictor sees them, and whether each is in the area of applicability.
+
+    `unseen` has, by name, the categories that training never saw, and "" at the other sites.
+    """
+
+    sites: Sites
+    applicable: np.ndarray
+    unseen: dict[str, np.ndarray]
 
 
 @archived("Trained")
@@ -143,24 +172,41 @@ class FittedModel:
     def describe(self, data: xr.Dataset) -> Sites:
         """A Dataset's targets as the predictor sees them."""
         data = with_targets(data)
-        self._warn_unseen(table := self.side_table(data), data.get_index("target"))
+        table, labels = self.side_table(data), data.get_index("target")
+        self.warn_of(labels, np.ones(len(labels), bool), self._unseen(table))
         return self._sites(table, data)
 
     def _sites(self, table: SideTable, data: xr.Dataset) -> Sites:
         return self.inputs.sites(data, self.encoder.encode(table, np.arange(data.sizes["target"])))
 
-    def _warn_unseen(self, table: SideTable, labels: pd.Index) -> np.ndarray:
-        """Which targets have a category that training never saw."""
-        named = np.zeros(len(labels), bool)
-        for name, unseen in self.encoder.unseen(table).items():
-            named |= unseen
-            if unseen.any():
-                warn(
-                    f"Training never saw {name} {listing(np.unique(table[name][unseen]))} (at "
-                    f"{listing(labels[unseen])}). It counts as the average of "
-                    f"{listing(self.encoder.categories[name] or ())}."
-                )
-        return named
+    def inspect(self, data: xr.Dataset) -> Inspection:
+        """All that the side information says of a Dataset's targets, with no warning."""
+        table = self.side_table(data)
+        applicable = self._applicability(table, data)["applicable"].to_numpy()
+        return Inspection(self._sites(table, data), applicable, self._unseen(table))
+
+    def _unseen(self, table: SideTable) -> dict[str, np.ndarray]:
+        marks = self.encoder.unseen(table).items()
+        return {name: np.where(unseen, table[name], "") for name, unseen in marks if unseen.any()}
+
+    def warn_of(
+        self, labels: pd.Index, applicable: np.ndarray, unseen: dict[str, np.ndarray]
+    ) -> None:
+        """Warn of what `inspect` found."""
+        far = ~applicable
+        for name, values in unseen.items():
+            far &= ~(strange := values != "")
+            warn(
+                f"Training never saw {name} {listing(np.unique(values[strange]))} (at "
+                f"{listing(labels[strange])}). It counts as the average of "
+                f"{listing(self.encoder.categories[name] or ())}."
+            )
+        if far.any():
+            warn(
+                f"Outside the area of applicability: {listing(labels[far])}. No training station "
+                "is like them, so the estimated error does not hold there. See "
+                "model.applicability(sites)."
+            )
 
     def _check_units(self, data: xr.Dataset, names: Sequence[str]) -> None:
         for name in names:
@@ -181,11 +227,16 @@ class FittedModel:
             )
 
     def at(
-        self, data: xr.Dataset, readings: xr.Dataset | None = None, held_out: bool = False
+        self,
+        data: xr.Dataset,
+        readings: xr.Dataset | None = None,
+        held_out: bool = False,
+        quiet: bool = False,
     ) -> "SiteData":
         """A Dataset checked against training's, and ready to be predicted on.
 
         `held_out` is for a fold's own test data. That is always lazy, and draws no warning.
+        `quiet` leaves it to the caller to warn of sites that are unlike training's.
         """
         if readings is not None and self.inputs.network is None:
             raise ValueError("The model was not trained with NetworkReadings: leave readings out.")
@@ -204,15 +255,9 @@ class FittedModel:
                 "they are local times, ingest them with timezone=. If not, set attrs['timezone']."
             )
         self._check_units(data, inputs.sources)
-        table, labels = self.side_table(data), data.get_index("target")
-        applicable = self._applicability(table, data)["applicable"].to_numpy()
-        if not held_out and (far := ~applicable & ~self._warn_unseen(table, labels)).any():
-            warn(
-                f"Outside the area of applicability: {listing(labels[far])}. No training station "
-                "is like them, so the estimated error does not hold there. See "
-                "model.applicability(sites)."
-            )
-        sites = self._sites(table, data)
+        sites, applicable, unseen = self.inspect(data)
+        if not held_out and not quiet:
+            self.warn_of(data.get_index("target"), applicable, unseen)
         return SiteData(self, data, inputs, sites, applicable, given or inputs.local_zone, held_out)
 
 
@@ -232,10 +277,11 @@ class SiteData:
     def _limits(self) -> Limits | None:
         return None if self.held_out or self.inputs.timeless else self.model.limits
 
-    def predict(self) -> xr.DataArray:
-        """Predictions over (target, time), which are NaN where a feature is missing."""
-        function = partial(_means, self.model.fit)
-        return self.as_output(self.labelled(self.map(function, self.data.sizes["time"])))
+    def predict(self, period: str | None = None) -> xr.DataArray:
+        """Predictions over (target, time) or their periods' means. A missing feature gives NaN."""
+        periods = self.periods(period)
+        values, sites = self.answer(Question(_mean, periods, (len(periods),)))
+        return self.as_output(self.labelled(values, periods, sites))
 
     def periods(self, period: str | None) -> Periods:
         """The periods that the data's times fall in."""
@@ -243,14 +289,22 @@ class SiteData:
         period = None if self.inputs.timeless else period
         return Periods(period, self.data.get_index("time"), self.timezone)
 
-    def intervals(self, level: float, period: str | None = None) -> xr.Dataset:
-        """Each period's `prediction`, `lower` and `upper`."""
-        periods = self.periods(period)
-        values = self.read(partial(_interval, level), periods, (len(periods), 3))
-        whole = self.as_output(self.labelled(values, periods, part=_PARTS))
+    def intervals(
+        self, level: float, period: str | None = None, thresholds: np.ndarray | None = None
+    ) -> xr.Dataset:
+        """Each period's `prediction`, `lower` and `upper`, and `probability` of any thresholds."""
+        periods, limits = self.periods(period), np.ravel([] if thresholds is None else thresholds)
+        reader = partial(_interval_and_chances, level, limits)
+        values, sites = self.answer(Question(reader, periods, (len(periods), 3 + len(limits))))
+        whole = self.as_output(self.labelled(values[..., :3], periods, sites, part=_PARTS))
         parts = {name: whole.sel(part=name, drop=True) for name in _PARTS}
         attrs = {key: value for key, value in whole.attrs.items() if key != "units"}
-        return xr.Dataset(parts, attrs={"level": level, **attrs})
+        result = xr.Dataset(parts, attrs={"level": level, **attrs, "output": whole.name})
+        if thresholds is None:
+            return result
+        chances = self.labelled(values[..., 3:], periods, sites, threshold=limits)
+        result = result.assign(probability=chances.variable).assign_coords(threshold=limits)
+        return result if thresholds.ndim else result.squeeze("threshold")
 
     def quantile(self, q: np.ndarray, period: str) -> xr.DataArray:
         """Each period's quantiles. One number for `q` adds no dimension."""
@@ -258,40 +312,33 @@ class SiteData:
 
     def exceedance(self, thresholds: np.ndarray, period: str, counted: Any = True) -> xr.DataArray:
         """Each period's chances of passing the thresholds, from the times marked in `counted`."""
-        return self._each("exceedance", "threshold", thresholds, period, counted).rename(
-            "exceedance"
-        )
+        chances = self._each("exceedance", "threshold", thresholds, period, counted)
+        return chances.rename("exceedance").assign_attrs(output=self.model.inputs.y)
 
     def _each(
         self, method: str, dim: str, labels: np.ndarray, period: str, counted: Any = True
     ) -> xr.DataArray:
         periods = self.periods(period)
         reader = methodcaller(method, labels.ravel())
-        values = self.read(reader, periods, (len(periods), labels.size), counted)
-        found = self.labelled(values, periods, **{dim: labels.ravel()})
+        values, sites = self.answer(Question(reader, periods, (len(periods), labels.size), counted))
+        found = self.labelled(values, periods, sites, **{dim: labels.ravel()})
         return found if labels.ndim else found.squeeze(dim)
 
     def counts(
-        self, thresholds: np.ndarray, period: str, level: float, counted: Any = True
+        self, thresholds: np.ndarray, period: str, level: float | None, counted: Any = True
     ) -> xr.Dataset:
-        """Each site's expected count of exceedances as `prediction`, with `lower` and `upper`."""
+        """Each site's expected count of exceedances as `prediction`, and any level's bounds."""
         if self.inputs.timeless:
             raise ValueError(_NO_COUNT)
-        periods, flat = self.periods(period), thresholds.ravel()
-        values = self.read(partial(_count_interval, flat, level), periods, (len(flat), 4), counted)
-        coords = self._site_coords() | {
-            "threshold": flat,
-            "n": ("target", values[:, 0, 3].astype(int)),
-        }
-        parts = {name: (("target", "threshold"), values[..., n]) for n, name in enumerate(_PARTS)}
-        found = xr.Dataset(parts, coords, {"level": level, "period": period})
+        periods, flat, names = self.periods(period), thresholds.ravel(), _PARTS[: 3 if level else 1]
+        reader, shape = partial(_counts, flat, level), (len(flat), len(names) + 1)
+        values, sites = self.answer(Question(reader, periods, shape, counted, flat))
+        coords = sites | {"threshold": flat, "n": ("target", values[:, 0, -1].astype(int))}
+        parts = {name: (("target", "threshold"), values[..., n]) for n, name in enumerate(names)}
+        attrs = {"level": level, "period": period, "output": self.model.inputs.y}
+        attrs |= {"timezone": self.timezone}
+        found = xr.Dataset(parts, coords, {key: value for key, value in attrs.items() if value})
         return found if thresholds.ndim else found.squeeze("threshold")
-
-    def _site_coords(self) -> dict[str, Any]:
-        coords = {"target": self.data["target"].variable, "applicable": ("target", self.applicable)}
-        names, geographic = usual_coordinates(self.data)
-        places = zip(("lon", "lat"), names if geographic else (), strict=False)
-        return coords | {name: ("target", self.data[own].values) for name, own in places}
 
     def read(
         self,
@@ -300,11 +347,23 @@ class SiteData:
         shape: tuple[int, int],
         counted: np.ndarray | bool = True,
     ) -> Any:
-        """What `reader` makes of each site's distribution, which has this shape, stacked by site.
+        """The answers to this `Question`, stacked by site."""
+        return self.answer(Question(reader, periods, shape, counted))[0]
 
-        Only the times marked in `counted` are used.
-        """
-        predictor, period = self.model.predictor, None if periods.are_times else periods.period
+    def answer(self, question: Question) -> tuple[Any, dict[str, Any]]:
+        """Each site's answer, and the sites' coordinates."""
+        rows = self.map(self.function_for(question), question.width)
+        return rows.reshape(-1, *question.shape), site_coordinates(self.data, self.applicable)
+
+    def function_for(self, question: Question) -> SiteFunction:
+        """What answers a question hour by hour. One that the model cannot answer is refused."""
+        predictor, periods = self.model.predictor, question.periods
+        period = None if periods.are_times else periods.period
+        if not self.held_out:
+            predictor.check_periods(periods)
+        # The peak of the predictions is less than the peak to expect, which needs the distribution.
+        if question.reader is _mean and period != "max8h":
+            return partial(_means, self.model.fit, periods)
         if not predictor.has_distribution(None) and not predictor.has_distribution(period):
             raise ValueError(
                 "The model has no distribution yet. Use zsr.calibrate(model, problem), or `zsr fit "
@@ -315,10 +374,7 @@ class SiteData:
                 f"This model has no distribution of the {PERIODS[str(period)]}, since the errors "
                 "of a site's hours go together. Use AutoDSIL, or zsr.StationEffect(model)."
             )
-        if not self.held_out:
-            predictor.check_periods(periods)
-        function = partial(_read, predictor, reader, periods, counted, self.inputs.timeless)
-        return self.map(function, shape[0] * shape[1]).reshape(-1, *shape)
+        return partial(_read, predictor, question, self.inputs.timeless)
 
     def map(self, function: SiteFunction, width: int, inputs: Inputs | None = None) -> Any:
         """The function's rows, which have `width` values. `inputs` may narrow its columns."""
@@ -343,11 +399,17 @@ class SiteData:
             dtype=float,
         )
 
-    def labelled(self, values: Any, periods: Periods | None = None, **last: Any) -> xr.DataArray:
+    def labelled(
+        self,
+        values: Any,
+        periods: Periods | None = None,
+        sites: dict[str, Any] | None = None,
+        **last: Any,
+    ) -> xr.DataArray:
         """Values over (target, time) and any further dimension, with sites' flags and places."""
         data, periods = self.data, periods or self.periods(None)
         time = data["time"].variable if periods.are_times else periods.begin
-        coords = self._site_coords() | {"time": time, **last}
+        coords = (sites or site_coordinates(data, self.applicable)) | {"time": time, **last}
         if not periods.are_times and periods.period != "hour":
             coords["date"] = ("time", periods.dates)
         if self._limits and periods.are_times:
@@ -371,6 +433,14 @@ class SiteData:
         columns = [self.inputs.feature_names.index(name) for name in measured.feature_names]
         steps = self.data.sizes["time"]
         return self.map(partial(_within, limits, columns), steps, measured) > 0
+
+
+def site_coordinates(data: xr.Dataset, applicable: np.ndarray) -> dict[str, Any]:
+    """The coordinates over `target` that every result has."""
+    coords = {"target": data["target"].variable, "applicable": ("target", applicable)}
+    names, geographic = usual_coordinates(data)
+    places = zip(("lon", "lat"), names if geographic else (), strict=False)
+    return coords | {name: ("target", data[given].values) for name, given in places}
 
 
 @dataclass(frozen=True)
@@ -400,7 +470,7 @@ def _apply(holder: np.ndarray, *arrays: np.ndarray) -> np.ndarray:
     return holder.item()(*arrays)
 
 
-def _means(predictor: Predictor, given: SiteColumns) -> np.ndarray:
+def _means(predictor: Predictor, periods: Periods, given: SiteColumns) -> np.ndarray:
     means = np.full((len(given.sites), given.steps), np.nan)
     together = 1 if given.steps >= _LONG else BLOCK_ROWS // given.steps
     for start in range(0, len(means), together):
@@ -408,17 +478,13 @@ def _means(predictor: Predictor, given: SiteColumns) -> np.ndarray:
             rows = given.rows(slice(start, start + together), slice(begin, begin + BLOCK_ROWS))
             if len(rows):
                 means[start + rows.targets, rows.times] = predictor.mean(rows)
-    return means
+    return periods.means(means)
 
 
 def _read(
-    predictor: Predictor,
-    reader: Callable[[Distribution], np.ndarray],
-    periods: Periods,
-    counted: np.ndarray | bool,
-    timeless: bool,
-    given: SiteColumns,
+    predictor: Predictor, question: Question, timeless: bool, given: SiteColumns
 ) -> np.ndarray:
+    reader, periods, _, counted, _ = question
     if timeless:
         # All the sites at once, as if each were a time at one site.
         rows, each_site = given.rows(slice(None)), np.arange(len(given.sites))
@@ -435,15 +501,30 @@ def _within(limits: Limits, columns: list[int], given: SiteColumns) -> np.ndarra
     return inside
 
 
-def _interval(level: float, distribution: Distribution) -> np.ndarray:
+def _mean(distribution: Distribution) -> np.ndarray:
+    return distribution.mean
+
+
+def with_interval(level: float, distribution: Distribution) -> np.ndarray:
+    """Each period's mean, lower bound and upper bound."""
     return _around(distribution.mean, distribution.quantile((1 + np.array([-level, level])) / 2))
 
 
-def _count_interval(thresholds: np.ndarray, level: float, distribution: Distribution) -> np.ndarray:
-    ends = distribution.count_quantile(thresholds, (1 + np.array([-level, level])) / 2)
+def _interval_and_chances(
+    level: float, thresholds: np.ndarray, distribution: Distribution
+) -> np.ndarray:
+    values = with_interval(level, distribution)
+    return np.hstack([values, distribution.exceedance(thresholds)]) if len(thresholds) else values
+
+
+def _counts(thresholds: np.ndarray, level: float | None, distribution: Distribution) -> np.ndarray:
+    """For each threshold the expected count, any bounds, and how many periods have a value."""
+    counts = np.nansum(distribution.exceedance(thresholds), axis=0)
+    if level:
+        ends = distribution.count_quantile(thresholds, (1 + np.array([-level, level])) / 2)
+        counts = _around(counts, ends)
     n = np.count_nonzero(~np.isnan(distribution.mean))
-    counts = _around(np.nansum(distribution.exceedance(thresholds), axis=0), ends)
-    return np.column_stack([counts if n else counts * np.nan, np.full(len(ends), n)])
+    return np.column_stack([counts if n else counts * np.nan, np.full(len(counts), n)])
 
 
 def _around(mean: np.ndarray, ends: np.ndarray) -> np.ndarray:

@@ -21,4 +21,13 @@ def intervals_together(outputs: dict[str, xr.Dataset]) -> xr.Dataset:
     parts: dict[str, xr.DataArray] = {}
     for y, own in outputs.items():
         parts |= {y: own["prediction"], f"{y}_lower": own.lower, f"{y}_upper": own.upper}
-    return together(parts).assign_attrs(level=own.attrs["level"])
+        if "probability" in own:
+            parts |= named_by_limit(y, own["probability"])
+    shared = {key: own.attrs[key] for key in ("level", "period") if key in own.attrs}
+    return together(parts).assign_attrs(shared)
+
+
+def named_by_limit(y: str, values: xr.DataArray) -> dict[str, xr.DataArray]:
+    """An array for each `threshold`, with a name such as NO2_above_40."""
+    limits = values["threshold"].values.tolist()
+    return {f"{y}_above_{limit:.15g}": values.sel(threshold=limit, drop=True) for limit in limits}

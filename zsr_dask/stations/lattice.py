@@ -153,6 +153,16 @@ class _Coordinates(NamedTuple):
         return np.sqrt(squares) + np.sqrt(squares + unlike)
 
 
+class _Strip(NamedTuple):
+    """Some cells' numbers, posterior and means, and what `Lattice.distribution` makes of those."""
+
+    numbers: np.ndarray
+    posterior: SitePosterior
+    means: np.ndarray
+    distribution: SiteDistribution
+    lift: np.ndarray
+
+
 @dataclass(frozen=True)
 class Lattice:
     """The means at the knots, as a linear radial basis function through them.
@@ -201,7 +211,7 @@ class Lattice:
             complete = self.complete[np.argpartition(apart, 3, axis=1)[:, :4]]
         some, every = complete.any(axis=1), complete.all(axis=1)
         at_edge = np.broadcast_to((some != every).any(axis=1), len(apart))
-        return np.where(some[..., None], means, np.nan), at_edge
+        return np.where(np.expand_dims(some, 2), means, np.nan), at_edge
 
     def distribution(
         self, means: np.ndarray, posterior: SitePosterior
@@ -226,7 +236,7 @@ class Lattice:
         mean = at_times(posterior.shape - effect.offset)[0].mean(axis=2)
         values, unfloored = at_times(posterior.shape)
         centre, widening = values.mean(axis=2), means[..., _WIDENING]
-        factor = effect.at_level(1.0, level, variance) if effect.ratio else 1.0
+        factor = effect.at_level(np.ones(1), level, variance) if effect.ratio else 1.0
         deviations = factor * np.sqrt(np.einsum("ckk->ck", posterior.shape_covariance).clip(0))
         loadings = np.dstack([effect.deviation(centre, variance), basis * deviations[:, None]])
 
@@ -245,13 +255,8 @@ class Lattice:
         lift = (centre - unfloored) / np.sqrt(joint.variance).reshape(centre.shape)
         return joint, np.nan_to_num(lift).max(axis=1)
 
-    def strips(
-        self, sites: Sites, cells: _Coordinates
-    ) -> Iterator[tuple[np.ndarray, PeriodMeans, SiteDistribution, np.ndarray]]:
-        """Those of some cells that need no hours, a few at a time.
-
-        Each item has their numbers, their means, their distribution and the floor's lift.
-        """
+    def strips(self, sites: Sites, cells: _Coordinates) -> Iterator[_Strip]:
+        """Those of some cells that need no hours, a few at a time."""
         effect, network = self.averaging.effect, self.averaging.model.inputs.network
         plain = effect.places.measured.find(sites) < 0
         if network:
@@ -267,21 +272,15 @@ class Lattice:
             means, at_edge = self._interpolated(cells.take(numbers[rows]))
             joint, lift = self.distribution(means, _some(whole, rows))
             kept = ~at_edge & (lift <= self.most_lift)
-            if not kept.any():
-                continue
-            joint, means, rows = joint[kept.repeat(len(self.doubt))], means[kept], rows[kept]
-            parts = joint.mean, joint.centre, joint.loadings, joint.deviation
-            by_cell = [part.reshape(*means.shape[:2], *part.shape[1:]) for part in parts]
-            linear = means[..., _RESPONSE], means[..., _BASIS:]
-            found = PeriodMeans(
-                sites[numbers[rows]], _some(whole, rows), *linear, *by_cell, self.doubt
-            )
-            yield numbers[rows], found, joint, lift[kept]
+            if kept.any():
+                joint, rows = joint[kept.repeat(len(self.doubt))], rows[kept]
+                yield _Strip(numbers[rows], _some(whole, rows), means[kept], joint, lift[kept])
 
 
 def _some(posterior: SitePosterior, rows: np.ndarray) -> SitePosterior:
     """Part of the posterior of sites that were never measured."""
-    return SitePosterior(*(part[rows] for part in posterior[:-1]), {})  # type: ignore[arg-type,call-arg]
+    level, variance, shape, covariance = (part[rows] for part in posterior[:-1])
+    return SitePosterior(level, variance, shape, covariance, {})
 
 
 def _verdict(counted_above: np.ndarray | None, distribution: Distribution) -> np.ndarray:
@@ -343,7 +342,7 @@ class _Candidates(NamedTuple):
         numbers, data = tiles.described(pd.unique(np.append(nearest, others)))
         sites = model.inspect(data).sites
         sites = replace(sites, borrowed=np.full(len(sites), tiles.sample.sites.borrowed.any()))
-        beside = np.count_nonzero(np.isin(numbers, nearest))
+        beside = int(np.isin(numbers, nearest).sum())
         return cls(numbers, data, sites, _Coordinates.of(model, sites, data), beside)
 
 
@@ -389,7 +388,7 @@ def lattice_for(
         rows = computed(partial(_at_knots, averaging, above), int(ends[-1]), at)
         parts = zip(np.split(rows, ends[:-1], axis=1), shapes, strict=True)
         new, departures, hourly = (part.reshape(-1, *shape) for part, shape in parts)
-        errors = lattice and _errors(lattice, cells, batch, hourly, above)[0]
+        errors = None if lattice is None else _errors(lattice, cells, batch, hourly, above)[0]
         knots, means = np.append(knots, batch), np.concatenate([means, new])
         if lattice is None:
             # For each period, the knot with the median spread shows how its hours vary.
@@ -443,7 +442,9 @@ def _errors(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each cell's greatest error and the floor's lift. Both are 0 if it would go hour by hour."""
     errors, lifts = np.zeros((2, len(batch)))
-    for rows, _, joint, lift in lattice.strips(cells.sites[batch], cells.coordinates.take(batch)):
+    for rows, _, _, joint, lift in lattice.strips(
+        cells.sites[batch], cells.coordinates.take(batch)
+    ):
         exact = hourly[rows]
         quick = _read_each(partial(_verdict, above), joint, len(rows), above is not None)
         quick = quick.reshape(exact.shape)
@@ -471,7 +472,7 @@ class _Answering:
         done, answers = np.zeros(len(sites), bool), np.empty((len(sites), self.question.width))
         cells = _Coordinates.of(self.lattice.averaging.model, sites, data)
         reader, apart = self.question.reader, self.question.counted_above is not None
-        for rows, _, joint, _ in self.lattice.strips(sites, cells):
+        for rows, _, _, joint, _ in self.lattice.strips(sites, cells):
             done[rows], answers[rows] = True, _read_each(reader, joint, len(rows), apart)
         return done, answers[done]
 
@@ -479,7 +480,7 @@ class _Answering:
 @shortcut.register
 def _by_lattice(effect: EffectFit, tiles: Tiles, question: Question) -> _Answering | None:
     lattice = lattice_for(tiles, question.periods, question.counted, question.counted_above)
-    return lattice and _Answering(lattice, question)
+    return None if lattice is None else _Answering(lattice, question)
 
 
 def period_means(
@@ -493,7 +494,7 @@ def period_means(
     periods = tiles.sample.periods(period)
     tiles.model.fit.check_periods(periods)
     averaging, lattice = _Averaging(tiles.model, periods, True), lattice_for(tiles, periods)
-    quick = lattice and partial(_from_lattice, lattice, function)
+    quick = None if lattice is None else partial(_from_lattice, lattice, function)
     hourly = partial(_from_hours, averaging, function)
     return tiles.pieces(quick, hourly, 2 * len(periods) * averaging.columns)
 
@@ -505,13 +506,15 @@ def _from_lattice(
     strips = list(lattice.strips(sites, _Coordinates.of(lattice.averaging.model, sites, data)))
     if not strips:
         return done, None
-    done[np.concatenate([strip[0] for strip in strips])] = True
-    parts = [strip[1] for strip in strips]
-    posterior = map(np.concatenate, zip(*(part.posterior[:-1] for part in parts), strict=True))
-    arrays = map(np.concatenate, zip(*(part[2:-1] for part in parts), strict=True))
-    return done, function(
-        PeriodMeans(sites[done], SitePosterior(*posterior, {}), *arrays, lattice.doubt)
-    )  # type: ignore[arg-type,call-arg]
+    done[np.concatenate([strip.numbers for strip in strips])] = True
+    parts = []
+    for _, posterior, means, joint, _ in strips:
+        flat = joint.mean, joint.centre, joint.loadings, joint.deviation
+        by_cell = (part.reshape(*means.shape[:2], *part.shape[1:]) for part in flat)
+        parts.append([*posterior[:-1], means[..., _RESPONSE], means[..., _BASIS:], *by_cell])
+    arrays: list[Any] = [np.concatenate(part) for part in zip(*parts, strict=True)]
+    posterior = SitePosterior._make([*arrays[:4], {}])
+    return done, function(PeriodMeans._make([sites[done], posterior, *arrays[4:], lattice.doubt]))
 
 
 def _from_hours(averaging: _Averaging, function: Callable[[PeriodMeans], Any], at: SiteData) -> Any:

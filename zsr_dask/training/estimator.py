@@ -344,7 +344,7 @@ class Estimator(RegressorMixin, Trainable):
         state = self._state
         named_sites = isinstance(X, SiteInput) and not isinstance(X, pd.DataFrame)
         if named_sites or state.inputs.timeless or weather is not None:
-            return self._at(X, period in _LONG_PERIODS, **given).predict(period)  # type: ignore[arg-type]
+            return self._at(X, period in _LONG_PERIODS, **given).predict(period)
         if period is not None:
             raise ValueError("Plain rows have no times, so they have no periods.")
         features = state.inputs.feature_names

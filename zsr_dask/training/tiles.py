@@ -154,7 +154,7 @@ class Tiles:
                         )
                     yield piece
                 advance(len(tiles[number]))
-        check_covered(np.count_nonzero(covered), len(self))
+        check_covered(int(covered.sum()), len(self))
         self.model.warn_of(self.data.get_index("target"), applicable, unseen)
 
     @property

@@ -55,7 +55,7 @@ def test_predict_writes_the_apis_chances_and_counts(command):
         ("plain.zsr data.zarr x.csv --threshold 50", "fit --intervals"),
         ("model.zsr data.zarr x.csv --threshold 50ppb", "plain number"),
         ("model.zsr data.zarr x.csv --threshold O3=50", "'O3'"),
-        ("model.zsr data.zarr x.csv --threshold 50 --period day", "Use AutoDSIL"),
+        ("model.zsr data.zarr x.csv --threshold 50 --period month", "Use AutoDSIL"),
         ("model.zsr data.zarr x.csv --counts n2.csv", "--threshold"),
     ],
 )

@@ -249,6 +249,9 @@ def exceedances(result: CrossValidationRun, options: Options) -> Section | None:
     for limit in limits:
         scores = scores_of(tallied := tallies(result, limit, client))
         missed = int(tallied.query(f"bin < {BINS // 2}")["observed"].sum())
+        misses = f" The model missed {missed:,}, by giving them less than an even chance."
+        # The verdict counts the annual means that were missed.
+        misses *= not (result._timeless or limit.period == "year")
         counted = "sites" if result._timeless else counted_in(limit.period)
         what = "value" if result._timeless else PERIODS[limit.period]
         value = f"{limit.threshold:g} {options.units_of(result._record)}".strip()
@@ -258,8 +261,7 @@ def exceedances(result: CrossValidationRun, options: Options) -> Section | None:
         words.append(
             f"Of {number(int(every['n']))} held-out {counted}, "
             f"{number(int(every['observed']))} were above {value}, and "
-            f"{number(every['expected'])} were expected. The model missed {number(missed)}, "
-            "by giving them less than an even chance. The Brier score is "
+            f"{number(every['expected'])} were expected.{misses} The Brier score is "
             f"{number(every['brier'])}, and the base rate's is {number(every['base_brier'])}."
         )
         plots += [

@@ -70,7 +70,7 @@ def fit(
     given = read_experiment(experiment, checkpoint)
     check_output(model, overwrite)
     with connect_for(given.nbytes, scheduler, workers) as client:
-        if given.grid or given.model._tunes_itself:
+        if given.grid or (given.model._tunes_itself and not given.problem._inputs.timeless):
             kept = given.checkpoint_of("fit")
             found = search(
                 given.model, given.problem, given.grid, given.cv, client, checkpoint=kept

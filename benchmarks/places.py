@@ -11,6 +11,7 @@ import xarray as xr
 
 import zsr_dask as zsr
 from benchmarks.common import Figures
+from benchmarks.layers import described_tubes
 from benchmarks.networks import DATA, on_real_data
 
 _TABLES = {"ghent": "NO2", "bradford": "NO2", "spain": "PM25"}
@@ -59,6 +60,18 @@ def tables(folder: Path) -> Figures:
             "highest quarter covered": covered(highest),
         }
     return {"table": pd.DataFrame(rows).T.round(3).to_string().splitlines()}
+
+
+@on_real_data
+def from_layers(folder: Path) -> Figures:
+    """As tables, with Ghent's and Bradford's tubes described from raw layers at default scales."""
+    figures = {}
+    for city in "ghent", "bradford":
+        data, descriptors = described_tubes(city)
+        columns = ["NO2", "fold", "lon", "lat", *descriptors]
+        found = held_out_sites(data[columns].to_dataframe()[columns], "NO2")
+        figures |= {f"{city}: RMSE": rmse(found), f"{city}: covered": covered(found)}
+    return figures
 
 
 def london_stations(*years: str) -> xr.Dataset:

@@ -11,7 +11,7 @@ from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.linalg import lapack
+from scipy.linalg import blas, lapack
 from scipy.spatial import KDTree
 
 from zsr_dask._archive import archived
@@ -38,7 +38,8 @@ def condition(
 
 def _inverse_roots(matrices: np.ndarray) -> np.ndarray:
     """The inverse of each matrix's lower Cholesky factor."""
-    return np.array([lapack.dtrtri(root, lower=1)[0] for root in np.linalg.cholesky(matrices)])
+    roots = np.linalg.cholesky(matrices)
+    return np.ascontiguousarray([lapack.dtrtri(root, lower=1)[0] for root in roots])
 
 
 class _Kriged(NamedTuple):
@@ -56,7 +57,7 @@ class _Exact:
         self.covariance, self.points, self.width = (
             covariance,
             points,
-            2 * len(points) * len(covariance),
+            min(2 * len(points) * len(covariance), 4096),
         )
         matrices = covariance(points, points)
         matrices += (noise + _JITTER * covariance.diagonal(points))[..., None] * np.eye(len(noise))
@@ -68,7 +69,10 @@ class _Exact:
 
     def to_measured(self, points: Points) -> np.ndarray:
         """The whitened covariances with the measurements, over (draw, site, measurement)."""
-        return self.covariance(points, self.points) @ self.whitening.mT
+        cross = self.covariance(points, self.points)
+        # The whitening is triangular, which halves the work.
+        each = zip(self.whitening, cross, strict=True)
+        return np.array([blas.dtrmm(1, w.T, k.T, trans_a=1, overwrite_b=1).T for w, k in each])
 
     def krige(self, points: Points, columns: np.ndarray, whitened: np.ndarray) -> _Kriged:
         cross = self.to_measured(points)

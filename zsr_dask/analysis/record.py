@@ -20,6 +20,7 @@ from zsr_dask.cluster.checkpoint import digest
 from zsr_dask.data.features import Variable
 from zsr_dask.data.problem import Inputs, Problem, as_dataset, as_grid, over_grid, without_time
 from zsr_dask.data.sites import read_side, usual_coordinates
+from zsr_dask.io.layers import RECORD
 from zsr_dask.io.store import open_store
 from zsr_dask.training.folds import Splitter, ZeroShotKFold
 from zsr_dask.training.search import GridSpec
@@ -117,9 +118,7 @@ class LoadedSetup(Setup):
 
     def __init__(self, record: Record, data: xr.Dataset | pd.DataFrame | None) -> None:
         if data is None and record.table is not None:
-            units = {name: {"units": text} for name, text in record.inputs.units.items()}
-            columns = {k: ("target", values, units.get(k)) for k, values in record.table.items()}
-            data = xr.Dataset(columns, {"target": pd.Index(record.targets)})
+            data = _table(record)
         if data is not None and record.inputs.timeless:
             data = without_time(as_dataset(data), [record.output])
         self.record, self._data = record, None if data is None else as_grid(data)
@@ -174,6 +173,16 @@ def _columns(problem: Problem) -> dict[str, np.ndarray]:
     placed = {name: data[name].to_numpy() for name in usual_coordinates(data)[0]}
     values = {output: data[output].to_numpy().astype(float).ravel()}
     return texts | placed | read_side(data, learned) | problem._side | values
+
+
+def _table(record: Record) -> xr.Dataset:
+    """The `_columns` of a record as a Dataset, with their units and the layers that made them."""
+    stated = {"units": record.inputs.units, RECORD: record.inputs.layers}
+    data = xr.Dataset(coords={"target": pd.Index(record.targets)})
+    for name, values in (record.table or {}).items():
+        attrs = {key: texts[name] for key, texts in stated.items() if name in texts}
+        data[name] = "target", values, attrs
+    return data
 
 
 def _is_run(positions: np.ndarray) -> bool:

@@ -38,6 +38,7 @@ def diagnose(
     from zsr_dask.io.store import open_store
     from zsr_dask.report import style
     from zsr_dask.report.station_plots import plot_diagnosis
+    from zsr_dask.training.supplying import with_layers
 
     if plot:
         check_output(plot, overwrite, (".png", ".svg", ".pdf"))
@@ -46,6 +47,7 @@ def diagnose(
     given = read_experiment(experiment, checkpoint)
     timeless = given.problem._inputs.timeless
     new = read_sites(sites, need_positions=False) if timeless else open_store(sites)
+    new = with_layers(new, given.problem._inputs)
     with connect_for(given.nbytes + new.nbytes, scheduler, workers) as client:
         found = diagnosis.diagnose(given.problem, new, client=client)
         for paragraph in str(found).split("\n\n"):

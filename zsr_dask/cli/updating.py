@@ -75,8 +75,6 @@ def update(
     network = None
     if weather or readings:
         data, network = predicting.with_stores(data, weather, readings, fitted, history=True)
-    if means and network is None and weather:
-        network = _stations_in(weather, predicting.outputs(fitted))
     options: Any = {"readings": network, "uncertainty": uncertainty, "dayfirst": dayfirst}
     options["encoding"] = encoding or "utf-8"
     with connect_for(predicting.size(data, network), scheduler, workers):
@@ -89,15 +87,6 @@ def update(
         typer.echo(f"Saved {updated}, which has learned from these sites about all others.")
         if cross_validate:
             print_table(fitted.cross_validate_means(data, means, **options).reset_index())
-
-
-def _stations_in(weather: str, outputs: list[str]) -> Any:
-    """The store of --weather, if it holds readings for tubes at stations to be compared with."""
-    from zsr_dask.cli.predicting import is_table
-    from zsr_dask.io.store import open_store
-
-    store = None if is_table(weather) else open_store(weather)
-    return store if store is not None and set(outputs) <= set(store) else None
 
 
 def described_in(means: str, model: Any, dayfirst: bool | None, encoding: str | None) -> Any:

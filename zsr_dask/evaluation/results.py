@@ -37,6 +37,7 @@ from zsr_dask.report.page import Options, informative, notes_on
 from zsr_dask.training.estimator import ESTIMATORS, Estimator
 from zsr_dask.training.outputs import intervals_together, together
 from zsr_dask.training.search import describe
+from zsr_dask.training.supplying import with_layers
 
 _KIND = "result"
 _TERMINAL_WIDTH = 100
@@ -108,7 +109,8 @@ class Result(ABC):
         reading = {"dayfirst": dayfirst, "encoding": encoding}
         runs = [] if tubes is None else self._runs()
         taught = with_tubes(runs, tubes, tube_sites, level, client, **reading)
-        sites = None if new_sites is None else as_dataset(new_sites)
+        inputs = self._runs()[0]._record.inputs
+        sites = None if new_sites is None else with_layers(as_dataset(new_sites), inputs)
         options = Options(level, coordinates, client, sites, limits, units, taught)
         write_whole(path, _report_page(self._runs(), options).encode(errors="replace"))
 

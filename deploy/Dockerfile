@@ -7,9 +7,11 @@ WORKDIR /src
 COPY LICENSE README.md constraints.txt pyproject.toml ./
 COPY zsr_dask zsr_dask
 RUN python -m venv /opt/zsr
-RUN /opt/zsr/bin/pip install --no-cache-dir --only-binary :all: -c constraints.txt ".[cluster]"
+RUN /opt/zsr/bin/pip install --no-cache-dir --only-binary :all: -c constraints.txt ".[cluster,maps]"
 
 FROM ${BASE}
+# Rasterio's wheel needs the system's libexpat, which the slim image lacks.
+RUN dpkg -s libexpat1 >/dev/null 2>&1 || (apt-get update && apt-get install -y --no-install-recommends libexpat1 && rm -rf /var/lib/apt/lists/*)
 RUN useradd --uid 10001 --no-create-home --home-dir /tmp zsr
 COPY --from=build /opt/zsr /opt/zsr
 ENV PATH=/opt/zsr/bin:$PATH

@@ -55,6 +55,8 @@ def one(manifests, kind, name=""):
 
 
 def pod_template(manifest):
+    if manifest["kind"] == "Pod":
+        return manifest
     spec = manifest["spec"]
     return (spec["jobTemplate"]["spec"] if "jobTemplate" in spec else spec)["template"]
 

@@ -9,6 +9,7 @@ from tests.deploy.programs import ROOT
 
 # The image's programs, as this checkout has them.
 PROGRAMS = {"dask": [sys.executable, "-m", "dask"], "zsr": [sys.executable, "-m", "zsr_dask"]}
+PROGRAMS["python"] = [sys.executable]
 
 
 def stages():

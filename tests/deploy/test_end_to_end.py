@@ -225,10 +225,23 @@ def test_probes_and_metrics_answer(site):
 def test_the_operators_scheduler_tells_it_how_many_workers_to_run(site):
     manifests = render({"operator": {"enabled": True}})
     scheduler = one(manifests, "DaskCluster")["spec"]["scheduler"]
-    manifests.append({"kind": "Pod", "metadata": {"name": ""}, "spec": {"template": scheduler}})
-    with (pod := site.node.pod(manifests, "Pod")).start():
+    manifests.append({"kind": "Job", "metadata": {"name": ""}, "spec": {"template": scheduler}})
+    with (pod := site.node.pod(manifests, "Job")).start():
         pod.probe("readinessProbe")
         assert json.loads(pod.get("http-dashboard", "/api/v1/adaptive_target")) == {"workers": 0}
+
+
+def test_helm_test_runs_a_job_on_the_workers(site):
+    assert "Workers: 2 of 2" in site.pod("Pod").start().finish()
+
+
+def test_a_job_says_that_it_waits_for_workers_and_ctrl_c_ends_it_quietly(site, trained):
+    pod = site.pod("Job")
+    pod.steps["doctor"]["args"][0] = "--workers=3"
+    process = pod.start("doctor")
+    process.until(lambda: "Waiting up to 300 s for 3 workers" in process.log)
+    process.send_signal(signal.SIGINT)
+    assert "Traceback" not in process.finish(130)
 
 
 def test_a_client_without_a_certificate_is_refused_everywhere(site):
@@ -289,7 +302,7 @@ def test_losing_the_scheduler_is_worth_a_retry(site, trained):
     site.scheduler.process.kill()
     site.scheduler.process.wait()
     process.send_signal(signal.SIGCONT)
-    assert "Error: The connection to the cluster was lost" in process.finish(3)
+    _assert_explained(process.finish(3), "Error: The connection to the cluster was lost")
     # Ending is what makes the kubelet start them again, for the next scheduler.
     for worker in site.workers:
         worker.process.wait(PATIENCE)

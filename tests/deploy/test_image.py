@@ -62,7 +62,7 @@ def test_the_install_steps_give_a_zsr_that_passes_the_demo(tmp_path):
 
     installed = pins(run("pip", "freeze"))
     assert installed <= pins((ROOT / "constraints.txt").read_text())
-    assert {"bokeh", "prometheus-client", "s3fs"} <= {name for name, _ in installed}
+    assert {"bokeh", "geopandas", "prometheus-client", "rasterio", "s3fs"} <= dict(installed).keys()
     assert (venv / "bin" / "dask").exists()
     score = re.search(r"unmonitored sites: ([\d.]+)%", run("zsr", "demo", "--workers", "1"))
     assert 5 < float(score[1]) < 60

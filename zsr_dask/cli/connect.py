@@ -1,5 +1,6 @@
 """The cluster that a command runs on."""
 
+import asyncio
 import logging
 import ssl
 from collections.abc import Iterator
@@ -14,6 +15,9 @@ logger = logging.getLogger(__name__)
 
 # Below this, starting the workers takes about as long as they would save.
 _SMALL_BYTES = 64 * 10**6
+# A terminal sends Ctrl-C to the workers too, and each would print a traceback. The command closes
+# them.
+_IGNORE_CTRL_C = "import signal; signal.signal(signal.SIGINT, signal.SIG_IGN)"
 _TLS_SETTINGS = "DASK_DISTRIBUTED__COMM__TLS__CA_FILE, ...__CLIENT__CERT and ...__CLIENT__KEY"
 
 
@@ -31,6 +35,9 @@ def connect_for(nbytes: int, scheduler: str | None, workers: int | None) -> Iter
 @contextmanager
 def connect(scheduler: str | None, workers: int | None) -> Iterator[Client]:
     """A client of the named scheduler, or of a new local cluster."""
+    # Dask's threads log a lost connection with tracebacks, even after the client has closed.
+    for name in "client", "batched", "core", "utils":
+        logging.getLogger(f"distributed.{name}").addFilter(_is_no_lost_connection)
     if scheduler is not None:
         seconds = parse_timedelta(dask.config.get("zsr.connect-timeout", "10s"))
         with _remote_client(scheduler, seconds) as client:
@@ -52,15 +59,23 @@ def connect(scheduler: str | None, workers: int | None) -> Iterator[Client]:
             host="127.0.0.1",
             dashboard_address="127.0.0.1:0",
             silence_logs=logging.ERROR,
+            preload=[*dask.config.get("distributed.worker.preload"), _IGNORE_CTRL_C],
         ) as cluster,
         Client(cluster) as client,
     ):
         yield client
 
 
+def _is_no_lost_connection(record: logging.LogRecord) -> bool:
+    """False for Dask's own account of a lost connection, which the command reports in one line."""
+    error = record.exc_info[1] if record.exc_info else None
+    return not isinstance(error, OSError | asyncio.CancelledError)
+
+
 def _remote_client(address: str, seconds: float) -> Client:
     if address.startswith("tls://"):
         _check_certificate(address)
+    logger.info("Connecting to the scheduler at %s, for up to %g s.", address, seconds)
     try:
         return Client(address, timeout=seconds)
     except (CommClosedError, ssl.SSLError) as error:
@@ -89,6 +104,8 @@ def _check_certificate(address: str) -> None:
 
 def _await_workers(client: Client, count: int, seconds: float) -> None:
     """The cache is sized for the workers present at the start, so let them all arrive."""
+    if (present := len(client.nthreads())) < count:
+        logger.warning("Waiting up to %g s for %d workers: %d so far.", seconds, count, present)
     try:
         client.wait_for_workers(count, timeout=seconds)
     except TimeoutError:

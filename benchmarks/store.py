@@ -11,15 +11,17 @@ from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
+import dask
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.csv
 import xarray as xr
+from threadpoolctl import threadpool_limits
 
 import zsr_dask as zsr
 from benchmarks.checkouts import Side, against_release, compare
-from benchmarks.common import Figures, clocks, timed
+from benchmarks.common import TEN_YEARS, Figures, clocks, stored, timed
 
 _STORED_HOURS, _APPENDS = 730 * 24, 1000
 # Ten of the release's appends stand for all: a thousand may take 5 GB.
@@ -31,10 +33,13 @@ def _network() -> xr.Dataset:
     return zsr.synthetic_network(n_targets=12, days=830)
 
 
-def _ingest(files: Path, store: Path) -> tuple[float, float]:
+def _ingest(files: Path, store: Path, base: Path | None = None) -> tuple[float, float]:
+    """Into a new store, or onto a copy of `base`."""
     shutil.rmtree(store, ignore_errors=True)
+    if base:
+        shutil.copytree(base, store)
     options: Any = {"time": ["year", "month", "day", "hour"], "timezone": "Asia/Shanghai"}
-    return clocks(partial(zsr.ingest, files, store, progress=False, **options))
+    return clocks(partial(zsr.ingest, files, store, append=bool(base), progress=False, **options))
 
 
 def _write(times: Any, store: Path) -> tuple[float, float]:
@@ -78,6 +83,38 @@ def store_speed(here: Side, release: Side) -> Figures:
                 compare(f"read {days} days", [(ours, _read, new), (theirs, _read, old)], 9)
             )
     return {"table": table}
+
+
+def _fit(folder: Path, cache: str | None) -> tuple[float, float]:
+    with dask.config.set({"zsr.cache-limit": cache}), threadpool_limits(1):
+        return clocks(partial(zsr.DSIL(side_scale=1.0).fit, stored(folder, 8, TEN_YEARS)))
+
+
+@against_release
+def store_passes(*sides: Side) -> Figures:
+    """A fit of 700,000 rows in one process, which reads them once or at every pass."""
+    table = [
+        compare(label, [(pool, _fit, folder, cache) for pool, folder in sides], 3)
+        for label, cache in [("read at every pass", "1MB"), ("read once", None)]
+    ]
+    return {"table": table}
+
+
+@against_release
+def store_append(here: Side, release: Side) -> Figures:
+    """Ingesting four years of 24 stations, and then a month more, over the release's time."""
+    from benchmarks.ingest import network, write_files
+
+    (ours, folder), (theirs, _) = here, release
+    frames = network(Path(os.environ["ZSR_DATA"], "beijing") if "ZSR_DATA" in os.environ else None)
+    month = [frame.query("year == 2017 and month == 2").assign(month=3) for frame in frames]
+    with tempfile.TemporaryDirectory(dir=folder) as root:
+        years = write_files(frames, Path(root, "years"), 2)
+        more = write_files(month, Path(root, "month"), 2)
+        new, old, copy = (Path(root, name) for name in ("new", "old", "copy"))
+        whole = [(ours, _ingest, years, new), (theirs, _ingest, years, old)]
+        append = [(ours, _ingest, more, copy, new), (theirs, _ingest, more, copy, old)]
+        return {"table": [compare("the whole", whole, 2), compare("a month more", append, 4)]}
 
 
 @against_release

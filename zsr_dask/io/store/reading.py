@@ -20,6 +20,7 @@ from dask.base import tokenize
 from zarr.storage import FsspecStore, LocalStore, WrapperStore
 
 from zsr_dask._files import filesystem, s3_settings
+from zsr_dask.io.store.chunks import read_row
 from zsr_dask.io.store.repository import (
     BRANCH,
     StorePath,
@@ -206,12 +207,14 @@ class Snapshot:
     def read_chunks(self, name: str, row: int, numbers: range) -> np.ndarray:
         """Some chunks' values, recent ones included. Raises `DamagedChunkError` if any is lost.
 
-        zarr reads a chunk that is not there as gaps, so the readings are counted.
+        A chunk that is not there reads as gaps, so the readings are counted.
         """
         start, stop = numbers[0] * self.length, min(numbers.stop * self.length, len(self.stamps))
         counts = {number: self.count(name, row, number) for number in numbers}
         if any(due > recent for due, recent in counts.values()):
-            values = self._fetch(name, row, lambda: self._array(name)[index_of(row, start, stop)])
+            positions = [(number,) if row == SHARED else (row, number) for number in numbers]
+            read = partial(read_row, self._array(name), positions)
+            values = self._fetch(name, row, read)[: stop - start]
         else:
             values = np.full(stop - start, np.nan, self.series[name].dtype)
         for number, (due, recent) in counts.items():

@@ -64,3 +64,15 @@ def test_a_sample_ignores_order_and_repeats_and_is_even():
     np.testing.assert_array_equal(distinct_sample(np.tile(rows[::-1], (9, 1)), 1000), sample)
     np.testing.assert_allclose([sample.mean(), sample.std()], [0, 1], atol=0.08)
     assert len(distinct_sample(rows, 9999)) == len(np.unique(rows, axis=0))
+
+
+@pytest.mark.parametrize("name", ["rbf", "matern"])
+@given(start=st.integers(0, 199), count=st.integers(1, 200))
+def test_single_precision_is_close_and_the_same_whatever_rows_come_with_a_row(name, start, count):
+    landmarks, coef = np.random.default_rng(1).normal(size=(2, 701, 3))
+    kernel, part = Kernel(name, 2.0), slice(start, start + count)
+    found = kernel.times_in_single(ROWS[part], landmarks, coef[:, 0])
+    whole = kernel.times_in_single(ROWS, landmarks, coef[:, 0])
+    np.testing.assert_allclose(found, whole[part], rtol=0, atol=1e-12)
+    exact = ORACLES[name](ROWS[part], landmarks, 2.0) @ coef[:, 0]
+    np.testing.assert_allclose(found, exact, rtol=0, atol=1e-4)

@@ -67,11 +67,12 @@ def test_the_order_of_the_stations_changes_nothing(data, model, sites):
     xr.testing.assert_allclose(backwards.predict_interval(sites), model.predict_interval(sites))
 
 
-def test_single_precision_changes_a_large_fit_very_little(data, monkeypatch):
-    expected = fit(data, budget=1).predict_interval(data[["wind"]].isel(target=[20]))
-    monkeypatch.setattr(shared_response, "_DOUBLE_ROWS", 0)
+def test_single_precision_errs_by_under_a_thousandth_of_the_interval(data, monkeypatch):
     found = fit(data, budget=1).predict_interval(data[["wind"]].isel(target=[20]))
-    xr.testing.assert_allclose(found, expected, atol=0.02)
+    monkeypatch.setattr(shared_response, "_ROUNDING", 0)
+    exact = fit(data, budget=1).predict_interval(data[["wind"]].isel(target=[20]))
+    assert 0 < (abs(found - exact) / (exact.upper - exact.lower)).to_dataarray().max() < 1e-3
+    xr.testing.assert_allclose(found, exact, atol=0.02)
 
 
 def test_a_sites_own_error_does_not_average_out_over_a_year(model, sites):

@@ -79,8 +79,12 @@ def _give_up_control() -> None:
 
 @contextmanager
 def one_blas_thread() -> Iterator[None]:
-    """Limit BLAS to one thread. The limit is per process, so the last task out restores it."""
+    """Limit BLAS to one thread. The limit is per process, so the last task out restores it.
+
+    Every numerical task runs inside this, so it is also where a worker gets `reuse_freed_pages`.
+    """
     global _holders
+    reuse_freed_pages()
     with _lock:
         if _holders == 0:
             _limit.callback(_controller().limit(limits=1).restore_original_limits)
@@ -182,7 +186,6 @@ class Executor(ABC):
 
 
 def _run(function: Callable[..., Any], *args: Any) -> Any:
-    reuse_freed_pages()
     with one_blas_thread():
         return function(*args)
 

@@ -210,13 +210,14 @@ class FeatureMap(Scaling):
         plain = replace(self, features=Landmarks(features.kernel, features.landmarks))
         return plain, np.concatenate([coef[:1], features.whitening @ coef[1:]])
 
-    def project(self, rows: np.ndarray, directions: np.ndarray) -> np.ndarray:
-        """z(x) @ directions, without holding z."""
+    def project(self, rows: np.ndarray, directions: np.ndarray, single: bool = False) -> np.ndarray:
+        """z(x) @ directions, without holding z. `single` asks for `Kernel.times_in_single`."""
         plain, coef = self.unwhitened(np.insert(directions, 0, 0, axis=0))
         projected = np.empty((len(rows), *directions.shape[1:]))
         if isinstance(at := plain.features, Landmarks):
+            times = at.kernel.times_in_single if single else at.kernel.times
             for strip in strips(len(rows), 2 * self.columns):
-                projected[strip] = at.kernel.times(self.scaled(rows[strip]), at.landmarks, coef[1:])
+                projected[strip] = times(self.scaled(rows[strip]), at.landmarks, coef[1:])
         else:
             for strip in strips(len(rows), self.width):
                 projected[strip] = plain(rows[strip]) @ coef[1:]

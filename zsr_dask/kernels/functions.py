@@ -15,6 +15,8 @@ KERNELS = ["linear", "rbf", "laplacian", "matern", "poly", "delta"]
 MEDIAN_ROWS = 1000
 # Kernel values that stay in the processor's cache through every step of their formula.
 _CACHED = 2**16
+# A multiple of the rows that BLAS multiplies at a time.
+_TILE = 48
 
 
 @archived("Kernel")
@@ -81,6 +83,24 @@ class Kernel:
         for rows in _cached(len(a), len(b)):
             products[rows] = self._from_products(left[rows] @ right) @ coef
         return products
+
+    def times_in_single(self, a: np.ndarray, b: np.ndarray, coef: np.ndarray) -> np.ndarray:
+        """`times` for rbf or matern, with the kernel's values in single precision.
+
+        The sum over `b` is still in double precision.
+        """
+        left, right = self._factors(a, b)
+        # BLAS rounds the last rows of a matrix in another way. In blocks of one shape, a row's
+        # result does not depend on the rows that it is computed with.
+        step = _TILE * max(1, _CACHED // (_TILE * len(b)))
+        padded = np.zeros((-(-len(a) // step), step, len(right)), np.float32)
+        padded.reshape(-1, len(right))[: len(a)] = left
+        right, products = right.astype(np.float32), np.empty((*padded.shape[:2], *coef.shape[1:]))
+        single, double = np.empty((step, len(b)), np.float32), np.empty((step, len(b)))
+        for block, product in zip(padded, products, strict=True):
+            double[...] = self._from_products(np.matmul(block, right, out=single))
+            np.matmul(double, coef, out=product)
+        return products.reshape(-1, *coef.shape[1:])[: len(a)]
 
     def _factors(self, a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Two matrices whose product is −d² / 2 for rbf, and 3 d² for matern."""

@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+from scipy.sparse import csr_array
 
 from zsr_dask._archive import archived
 from zsr_dask._checks import check_count
 from zsr_dask.data.compass import is_direction
 from zsr_dask.data.features import Feature, RunningMeans, Variable, Wind
-from zsr_dask.data.periods import group_sums, step_of
+from zsr_dask.data.periods import step_of
 from zsr_dask.data.problem import Problem
 from zsr_dask.data.rows import TrainingSet
 from zsr_dask.kernels.features import (
@@ -36,8 +37,9 @@ from zsr_dask.training.response import Response, ResponseFit
 _ROWS, _TRIAL_ROWS, _TRIAL_LANDMARKS = 40_000, 8_000, 128
 # Landmarks² × rows is the time of a fit.
 _MOST_PRODUCTS = 1e10
-# With more rows than this, their errors are worth computing in single precision.
-_DOUBLE_ROWS = 2_000_000
+# Single precision may move the response by this share of its errors' standard deviation. An hour's
+# 90% interval is over three of those wide, so that is a tenth of a thousandth of it.
+_ROUNDING = 3e-4
 _FOLDS, _RELEVANCE = 4, 0.7
 # The ridge penalties to try, as shares of the features' total variance.
 _PENALTIES = np.logspace(0, -7, 22)
@@ -223,7 +225,8 @@ class _Sample:
         for strip in strips(len(rows), features.width):
             z[strip] = features(x[strip])
         sizes = np.bincount(targets).clip(1)
-        means = group_sums(z.T, targets, len(sizes)).T / sizes[:, None]
+        # Not `group_sums`, which would copy z to look for gaps.
+        means = csr_array((1 / sizes[targets], (targets, np.arange(len(rows))))) @ z
         for strip in strips(len(rows), features.width):
             z[strip] -= means[targets[strip]]
         parts = [
@@ -253,10 +256,11 @@ class _Sample:
             for own in (errors, self.y[rows])
         )
         constants = level.mean() - coef @ (sizes @ means) / sizes.sum()
-        shared = [_Shared(features, *own) for own in zip(coef, constants.tolist(), strict=True)]
-        negligible = 1e-7 * np.abs(coef).sum(axis=1).max() < 0.01 * np.std(rest - held_out)
-        if self.train.rows > _DOUBLE_ROWS and features.features and negligible:
-            shared[1:] = [_Single(features, one.coef, one.constant) for one in shared[1:]]
+        single = _rounding(features, coef.T) < _ROUNDING * np.std(rest - held_out)
+        shared = [
+            _Shared(features, weights, constant, bool(single))
+            for weights, constant in zip(coef, constants.tolist(), strict=True)
+        ]
         term = float(errors.mean())
         fits: list[Predictor] = [ResponseFit(one, response, 1, term, None, True) for one in shared]
         bandwidth = None if features.features is None else features.kernel.bandwidth
@@ -268,22 +272,23 @@ class _Sample:
 @archived("SharedResponse")
 @dataclass(frozen=True)
 class _Shared(Predictor):
+    """constant + z(x) · coef. With `single`, the kernel is computed in single precision."""
+
     features: FeatureMap
     coef: np.ndarray
     constant: float
+    single: bool = False
 
     def mean(self, rows: Rows) -> np.ndarray:
-        return self.constant + self.features.project(rows.x, self.coef)
+        return self.constant + self.features.project(rows.x, self.coef, self.single)
 
 
-class _Single(_Shared):
-    """In single precision, for training's errors where those are far larger than its rounding."""
-
-    def mean(self, rows: Rows) -> np.ndarray:
-        at = self.features.features
-        assert isinstance(at, Landmarks)
-        arrays = self.features.scaled(rows.x), at.landmarks, self.coef
-        return self.constant + at.kernel.times(*(own.astype("f4") for own in arrays))
+def _rounding(features: FeatureMap, coef: np.ndarray) -> float:
+    """The largest error of single precision at the landmarks, where the kernel is largest."""
+    if not isinstance(at := features.features, Landmarks):
+        return np.inf
+    arguments = at.landmarks, at.landmarks, coef
+    return float(np.abs(at.kernel.times_in_single(*arguments) - at.kernel.times(*arguments)).max())
 
 
 def _ridge_path(gram: np.ndarray, cross: np.ndarray, penalties: np.ndarray) -> np.ndarray:

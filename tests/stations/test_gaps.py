@@ -100,3 +100,11 @@ def test_the_command_writes_the_filled_records(data, filled, tmp_path, monkeypat
     found = pd.read_csv("out.csv")
     np.testing.assert_allclose(found.prediction, filled.prediction.values.ravel(), rtol=1e-4)
     np.testing.assert_array_equal(found.filled, filled.filled.values.ravel())
+
+
+def test_a_direction_is_refused_and_a_temperature_has_no_floor(data):
+    with pytest.raises(ValueError, match="is a direction"):
+        fit(data, "wind_direction").fill(data)
+    warm = data.assign(temperature=data.NO2 - data.NO2.min())
+    cold = fit(warm, "temperature").fill(warm.assign(temperature=warm.temperature - 200))
+    assert cold.upper.max() < 0

@@ -16,12 +16,12 @@ class Prior(NamedTuple):
 SITE_SPREAD = 0.3
 # Each term's variance, as a share of that spread squared, and a factor that all of them share.
 VARIANCES = {
-    "linear": Prior(0.3, 1.5),
-    "smooth": Prior(0.2, 1.5),
-    "far": Prior(0.3, 1.5),
+    "linear": Prior(0.4, 1.5),
+    "smooth": Prior(0.4, 1.5),
+    "far": Prior(0.4, 1.5),
     "near": Prior(0.05, 1.5),
-    "own": Prior(0.1, 1.2),
-    "instrument": Prior(0.02, 1.2),
+    "own": Prior(0.15, 1.2),
+    "instrument": Prior(0.03, 1.2),
 }
 SHARED_FACTOR = Prior(1.0, 1.2)
 # The smooth term's length, in standard deviations of the descriptors.
@@ -29,14 +29,14 @@ LENGTH = Prior(2.0, 0.5)
 # The two ranges of position, as shares of the median distance between sites.
 FAR_RANGE, NEAR_RANGE = Prior(1.5, 0.8), Prior(0.08, 0.8)
 # Each descriptor's relevance, before they are scaled to sum to 1.
-RELEVANCE = Prior(1.0, 2.5)
+RELEVANCE = Prior(1.0, 2.0)
 # What one standard deviation more of expected level multiplies a site's own deviation by.
 GROWTH = Prior(1.0, 0.25)
 # The range over which sites with one description share their own term, in km, and its greatest
 # share of the median distance between sites.
 OWN_RANGE, OWN_RANGE_SHARE = 0.04, 0.02
 # A descriptor that is never negative is taken by its root if its skewness is above this.
-SKEWED = 1.0
+SKEWED = 0.5
 # A descriptor is followed beyond the measured sites' range by this share of that range.
 MARGIN = 0.5
 # A ratio of readings to the response counts as this much at least, so that it has a logarithm.

@@ -70,6 +70,8 @@ class _Exact:
     def to_measured(self, points: Points) -> np.ndarray:
         """The whitened covariances with the measurements, over (draw, site, measurement)."""
         cross = self.covariance(points, self.points)
+        if len(self.points) < 200:
+            return cross @ self.whitening.mT
         # The whitening is triangular, which halves the work.
         each = zip(self.whitening, cross, strict=True)
         return np.array([blas.dtrmm(1, w.T, k.T, trans_a=1, overwrite_b=1).T for w, k in each])

@@ -105,6 +105,8 @@ def test_the_command_writes_the_filled_records(data, filled, tmp_path, monkeypat
 def test_a_direction_is_refused_and_a_temperature_has_no_floor(data):
     with pytest.raises(ValueError, match="is a direction"):
         fit(data, "wind_direction").fill(data)
-    warm = data.assign(temperature=data.NO2 - data.NO2.min())
-    cold = fit(warm, "temperature").fill(warm.assign(temperature=warm.temperature - 200))
+    warm = data.assign(temperature=(data.NO2 - data.NO2.min()).assign_attrs(units="degC"))
+    cold = fit(warm, "temperature").fill(
+        warm.assign(temperature=(warm.temperature - 300).assign_attrs(units="degC"))
+    )
     assert cold.upper.max() < 0

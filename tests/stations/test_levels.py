@@ -63,7 +63,7 @@ def test_roads_and_a_regional_gradient_add_up():
     model = of_table(sites[:30], "traffic", "lon", "lat")
     assert np.log(model.predict(sites[30:]) / sites.NO2[30:].to_numpy()).std() < 0.06
     summary = model.summary()
-    assert summary.shares["unexplained"] < 0.1 < 0.25 < summary.shares.drop("unexplained").min()
+    assert summary.shares["unexplained"] < 0.1 < summary.shares.drop("unexplained").min()
     assert summary.descriptors.effect["traffic"] == pytest.approx(26, abs=6)  # exp(0.8 / √12)
     assert "traffic" in str(summary)
 

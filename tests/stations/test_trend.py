@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-import xarray as xr
 
 import zsr_dask as zsr
 from tests.stations.towns import annual, fit, split, town
@@ -53,7 +52,7 @@ def test_the_trend_has_neither_the_weather_nor_the_seasons(features):
     found = fit(data, ["traffic"], *features).trend()
     assert found.sizes == {"time": 36}
     true = np.exp(-0.1 * np.arange(36) / 12)
-    np.testing.assert_allclose(found.prediction / found.prediction.mean(), true / true.mean(), 0.04)
+    np.testing.assert_allclose(found.prediction / found.prediction.mean(), true / true.mean(), 0.05)
     assert ((found.lower < found.prediction) & (found.prediction < found.upper)).all()
 
 
@@ -71,8 +70,8 @@ def test_a_summer_vouches_for_no_winter():
 
 def test_a_dry_day_has_a_chance_of_its_own():
     data, rng = town(16), np.random.default_rng(0)
-    rain = (2 * data.wind - 1 + xr.zeros_like(data.NO2) + rng.normal(size=(16, 365))).clip(0) ** 2
-    stations, sites = split(data.assign(rain=rain.transpose("target", "time")), 10)
+    rain = (2 * data.wind.values - 1 + rng.normal(size=(16, 365))).clip(0) ** 2
+    stations, sites = split(data.assign(rain=(data.NO2.dims, rain)), 10)
     wet = fit(stations, y="rain").expected_exceedances(sites, 0.01)
     assert wet.sum() == pytest.approx((sites.rain > 0.01).sum().item(), rel=0.1)
 

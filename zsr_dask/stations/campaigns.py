@@ -297,7 +297,7 @@ def _compare(
     columns = steps, *ends, values, responses, np.sqrt(means(deviation**2).clip(0)), *means(basis.T)
     if readings is None:
         return (np.column_stack(columns),)
-    raw = effect.raw_basis(rows, response)
+    raw, y = effect.regression(rows, response, y)
     scaled = raw.T * deviation / len(y)
     sums = (
         raw.T @ raw / len(y),

@@ -1,7 +1,8 @@
 """Predicting with a station effect: the shared response, a site's level and its shape.
 
-For an amount, a reading is exp(ℓ) (g + β·b) + e, and for any other quantity ℓ + g + β·b + e. Here g
-is the shared response at the network's slow level, ℓ the site's level, and β its shape.
+For an amount, a reading is exp(ℓ + m) (f₀ + β·b) + e, and for any other quantity the sum of those
+parts. Here f₀ is the shared response, m the network's slow level, ℓ the site's level, and
+β its shape.
 """
 
 from abc import abstractmethod
@@ -24,7 +25,7 @@ from zsr_dask.stations.errors import Persistence
 from zsr_dask.stations.places import Places, SiteErrors
 from zsr_dask.stations.shapes import Basis, Shapes
 from zsr_dask.stations.shared import neutral_features
-from zsr_dask.stations.trend import Trend, strangeness
+from zsr_dask.stations.trend import Trend, factor_and_shift, strangeness
 from zsr_dask.training.fitted import FittedModel
 from zsr_dask.training.predictor import Calibration, Predictor, Rows
 
@@ -173,17 +174,17 @@ class EffectFit(Effect):
         return self.trend and self.trend.with_years(self.places.years)
 
     def parts(self, rows: Rows, trend: Trend | None) -> tuple[np.ndarray, np.ndarray]:
-        """The shared response g at this slow level, and the shape's functions b, at each row."""
+        """The shared response and the shape's functions at each row, at this slow level."""
         rows = replace(rows, x=neutral_features(self.neutral, rows.x, rows.extra))
         response = self.fit.mean(rows)
-        if trend and rows.clock is not None:
-            response = trend.applied(response, rows.clock, self.ratio)
-        return response, self.basis(response, rows.x, rows.clock)
+        factor, shift = factor_and_shift(trend, rows.clock, self.ratio)
+        return response * factor + shift, self.basis(response, rows.x, rows.clock) * factor[:, None]
 
-    def raw_basis(self, rows: Rows, response: np.ndarray) -> np.ndarray:
-        """What `Basis.raw` gives at these rows, from the response that `parts` gave."""
+    def regression(self, rows: Rows, g: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The raw functions of a shape, and the readings, both with the slow level taken off."""
+        factor, shift = factor_and_shift(self.trend, rows.clock, self.ratio)
         x = neutral_features(self.neutral, rows.x, rows.extra)
-        return self.basis.raw(response, x, rows.clock)
+        return self.basis.raw((g - shift) / factor, x, rows.clock), (y - shift) / factor
 
     def widening(self, rows: Rows) -> np.ndarray:
         return self.errors["time"].units(rows) * self.fit.widening(rows)

@@ -25,7 +25,7 @@ from zsr_dask.stations.measurements import MeasuredSites, Measurements
 from zsr_dask.stations.places import Evidence, Places
 from zsr_dask.stations.shapes import Basis, Shapes
 from zsr_dask.stations.shared import is_amount, label_offsets, neutral_columns, time_steps
-from zsr_dask.stations.trend import Sample, Trend
+from zsr_dask.stations.trend import Sample, Trend, factor_and_shift
 from zsr_dask.training.predictor import Calibration, Predictor, Rows
 
 # The rows that show the slow level, and the errors that are kept for their quantiles.
@@ -72,10 +72,11 @@ def with_effect(
     if len(np.unique(train.places)) < 2:
         return shared
     ratio, trend = is_amount(train) and floor is not None, None
+    basis = Basis.of(train, rooted, ratio)
     if train.time.dtype.kind == "M":
-        response = _weather_alone(train) if train.inputs.network else held_out
-        trend = yield Pass(partial(_sample, train, response), partial(_trend, train, ratio))
-    basis = Basis.of(train, rooted, bool(trend and trend.covers_a_year), ratio)
+        sample = partial(_sample, train, held_out, None if centred else basis)
+        trend = yield Pass(sample, partial(_trend, train, ratio))
+        basis = replace(basis, seasons=2 * trend.covers_a_year)
     departures = _Departures(train, shared, held_out, trend, basis, floor, centred, bandwidth)
     return (yield Pass(departures.sums, departures.finish))
 
@@ -88,30 +89,20 @@ def _spread(train: TrainingSet, ratio: bool) -> float:
     return float(min(deviation / train.total.mean[0, -1], 1) if ratio else deviation)
 
 
-def _weather_alone(train: TrainingSet) -> HeldOut:
-    """A linear response to the features that are not the network's readings."""
-    columns = np.flatnonzero(~train.inputs.marks(lambda feature: feature.uses_readings))
-    scale = np.append(train.x_scaling().scale, 1)
-    scatter = train.moments.scatter.sum(axis=0) / np.outer(scale, scale) / train.rows
-    slopes = np.zeros(train.n_features)
-    gram = scatter[np.ix_(columns, columns)] + 1e-3 * np.eye(len(columns))
-    slopes[columns] = np.linalg.solve(gram, scatter[columns, -1]) / scale[columns]
-    mean = train.total.mean[0]
-    return partial(_line, slopes, mean[-1] - mean[:-1] @ slopes)
-
-
-def _line(slopes: np.ndarray, constant: float, rows: Rows) -> np.ndarray:
-    return rows.x @ slopes + constant
-
-
-def _sample(train: TrainingSet, response: HeldOut, blocks: Sequence[RowBlock]) -> Arrays:
-    """The fields of a `Sample`."""
+def _sample(
+    train: TrainingSet, held_out: HeldOut, basis: Basis | None, blocks: Sequence[RowBlock]
+) -> Arrays:
+    """The fields of a `Sample`. With the network's readings, it has the weather alone."""
     offsets, clock, parts = label_offsets(train.sites), train.time.clock, []
+    weather = ~train.inputs.marks(lambda feature: feature.uses_readings)
     for block in blocks:
         kept = thinning(block.times + offsets[block.row_targets()], _TREND_ROWS / train.rows)
         rows = Rows.of(block, train.sites, clock)[kept]
-        responses = response(rows) if len(rows) else np.empty(0)
-        parts.append((block.y[kept], responses, rows.targets, clock[block.times[kept]]))
+        response, functions = np.full(len(rows), train.total.mean[0, -1]), rows.x[:, weather]
+        if not train.inputs.network:
+            response = held_out(rows) if len(rows) else response
+            functions = basis.raw(response, rows.x, None)[:, 1:] if basis else functions[:, :0]
+        parts.append((block.y[kept], response, functions, rows.targets, clock[block.times[kept]]))
     return join(parts)
 
 
@@ -159,8 +150,9 @@ class _Departures:
         parts = [Rows.of(block, train.sites, clock) for block in blocks]
         y, times = join((block.y, block.times) for block in blocks)
         response = np.concatenate([self.held_out(rows) for rows in parts])
-        if self.trend:
-            response = self.trend.applied(response, clock[times], self.basis.ratio)
+        # The regression is without the slow level, or it would shrink that along with the response.
+        factor, shift = factor_and_shift(self.trend, clock[times], self.basis.ratio)
+        readings, y = y, (y - shift) / factor
         basis = self.basis.raw(response, np.vstack([rows.x for rows in parts]), clock[times])
         gram, cross = basis.T @ basis, basis.T @ y
         ridge = np.eye(len(gram)) * (1 + 1e-4 * len(y))
@@ -168,18 +160,19 @@ class _Departures:
         # Hours are not independent, so the noise comes from how whole blocks of time differ.
         numbers = np.unique(steps[times] // block_length, return_inverse=True)[1]
         by_block = group_sums((basis * (y - fitted)[:, None]).T, numbers, numbers.max() + 1)
+        fitted = fitted * factor + shift
         fitted = fitted if self.floor is None else np.maximum(fitted, self.floor)
         spread = np.concatenate([self._kriging_spread(rows) for rows in parts])
         widening = spread * np.concatenate([self.shared.widening(rows) for rows in parts])
-        errors, offset = (y - fitted) / widening, label_offsets(train.sites)[target]
+        errors, offset = (readings - fitted) / widening, label_offsets(train.sites)[target]
         kept = thinning(times + offset, _ERROR_ROWS / len(train.sites) / len(y))
-        samples = [np.column_stack([fitted, errors, np.full(len(y), target), y])[kept]]
+        samples = [np.column_stack([fitted, errors, np.full(len(y), target), readings])[kept]]
         for period in periods:
             sample = np.empty((0, 4))
             # A few dozen stations are enough to show the errors of a day.
             if period and thinning(offset, 40 / len(train.sites)):
                 series = np.full((3, len(steps)), np.nan)
-                series[:, times] = fitted, y, widening
+                series[:, times] = fitted, readings, widening
                 predicted, observed = period.values(series[:2])
                 missed = (observed - predicted) / period.means(series[2:])[0]
                 sample = np.column_stack(
@@ -190,8 +183,13 @@ class _Departures:
         level = response if self.basis.ratio else basis[:, 0]
         slow = np.column_stack([level, basis[:, 1 : 1 + self.basis.seasons]])
         coef = np.linalg.lstsq(slow.T @ slow, (y - response) @ slow)[0]
-        unshaped = (y - response - slow @ coef) / widening
-        counts = [len(y), by_block.shape[1], np.ptp(steps[times]) + 1, np.mean((y - fitted) ** 2)]
+        unshaped = (y - response - slow @ coef) * factor / widening
+        counts = [
+            len(y),
+            by_block.shape[1],
+            np.ptp(steps[times]) + 1,
+            np.mean((readings - fitted) ** 2),
+        ]
         return (
             gram[None] / len(y),
             cross[None] / len(y),

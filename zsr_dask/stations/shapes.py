@@ -38,13 +38,13 @@ class Basis:
     ratio: bool = False
 
     @classmethod
-    def of(cls, train: TrainingSet, rooted: bool, seasonal: bool, ratio: bool) -> "Basis":
+    def of(cls, train: TrainingSet, rooted: bool, ratio: bool) -> "Basis":
         running = train.inputs.marks(lambda feature: isinstance(feature, RunningMeans))
         most = max(int(np.sqrt(_ENTRIES / len(train.sites))) - 5, 0)
         columns, x = np.flatnonzero(~running)[:most], train.x_scaling()
         center = np.append(train.total.mean[0, -1], x.center[columns])
         scale = np.append(train.y_scale(), x.scale[columns])
-        return cls(columns, center, scale, rooted, None, 2 * seasonal, ratio)
+        return cls(columns, center, scale, rooted, ratio=ratio)
 
     def raw(self, response: np.ndarray, x: np.ndarray, clock: np.ndarray | None) -> np.ndarray:
         """The constant and the functions, before they are made uncorrelated."""

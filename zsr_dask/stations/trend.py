@@ -3,12 +3,15 @@
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 from scipy.special import softmax
 
 from zsr_dask._archive import archived
+from zsr_dask.data.periods import group_sums
+from zsr_dask.kernels.features import Scaling
 from zsr_dask.stations import priors
 
 YEAR = 8766.0
@@ -43,10 +46,14 @@ def _kernels(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 
 class Sample(NamedTuple):
-    """Some training rows: their readings, responses, stations and times."""
+    """Some training rows: their readings, responses, stations and times.
+
+    `functions`, over (row, function), are those in which the stations may depart from the response.
+    """
 
     y: np.ndarray
     response: np.ndarray
+    functions: np.ndarray
     stations: np.ndarray
     clock: np.ndarray
 
@@ -87,7 +94,7 @@ class Trend:
         `spread` is the readings' standard deviation, as a share of their mean if `ratio`.
         """
         months, month = np.unique(sample.clock // MONTH, return_inverse=True)
-        values, errors = _monthly_levels(sample, month, ratio)
+        values, errors = _monthly_levels(_with_mean_shape(sample, month, ratio), month, ratio)
         counts = np.bincount(month)
         years = np.bincount(month, sample.clock) / counts / YEAR
         # The share of each month that was recorded, to the day.
@@ -98,7 +105,7 @@ class Trend:
         anomalies = np.diag(1 / recorded) - (months[:, None] // 12 == months // 12) / 12
         angles = 2 * np.pi * (years[:, None] - years)
         known = (priors.LEFT_CYCLE * spread) ** 2 * (np.cos(angles) + np.cos(2 * angles) / 4)
-        known += np.diag(errors * (1 - share) / counts + 1e-6 * spread**2)
+        known += np.diag(errors.var() * (1 - share) / counts + 1e-6 * spread**2)
         kernels = np.array([*_kernels(years, years), anomalies])
         variances = _posterior_variances(kernels, known, values, spread)
         level = np.average(np.exp(values), weights=counts) if ratio else 1.0
@@ -120,7 +127,8 @@ class Trend:
     def _inverse(self) -> np.ndarray:
         return np.linalg.inv(self._prior(self.years, self.years) + self.noise)
 
-    def _of_years(self, clock: np.ndarray, column: int, otherwise: float) -> np.ndarray:
+    def of_years(self, clock: np.ndarray, column: int, otherwise: float) -> np.ndarray:
+        """A column of `measured_years` at each time."""
         values = np.full(clock.shape, otherwise)
         for row in self.measured_years:
             values[(clock // YEAR == row[0]) & self.beyond(clock)] = row[column]
@@ -131,13 +139,6 @@ class Trend:
         knots = np.arange(clock.min() // MONTH - 1, clock.max() // MONTH + 2) + 0.5
         values = self._prior(knots / 12, self.years) @ (self._inverse @ self.values)
         return np.interp(clock, knots * MONTH, values)
-
-    def applied(self, response: np.ndarray, clock: np.ndarray, ratio: bool) -> np.ndarray:
-        """The response at the network's level. Part of a year cannot tell that from a season."""
-        if self.in_readings or not len(clock):
-            return response
-        level = self._of_years(clock, 1, 0.0) + (self.level(clock) if self.covers_a_year else 0)
-        return response * np.exp(level) if ratio else response + level
 
     def variance(self, start: np.ndarray, end: np.ndarray, forecast: bool = False) -> np.ndarray:
         """The posterior variance of the level's mean over each span, less the record's mean.
@@ -152,7 +153,7 @@ class Trend:
         prior += share**2 * record.mean() - 2 * share * cross.mean(axis=1)
         cross -= share[:, None] * record
         left = (prior - (cross @ self._inverse * cross).sum(axis=1)).clip(0)
-        return left * self._of_years((start + end) / 2, 2, 1.0)
+        return left * self.of_years((start + end) / 2, 2, 1.0)
 
     def doubt(self, start: np.ndarray, end: np.ndarray) -> np.ndarray:
         """The variance that a forecast of the level, and any season that training never saw, add
@@ -178,8 +179,33 @@ class Trend:
         return replace(self, measured_years=rows)
 
 
-def _monthly_levels(sample: Sample, month: np.ndarray, ratio: bool) -> tuple[np.ndarray, float]:
-    """Each month's level, fitted together with each station's, and the variance of a row's error.
+def factor_and_shift(trend: Trend | None, clock: np.ndarray | None, ratio: bool) -> tuple[Any, Any]:
+    """What takes a value to the network's level at these times: value · factor + shift."""
+    if trend is None or trend.in_readings or clock is None or not len(clock):
+        return np.ones(1), np.zeros(1)
+    # Part of a year cannot tell a trend from a season.
+    level = trend.of_years(clock, 1, 0.0) + (trend.level(clock) if trend.covers_a_year else 0)
+    return (np.exp(level), np.zeros(1)) if ratio else (np.ones(1), level)
+
+
+def _with_mean_shape(sample: Sample, month: np.ndarray, ratio: bool) -> Sample:
+    """With the stations' mean shape in the response, as the differences within months show it.
+
+    The shapes that are fitted later then leave each year's level as it is.
+    """
+    functions = Scaling.of(sample.functions).scaled(sample.functions)
+    cell = pd.factorize(sample.stations * (month.max() + 1) + month)[0]
+    columns = np.column_stack([_monthly_levels(sample, month, ratio)[1], functions])
+    columns -= (group_sums(columns.T, cell, cell.max() + 1) / np.bincount(cell)).T[cell]
+    products = columns.T @ columns + 1e-3 * len(cell) * np.eye(columns.shape[1])
+    shape = functions @ np.linalg.solve(products[1:, 1:], products[1:, 0])
+    return sample._replace(response=sample.response + shape * (sample.y.mean() if ratio else 1))
+
+
+def _monthly_levels(
+    sample: Sample, month: np.ndarray, ratio: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each month's level, fitted together with each station's, and each row's error as a level.
 
     A station that opened late is so compared with the others in its own months.
     """
@@ -204,11 +230,11 @@ def _monthly_levels(sample: Sample, month: np.ndarray, ratio: bool) -> tuple[np.
             break
     at_station, in_month = by_station[stations[cell]], by_month[month]
     if ratio:
-        errors = (sample.y - response * at_station * in_month) / sample.y.mean()
+        errors = (sample.y / (at_station * in_month) - response) / sample.y.mean()
     else:
         errors = sample.y - response - at_station - in_month
     values = np.log(by_month) if ratio else by_month
-    return values - np.average(values, weights=np.bincount(month)), float(errors.var())
+    return values - np.average(values, weights=np.bincount(month)), errors
 
 
 def _posterior_variances(

@@ -31,14 +31,19 @@ from zsr_dask.data.periods import (
     step_of,
 )
 from zsr_dask.data.plausible import NOT_CODES, Extremes, code_error
+from zsr_dask.stations.breaches import (
+    COLUMNS,
+    EXCEEDED,
+    MET,
+    SEASON_MONTHS,
+    UNKNOWN,
+    stub_years,
+    year_numbers,
+)
 
-MET, EXCEEDED, UNKNOWN = "met", "exceeded", "unknown"
-_COLUMNS = ["target", "year", "standard", "period", "threshold", "allowed", "count", "mean"]
-_COLUMNS += ["capture", "statistic", "verdict"]
 _DAY = pd.Timedelta("1D")
 # A value that equals a limit must not pass it by the rounding of single precision.
 _ROUNDING = 1e-7
-_SEASON_MONTHS = 6
 
 
 def compliance(
@@ -106,17 +111,11 @@ def compliance(
     for code in sum(extremes, Extremes()).codes(readings.attrs.get(NOT_CODES, ())):
         raise code_error(name, code)
     table = pd.concat(tables)
-    # In another time zone, a year of readings spills a few hours into the next.
-    spans = pd.Series(judge.years.codes).value_counts().sort_index() * step
-    stubs = _numbers(judge.years)[spans < min(_DAY, spans.max())]
-    table = table[~table["year"].isin(stubs)].sort_values(["target", "year"], kind="stable")
-    table = table.assign(target=data.get_index("target")[table["target"]])[_COLUMNS]
+    table = table[~table["year"].isin(stub_years(judge.years))]
+    table = table.sort_values(["target", "year"], kind="stable")
+    table = table.assign(target=data.get_index("target")[table["target"]])[COLUMNS]
     table.attrs["units"] = chosen.units
     return table.reset_index(drop=True)
-
-
-def _numbers(years: Periods) -> np.ndarray:
-    return pd.DatetimeIndex(years.dates).year.to_numpy()
 
 
 def _above(values: np.ndarray, threshold: float) -> np.ndarray:
@@ -156,7 +155,7 @@ class _Judge:
             raise ValueError("Some readings are infinite. Make them NaN to leave them out.")
         readings = self.chosen.factor * columns["y"].astype(float)
         mean, tables = self.years.means(readings), []
-        targets, years = np.meshgrid(start + np.arange(len(mean)), _numbers(self.years))
+        targets, years = np.meshgrid(start + np.arange(len(mean)), year_numbers(self.years))
         for limit in self.chosen.limits:
             if not self.can_judge(limit):
                 judged = {"capture": np.zeros(mean.shape), "verdict": np.full(mean.shape, UNKNOWN)}
@@ -170,7 +169,7 @@ class _Judge:
             table = pd.DataFrame({name: values.ravel() for name, values in judged.items()})
             table = table.assign(standard=limit.standard, period=limit.period)
             table = table.assign(threshold=float(limit.threshold), allowed=limit.allowed)
-            tables.append(table.reindex(columns=_COLUMNS))
+            tables.append(table.reindex(columns=COLUMNS))
         return pd.concat(tables), Extremes.of(columns["y"])
 
     def _is_enough(self, capture: np.ndarray) -> np.ndarray:
@@ -194,7 +193,7 @@ class _Judge:
 
     def _counted(self, readings: np.ndarray, limit: LegalLimit) -> Columns:
         values, local = self._values(readings, limit.period)
-        years, present = _numbers(self.years), ~np.isnan(values)
+        years, present = year_numbers(self.years), ~np.isnan(values)
         year_of = years.searchsorted(local.year)
         count, valid = (
             group_sums(marks, year_of, len(years))
@@ -224,12 +223,12 @@ class _Judge:
     def _peak_season(self, readings: np.ndarray, limit: LegalLimit) -> Columns:
         """The highest mean of the daily 8-hour maxima over six running months of a year."""
         peaks, local = self._values(readings, "max8h")
-        years = _numbers(self.years)
+        years = year_numbers(self.years)
         month_of = 12 * years.searchsorted(local.year) + local.month.to_numpy() - 1
         months = self.years.dates.astype("M8[M]")[:, None] + np.arange(13)
         lengths = np.diff(months.astype("M8[D]")).astype(int)
         sums, valid, days = (
-            sliding_window_view(by_month.reshape(-1, len(years), 12), _SEASON_MONTHS, 2).sum(axis=3)
+            sliding_window_view(by_month.reshape(-1, len(years), 12), SEASON_MONTHS, 2).sum(axis=3)
             for by_month in (
                 group_sums(peaks, month_of, lengths.size),
                 group_sums(~np.isnan(peaks), month_of, lengths.size),

@@ -5,6 +5,8 @@ posterior mean of what that draw misses at the measured sites then makes it a dr
 This is the pathwise conditioning of Wilson and co-workers (2021).
 """
 
+from dataclasses import replace
+
 import numpy as np
 from scipy.stats import chi2
 
@@ -14,6 +16,8 @@ from zsr_dask.stations.process import Process
 
 # The waves of each term: over all the draws of the covariance, and for each one at least.
 _WAVES, _LEAST_WAVES = 768, 32
+# For departures: the waves of each term, and the most sites that stand for the network.
+_DEPARTURE_WAVES, _NETWORK = 192, 64
 
 
 class LevelDraws:
@@ -44,6 +48,32 @@ class LevelDraws:
                 drawn[self._order].transpose(2, 0, 1).reshape(-1, len(some))[: self._count]
             )
         return levels
+
+
+class Departures:
+    """Standard normal errors that sites share as much as they share their levels beforehand.
+
+    They are departures from the measured sites' mean, since the network's own level is no error of
+    any site's. There are `count` draws of each of any number of independent sets.
+    """
+
+    def __init__(self, process: Process, count: int, seed: int) -> None:
+        parameters = process.covariance.parameters.mean(axis=0, keepdims=True)
+        self._covariance = replace(process.covariance, parameters=parameters)
+        self._measured, self._count, self._seed = process.points, count, seed
+        self._network = process.points[:: -(-len(process.points) // _NETWORK)]
+
+    def at(self, points: Points, sets: int, rng: np.random.Generator) -> np.ndarray:
+        """Over (set, site, draw). `rng` is as for `LevelDraws.at`."""
+        covariance, network = self._covariance, self._network
+        variance = covariance.diagonal(points)[0] - 2 * covariance(points, network)[0].mean(axis=1)
+        deviation = np.sqrt((variance + covariance(network, network).mean()).clip(1e-100))
+        errors = np.empty((sets, len(points), self._count))
+        for number, values in enumerate(errors):
+            shared = np.random.default_rng([self._seed, 1, number])
+            prior = _Prior(covariance, self._measured, _DEPARTURE_WAVES, self._count, shared)
+            values[:] = prior.at(points, rng) - prior.at(network, shared).mean(axis=0)
+        return errors / deviation[:, None]
 
 
 class _Prior:

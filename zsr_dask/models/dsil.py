@@ -118,6 +118,10 @@ class DSIL(SupportVectorEstimator):
     cross_validate_means = StationEffect.cross_validate_means
     summary = StationEffect.summary
     trend = StationEffect.trend
+    draw = StationEffect.draw
+    exposure = StationEffect.exposure
+    compliance = StationEffect.compliance
+    representativeness = StationEffect.representativeness
 
     @property
     def _bilinear(self) -> "BilinearFit":

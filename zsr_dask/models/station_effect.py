@@ -1,32 +1,35 @@
 """The model that gives any other a station effect, and the calls that this makes possible."""
 
-import os
-from typing import Any, Self, TypeAlias, TypeVar
+from typing import Any, Self, TypeVar, Unpack
 
 import pandas as pd
 import xarray as xr
 from sklearn.base import clone
 
-from zsr_dask._checks import check_level, check_share, listing
+from zsr_dask._checks import check_count, check_level
 from zsr_dask.data.features import Feature
+from zsr_dask.data.law import LimitChoice, pollutants_in
+from zsr_dask.data.periods import Thresholds
 from zsr_dask.data.problem import Problem, SampleWeights, SiteInput, as_dataset, as_grid
 from zsr_dask.data.rows import TrainingSet
 from zsr_dask.models.wrapper import as_estimator
 from zsr_dask.solvers.blocks import Program
 from zsr_dask.stations import gaps, lattice, siting, updating  # noqa: F401 (lattice registers)
-from zsr_dask.stations.effect import effect_of
+from zsr_dask.stations.breaches import compliance
+from zsr_dask.stations.drawing import draw
+from zsr_dask.stations.exposure import exposure, representativeness, thresholds_by_output
 from zsr_dask.stations.fitting import site_levels, with_effect
 from zsr_dask.stations.shared import CrossFitted, cross_fit, on_neutral
 from zsr_dask.stations.summary import Summary, summary, trend
+from zsr_dask.stations.teaching import MeansInput, new_measurements, supplied
 from zsr_dask.training.estimator import Estimator
-from zsr_dask.training.fitted import FittedModel
 from zsr_dask.training.fitting import FitTask
-from zsr_dask.training.outputs import intervals_together
+from zsr_dask.training.outputs import intervals_together, together
 from zsr_dask.training.predictor import Outcome, Predictor
-from zsr_dask.training.supplying import check_weather, readings_in, with_layers, with_weather
+from zsr_dask.training.supplying import readings_in, with_layers
+from zsr_dask.training.tiles import MapOptions
 
 Model = TypeVar("Model", bound=Estimator)
-MeansInput: TypeAlias = pd.DataFrame | str | os.PathLike[str]
 
 
 class StationEffect(Estimator):
@@ -105,7 +108,9 @@ class StationEffect(Estimator):
         >>> bool(model.update(site, means=tubes).predict(site).mean() > model.predict(site).mean())
         True
         """
-        taught = _teach(self, data, means, readings, weather, uncertainty, dayfirst, encoding)
+        taught = new_measurements(
+            self, data, means, readings, weather, uncertainty, dayfirst, encoding
+        )
         states = [
             taught[y].learn() if (y := str(one._state.inputs.y)) in taught else one._state
             for one in self._each_output
@@ -157,7 +162,9 @@ class StationEffect(Estimator):
         'overall'
         """
         check_level(level)
-        taught = _teach(self, sites, means, readings, weather, uncertainty, dayfirst, encoding)
+        taught = new_measurements(
+            self, sites, means, readings, weather, uncertainty, dayfirst, encoding
+        )
         states = {str(one._state.inputs.y): one._state for one in self._each_output}
         tables = {y: updating.held_out_means(states[y], taught[y], level) for y in taught}
         return (
@@ -249,7 +256,7 @@ class StationEffect(Estimator):
             raise ValueError(
                 "A model with one value for each site has no gaps to fill. Use predict."
             )
-        data = as_grid(_supplied(as_dataset(stations), self._state, weather))
+        data = as_grid(supplied(as_dataset(stations), self._state, weather))
         if readings is None:
             readings = readings_in(weather, [self._state.inputs.y])
         return gaps.filled(
@@ -327,6 +334,163 @@ class StationEffect(Estimator):
             return pd.concat(self._by_output("redundancy", readings=readings), names=["output"])
         return siting.redundancy(self._state, readings)
 
+    def draw(
+        self: Estimator,
+        sites: SiteInput,
+        n: int,
+        period: str = "year",
+        seed: int = 0,
+        *,
+        readings: xr.Dataset | None = None,
+        weather: xr.Dataset | None = None,
+        **options: Unpack[MapOptions],
+    ) -> xr.DataArray | xr.Dataset:
+        """Draw `n` maps that could each be the true one, with errors that neighbours share.
+
+        Parameters
+        ----------
+        sites, period, readings, weather, **options : as for `predict_interval`
+        n, seed : the number of draws, and which ones. The same sites and seed give the same draws.
+
+        Returns
+        -------
+        A DataArray over (draw, target, time), without `time` if the model has none. At each site
+        the draws have the quantiles of `predict_interval`. Several outputs give a Dataset, and are
+        drawn independently of each other.
+
+        Examples
+        --------
+        >>> import zsr_dask as zsr
+        >>> data = zsr.synthetic_network(n_targets=6, days=31)
+        >>> model = zsr.DSIL(loss="squared").fit(zsr.Problem(data, "NO2", ["wind_speed"]))
+        >>> model.draw(data, 20, period="month").dims
+        ('draw', 'target', 'time')
+        """
+        check_count("seed", seed, 0)
+        models, each = self._each_output, {}
+        for number, one in enumerate(models):
+            tiles = one._tiles(sites, readings, weather, **options)
+            each[str(one._state.inputs.y)] = draw(tiles, n, period, seed * len(models) + number)
+        return together(each) if hasattr(self, "outputs_") else each.popitem()[1]
+
+    def exposure(
+        self: Estimator,
+        sites: SiteInput,
+        weights: str | None = None,
+        zones: str | None = None,
+        threshold: Thresholds = None,
+        level: float = 0.9,
+        *,
+        seed: int = 0,
+        readings: xr.Dataset | None = None,
+        weather: xr.Dataset | None = None,
+        **options: Unpack[MapOptions],
+    ) -> pd.DataFrame:
+        """Each zone's annual mean, and its people above a limit, with intervals from joint draws.
+
+        Parameters
+        ----------
+        sites, level, readings, weather, **options : as for `predict_interval`
+        weights : a variable of the sites, such as "people". By default a cell counts by its area in
+            km², and each site that is no cell counts 1.
+        zones : a variable of the sites that names their zones. A site in none counts overall.
+        threshold : an annual limit in the output's units, or a list. Several outputs take them by
+            name, as in {"NO2": 20}, and only those that are named get rows.
+
+        Returns
+        -------
+        A row for each zone, and a last row, "overall". Several outputs, several whole years of
+        weather and a list of thresholds add `output`, `year` and `threshold` to the index.
+
+        - `prediction`, `lower`, `upper`: the weighted mean
+        - `above`, `above_lower`, `above_upper`: the weight above the threshold, if there is one
+        - `unjudged`: the weight outside the area of applicability, which is in every figure, and
+          that of any sites with no value, which is in no other
+        """
+        check_level(level)
+        models = {str(one._state.inputs.y): one for one in self._each_output}
+        tables = {}
+        for y, above in thresholds_by_output(list(models), threshold).items():
+            tiles = models[y]._tiles(sites, readings, weather, **options)
+            tables[y] = exposure(tiles, weights, zones, above, level, seed)
+        return pd.concat(tables, names=["output"]) if hasattr(self, "outputs_") else tables[y]
+
+    def compliance(
+        self: Estimator,
+        sites: SiteInput,
+        limits: LimitChoice = "EU",
+        *,
+        pollutant: str | None = None,
+        units: str | None = None,
+        readings: xr.Dataset | None = None,
+        weather: xr.Dataset | None = None,
+        **options: Unpack[MapOptions],
+    ) -> pd.DataFrame:
+        """The chance that each site breaches each limit, in each calendar year.
+
+        Parameters
+        ----------
+        sites, readings, weather, **options : as for `predict`
+        limits, pollutant, units : as for `zsr.compliance`. The last two default to the output's.
+
+        Returns
+        -------
+        The rows and columns of `zsr.compliance`, with expected counts and means, and with the
+        `chance` of a breach and whether the site is `applicable`. The verdict is "exceeded" where
+        that chance is above a half. Several outputs add a first column, `output`, and leave out any
+        that the law does not name. One value for each site counts as an annual mean, of no `year`.
+        """
+        if not hasattr(self, "outputs_"):
+            tiles = self._tiles(sites, readings, weather, **options)
+            return compliance(tiles, limits, pollutant, units)
+        if pollutant or units or not isinstance(limits, str):
+            raise ValueError(
+                "A pollutant, units and limits of your own are for one output. Take its model "
+                f"first, as in model.outputs_[{next(iter(self.outputs_))!r}]."
+            )
+        tables = {}
+        for y in pollutants_in(self.outputs_, limits) or self.outputs_:
+            tiles = self.outputs_[y]._tiles(sites, readings, weather, **options)
+            tables[y] = compliance(tiles, limits, None, None)
+        table = pd.concat(tables, names=["output"]).reset_index(0).reset_index(drop=True)
+        table.attrs["units"] = {y: rows.attrs["units"] for y, rows in tables.items()}
+        return table
+
+    def representativeness(
+        self: Estimator,
+        cells: SiteInput,
+        weights: str | None = None,
+        *,
+        tolerance: float = 0.15,
+        least: float | None = None,
+        readings: xr.Dataset | None = None,
+        weather: xr.Dataset | None = None,
+        **options: Unpack[MapOptions],
+    ) -> xr.Dataset:
+        """The cells whose annual mean is near each station's, in the last whole year of weather.
+
+        With several outputs, ask each of them.
+
+        Parameters
+        ----------
+        cells, readings, weather, **options : as for `predict`. A station's mean is what it measured
+            if `readings` or `weather` holds that, and else the model's.
+        weights : the variable that counts each cell's people; by default "people", if there is one
+        tolerance, least : a cell's mean may differ from a station's by this share, or by this much
+            in the output's units if that is more: by default 2 µg/m³, or 1 for PM2.5
+
+        Returns
+        -------
+        A Dataset. Areas are in km², and those of stations may overlap.
+
+        - over `station`: its `mean`, the `lower` and `upper` ends of its band, `area` and `people`
+        - over `target`: each cell's `prediction`, and whether it is `unrepresented` by any station
+        - over both: whether the station `represents` the cell
+        - `unrepresented_area`, `unrepresented_people`: the totals of the cells that none represents
+        """
+        tiles = self._tiles(cells, readings, weather, **options)
+        return representativeness(tiles, weights, tolerance, least)
+
     @property
     def _shared(self) -> Estimator:
         """The model of the response that all stations share."""
@@ -373,76 +537,3 @@ class StationEffect(Estimator):
 
     def _cross_fit(self, task: FitTask) -> Program[CrossFitted]:
         return cross_fit(self._shared, task.train, task.memory_limit)
-
-
-def _supplied(
-    sites: xr.Dataset, model: FittedModel, weather: xr.Dataset | None, history: bool = False
-) -> xr.Dataset:
-    """The sites with the descriptors and the weather that they lack."""
-    check_weather(weather, model.inputs)
-    sites = with_layers(sites, model.inputs)
-    return sites if weather is None else with_weather(sites, weather, model.inputs, history=history)
-
-
-def _teach(
-    model: Estimator,
-    data: SiteInput | None,
-    means: MeansInput | None,
-    readings: xr.Dataset | None,
-    weather: xr.Dataset | None,
-    uncertainty: float,
-    dayfirst: bool | None,
-    encoding: str,
-) -> dict[str, updating.Taught]:
-    """The new measurements of each output that has any."""
-    check_share("uncertainty", uncertainty)
-    states = {str(one._state.inputs.y): one._state for one in model._each_output}
-    sites, table = None if data is None else as_dataset(data), None
-    if means is not None:
-        sites, table = _read_means(states, sites, means, dayfirst, encoding)
-    if sites is None:
-        raise ValueError("Give the sites' side information: as data, or in the table of means.")
-    outputs = [y for y in states if y in (sites if table is None else table)] or list(states)
-    for y in outputs:
-        sites = _supplied(sites, states[y], weather, history=True)
-    readings = readings_in(weather, outputs) if readings is None else readings
-    taught = {y: updating.teach(states[y], sites, table, readings, uncertainty) for y in outputs}
-    if not any(taught.values()):
-        raise ValueError(
-            f"There is no new reading of {listing(outputs)} to learn from: the model knows "
-            "these sites' readings at these times already, or they have none. To correct a "
-            "campaign, update the original model. To add to the stations' records, refit."
-        )
-    return {y: measurements for y, measurements in taught.items() if measurements}
-
-
-def _read_means(
-    states: dict[str, FittedModel],
-    sites: xr.Dataset | None,
-    means: MeansInput,
-    dayfirst: bool | None,
-    encoding: str,
-) -> tuple[xr.Dataset | None, pd.DataFrame]:
-    """The sites, with any side information that only the table has, and the table's means."""
-    # Imported here, since the readers of files are no use to a worker that only fits.
-    from zsr_dask.io.ingest.means import read_means
-
-    if not isinstance(means, pd.DataFrame | str | os.PathLike):
-        raise TypeError(f"means is a DataFrame or a path, not a {type(means).__name__}.")
-    inputs = next(iter(states.values())).inputs
-    coordinates = inputs.network.coordinates if inputs.network else ("lon", "lat")
-    needed = [name for name in {*inputs.side, *coordinates} if sites is None or name not in sites]
-    read = read_means(
-        means,
-        {y: state.inputs.units.get(y, "") for y, state in states.items()},
-        timezone=(sites is not None and sites.attrs.get("timezone")) or inputs.local_zone or "UTC",
-        amounts=[y for y, state in states.items() if effect_of(state).ratio],
-        describe=sorted(needed),
-        dayfirst=dayfirst,
-        encoding=encoding,
-    )
-    if read.sites is None or sites is None:
-        return read.sites if sites is None else sites, read.table
-    if "target" in sites.dims:
-        sites = sites.assign_coords(target=sites.get_index("target").astype(str))
-    return sites.merge(read.sites, join="inner"), read.table

@@ -180,7 +180,7 @@ class _Counting:
         return figures
 
     def season(self, peaks: SiteDistribution) -> np.ndarray:
-        """For the mean of the daily peaks in the six running months where it is expected highest."""
+        """For the mean of the daily peaks in the six running months of highest prediction."""
         assert peaks.persistence
         figures = np.full((len(self.thresholds), len(self.due), len(_FIGURES)), np.nan)
         figures[..., 1] = self._captures(peaks)

@@ -1,6 +1,8 @@
-"""Who breathes what: zones' means, the people above a limit, and the area that a station represents."""
+"""Zones' means, the people above a limit, and the area that each station represents."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +13,7 @@ from scipy.spatial import KDTree
 
 from zsr_dask._checks import check_number, warn
 from zsr_dask.data.law import find_pollutant, stated_units
-from zsr_dask.data.periods import YEAR_COVERAGE, Periods
+from zsr_dask.data.periods import YEAR_COVERAGE, Periods, Thresholds, limits_of
 from zsr_dask.data.problem import as_grid
 from zsr_dask.data.sites import EARTH_RADIUS_KM, find_variable, read_side
 from zsr_dask.stations.drawing import Draws, check_memory, each_tile, with_current_effect
@@ -80,8 +82,8 @@ class _Sums(NamedTuple):
     Attributes
     ----------
     zones : the numbers of the zones that it touches
-    expected, drawn : over (zone, year, sum), and that with a last axis of draws. The first sum is of
-        the values, and the others are of the weight above each threshold
+    expected, drawn : over (zone, year, sum), and that with a last axis of draws. The first sum is
+        of the values, and the others are of the weight above each threshold
     valued : over (site, year), which sites have an annual mean
     """
 
@@ -123,6 +125,18 @@ class _Summing:
                 for number, threshold in enumerate(self.thresholds, 1):
                     drawn[:, year, number] += counted @ (annual > threshold)
         return _Sums(zones, expected, drawn, valued)
+
+
+def thresholds_by_output(outputs: list[str], given: Thresholds) -> dict[str, np.ndarray | None]:
+    """The thresholds of the outputs that have any, with no dimension if each has one number."""
+    if given is None:
+        return dict.fromkeys(outputs)
+    limits = limits_of(outputs, given, "year")
+    if not limits or not all(limits.values()):
+        raise ValueError("The list of thresholds is empty. Give one, or leave it out.")
+    each = given.values() if isinstance(given, Mapping) else [given]
+    shape = () if all(isinstance(one, Real) for one in each) else (-1,)
+    return {y: np.reshape([one.threshold for one in limits[y]], shape) for y in limits}
 
 
 def exposure(
@@ -173,7 +187,7 @@ def exposure(
     figures = np.array([expected, np.minimum(ends[0], expected), np.maximum(ends[1], expected)])
     figures[..., 0] /= np.where(counted > 0, counted, np.nan)
     index, tables = pd.Index([*names, OVERALL], name=zones or "zone"), {}
-    for year in np.flatnonzero(whole):
+    for year in np.flatnonzero(whole).tolist():
         means = pd.DataFrame(figures[:, :, year, 0].T, index, ["prediction", "lower", "upper"])
         by_limit = {}
         for number, limit in enumerate(limits.tolist(), 1):
@@ -216,7 +230,7 @@ def representativeness(
     stores = tiles.readings, tiles.weather
     readings = next((s for s in stores if readings_in(s, [tiles.model.inputs.y])), None)
     if tiles.model.inputs.network is None:
-        tiles = Tiles(tiles.model, tiles.data, None, tiles.weather, tiles.options)
+        tiles = replace(tiles, readings=None)
     tiles = with_current_effect(tiles)
     check_number("tolerance", tolerance, zero=True)
     check_number("least", least := _least_tolerance(tiles) if least is None else least, zero=True)
@@ -263,7 +277,7 @@ def representativeness(
 
 
 def _least_tolerance(tiles: Tiles) -> float:
-    """The draft's least tolerance in the output's units, or 0 for an output that it does not name."""
+    """The draft's least tolerance in the output's units, or 0 for an output that it lacks."""
     name = str(tiles.model.inputs.y)
     if (pollutant := find_pollutant(name)) is None or pollutant.name not in _LEAST_TOLERANCE:
         return 0.0

@@ -55,6 +55,7 @@ BENCHMARKS = {
         places.london_later,
         places.flanders,
         tubes.taiwan_tubes,
+        tubes.taiwan_tubes_all,
         tubes.london_tubes,
         tubes.seasons,
         tubes.against_a_refit,

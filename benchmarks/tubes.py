@@ -11,7 +11,7 @@ import xarray as xr
 
 import zsr_dask as zsr
 from benchmarks.common import Figures
-from benchmarks.networks import on_real_data, taiwan
+from benchmarks.networks import load, on_real_data, taiwan
 from benchmarks.places import annual, covered, london_problem, london_stations, rmse
 
 
@@ -63,6 +63,15 @@ def _with_biased_tubes(data: xr.Dataset, problem: Any, tubed: int) -> Figures:
 def taiwan_tubes(folder: Path) -> Figures:
     """Ten monitors, and tubes at three of them and 40 other sites, 20% high with 7% of noise."""
     return _with_biased_tubes(*_taiwan("2019"), tubed=40)
+
+
+@on_real_data
+def taiwan_tubes_all(folder: Path) -> Figures:
+    """As taiwan_tubes with no weather, so that the stations that have no mast take part too."""
+    data = load("taiwan").sortby("target").sel(time=slice("2018-12-31T16", "2019-12-31T15"))
+    data = data.isel(target=data["NO2"].notnull().mean("time").to_numpy() > 0.85)
+    inputs = [zsr.Calendar(), zsr.NetworkReadings()], ["lon", "lat", "setting"]
+    return _with_biased_tubes(data, lambda stations: zsr.Problem(stations, "NO2", *inputs), 40)
 
 
 @on_real_data

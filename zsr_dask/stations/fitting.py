@@ -274,7 +274,7 @@ class _Departures:
             basis,
             replace(places, evidence=replace(evidence, shapes=shapes)),
             self.trend,
-            shapes.usual * self.centred,
+            shapes.usual * self.centred * (np.arange(len(shapes.usual)) >= basis.seasons),
             errors,
             persistence,
             neutral_columns(train),

@@ -36,6 +36,12 @@ def condition(
     return mean + (after @ surprise)[..., 0], (after + after.mT) / 2
 
 
+def _strips(count: int, width: int) -> Iterator[slice]:
+    """Few enough sites at a time that `width` covariances for each stay in the cache."""
+    step = max(2**17 // width, 64)
+    return (slice(start, start + step) for start in range(0, count, step))
+
+
 def _inverse_roots(matrices: np.ndarray) -> np.ndarray:
     """The inverse of each matrix's lower Cholesky factor."""
     roots = np.linalg.cholesky(matrices)
@@ -57,7 +63,7 @@ class _Exact:
         self.covariance, self.points, self.width = (
             covariance,
             points,
-            min(2 * len(points) * len(covariance), 4096),
+            len(points) * len(covariance),
         )
         matrices = covariance(points, points)
         matrices += (noise + _JITTER * covariance.diagonal(points))[..., None] * np.eye(len(noise))
@@ -102,7 +108,7 @@ class _Vecchia:
         self.near[order] = np.append(order, -1)[_earlier_neighbours(where[order])]
         parts = [
             self._weights(points[strip], self.features[0, strip], self.near[strip])
-            for strip in strips(len(points), self.width)
+            for strip in _strips(len(points), self.width)
         ]
         self.weights, left = map(np.concatenate, zip(*parts, strict=True))
         self.deviations = np.sqrt(left + self.noise)
@@ -189,7 +195,7 @@ class _Conditioned:
 
 
 def _means(fits: list[_Conditioned], points: Points) -> np.ndarray:
-    parts = [points[strip] for strip in strips(len(points), fits[0].solver.width)]
+    parts = [points[strip] for strip in _strips(len(points), fits[0].solver.width)]
     return np.concatenate([np.hstack([fit.at(part)[0] for part in parts]) for fit in fits])
 
 
@@ -279,7 +285,7 @@ class Process:
     def at(self, points: Points) -> tuple[np.ndarray, np.ndarray]:
         """The posterior mean and variance, over (site, quantity)."""
         mean, variance = np.empty((2, len(points), self.values.shape[1]))
-        for strip in strips(len(points), self._conditioned[0].solver.width):
+        for strip in _strips(len(points), self._conditioned[0].solver.width):
             means, left, loadings = self._by_draw(points[strip])
             mean[strip] = np.einsum("dq,dsq->sq", self.weights, means)
             within = (left + (loadings**2).sum(axis=2))[..., None] * self.scales[:, None]

@@ -59,6 +59,11 @@ def check_memory(values: int, what: str, advice: str) -> None:
         )
 
 
+def whole_periods(periods: Periods) -> int:
+    """How many of the periods have enough of their times on the axis to have a value."""
+    return int(np.isfinite(periods.means(np.ones((1, len(periods.time))))).sum())
+
+
 def each_tile(tiles: Tiles, period: str, function: Callable[[PeriodMeans], Any]) -> Iterator[Piece]:
     """As `period_means`, and for a model with no time too, which has one period."""
     if not tiles.model.inputs.timeless:
@@ -95,7 +100,8 @@ class Draws:
     Attributes
     ----------
     network : each draw's error in the network's level, in standard deviations
-    passing : a root of the correlation between the periods' passing errors
+    passing : a root of the correlation between the periods' passing errors, or None if each period
+        is looked at alone
     period : the kind of period, if the stations' errors in it give the distribution its shape
     """
 
@@ -103,15 +109,16 @@ class Draws:
     levels: LevelDraws
     departures: Departures
     network: np.ndarray
-    passing: np.ndarray
+    passing: np.ndarray | None
     period: str | None
     seed: int
 
     @classmethod
-    def of(cls, effect: Effect, periods: Periods, count: int, seed: int) -> "Draws":
-        seed, passing, shaped = check_count("seed", seed, 0), np.ones((1, 1)), None
+    def of(cls, effect: Effect, periods: Periods, count: int, seed: int, in_time: bool) -> "Draws":
+        """`in_time` says whether they must be joint over the periods too, which costs more."""
+        seed, passing, shaped = check_count("seed", seed, 0), None, None
         if isinstance(effect, EffectFit):
-            passing = _passing_root(effect, periods)
+            passing = _passing_root(effect, periods) if in_time else None
             single = np.bincount(periods.codes).max() <= 1 and periods.period in ("hour", "day")
             shaped = "time" if single else periods.period
         levels, network = effect.places.levels, np.random.default_rng([seed, 0])
@@ -120,8 +127,9 @@ class Draws:
 
     def at(self, means: PeriodMeans, wanted: np.ndarray) -> Iterator[Drawn]:
         """The draws at the wanted rows of a tile, a few sites at a time."""
-        periods, sets = len(self.passing), len(self.passing) + means.loadings.shape[2]
-        size = max(_STRIP // (len(self.network) * (1 if periods == 1 else sets)), 16)
+        _, periods, parts = means.loadings.shape
+        width = len(self.network) * (periods if self.passing is None else periods + parts)
+        size = max(_STRIP // width, 16)
         for start in range(0, len(wanted), size):
             rows = wanted[start : start + size]
             distribution = self._distribution(means, rows)
@@ -167,10 +175,11 @@ class Draws:
         if not isinstance(effect, EffectFit):
             return scores
         lasting = np.dstack([level * np.sqrt(borrowed / variance)[:, None, None], shape])
-        if (periods := len(self.passing)) == 1:
-            # With one period, lasting and passing errors cannot be told apart.
+        if self.passing is None:
+            # In one period, lasting and passing errors cannot be told apart.
             rest = np.linalg.norm(np.dstack([lasting, passing]), axis=2, keepdims=True)
             return scores + rest * self.departures.at(points, 1, rng).swapaxes(0, 1)
+        periods = len(self.passing)
         errors = self.departures.at(points, periods + lasting.shape[2], rng).swapaxes(0, 1)
         scores += passing * (self.passing @ errors[:, :periods])
         return scores + lasting @ errors[:, periods:]
@@ -219,7 +228,7 @@ def draw(tiles: Tiles, count: int, period: str, seed: int) -> xr.DataArray:
         f"{count:,} draws of {len(tiles) * len(periods):,} {PERIODS[period or 'hour']}s",
         "Ask for fewer, or use exposure, which keeps only sums.",
     )
-    draws = Draws.of(effect_of(tiles.model), periods, count, seed)
+    draws = Draws.of(effect_of(tiles.model), periods, count, seed, whole_periods(periods) > 1)
     values = np.empty((len(tiles), len(periods), count), "f4")
     covered, applicable = np.zeros((2, len(tiles)), bool)
     for piece in each_tile(tiles, period or "hour", partial(_values, draws)):

@@ -16,7 +16,13 @@ from zsr_dask.data.law import find_pollutant, stated_units
 from zsr_dask.data.periods import YEAR_COVERAGE, Periods, Thresholds, limits_of
 from zsr_dask.data.problem import as_grid
 from zsr_dask.data.sites import EARTH_RADIUS_KM, find_variable, read_side
-from zsr_dask.stations.drawing import Draws, check_memory, each_tile, with_current_effect
+from zsr_dask.stations.drawing import (
+    Draws,
+    check_memory,
+    each_tile,
+    whole_periods,
+    with_current_effect,
+)
 from zsr_dask.stations.effect import effect_of
 from zsr_dask.stations.lattice import PeriodMeans
 from zsr_dask.training.fitted import site_coordinates
@@ -156,7 +162,7 @@ def exposure(
     shape = len(names) + 1, len(years), 1 + len(limits)
     check_memory(DRAWS * int(np.prod(shape)), f"{len(names):,} zones", "Ask for fewer at a time.")
     order = np.argsort(hashes := _hashes(labels.to_numpy()))
-    draws = Draws.of(effect_of(tiles.model), years, DRAWS, seed)
+    draws = Draws.of(effect_of(tiles.model), years, DRAWS, seed, in_time=False)
     summing = _Summing(draws, limits, hashes[order], weight[order], zone[order])
 
     expected, drawn = np.zeros(shape), np.zeros((*shape, DRAWS))
@@ -210,7 +216,7 @@ def exposure(
 def _years(tiles: Tiles) -> Periods:
     """The calendar years of the sites' weather. Times that hold no whole one are refused."""
     years = tiles.sample.periods("year")
-    if np.isnan(years.means(np.ones((1, len(years.time))))).all():
+    if not whole_periods(years):
         raise ValueError(_NO_YEAR)
     return years
 

@@ -13,6 +13,7 @@ from benchmarks import (
     beijing,
     embeddings,
     exceedance,
+    exposure,
     faults,
     gram,
     joins,
@@ -103,6 +104,7 @@ BENCHMARKS = {
         layers.layer_people,
         maps.annual_map,
         maps.map_files,
+        *exposure.BENCHMARKS,
     ]
 }
 

@@ -1,14 +1,27 @@
-"""The command that holds the monitors' readings to their limits."""
+"""The command that holds the monitors' readings, or a model's sites, to their limits."""
 
 import re
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from zsr_dask.cli.options import Overwrite, Scheduler, Workers, check_output
+from zsr_dask.cli import exposing
+from zsr_dask.cli.options import (
+    Crs,
+    Encoding,
+    Overwrite,
+    Scheduler,
+    SiteColumn,
+    Workers,
+    check_output,
+)
 
 if TYPE_CHECKING:
+    import pandas as pd
+
     from zsr_dask.data.law import LimitChoice
+
+_ONE_VARIABLE = "With --pollutant or limits of your own, name the one variable to judge."
 
 
 def read_limits(given: list[str] | None) -> "LimitChoice":
@@ -36,7 +49,12 @@ def read_limits(given: list[str] | None) -> "LimitChoice":
 
 
 def compliance(
-    store: Annotated[str, typer.Argument(help="A store of the stations' readings.")],
+    store: Annotated[
+        str,
+        typer.Argument(
+            help="A store of the stations' readings. With --model, a file or store of sites."
+        ),
+    ],
     variables: Annotated[
         list[str] | None,
         typer.Argument(help="What to judge, such as NO2. By default, every pollutant with limits."),
@@ -54,53 +72,119 @@ def compliance(
     units: Annotated[
         str | None, typer.Option(help="The units, such as ppb, where the store has none.")
     ] = None,
+    year: Annotated[int | None, typer.Option(help="The one year to judge.")] = None,
+    model: Annotated[
+        str | None, typer.Option(help="A saved model, to give each site's chance of a breach.")
+    ] = None,
+    weather: exposing.Weather = None,
+    readings: exposing.Readings = None,
+    accumulated: exposing.Accumulated = None,
+    side: exposing.Side = None,
+    layer: exposing.MovedLayers = None,
+    site_column: SiteColumn = "station",
+    crs: Crs = None,
+    encoding: Encoding = None,
     table: Annotated[str | None, typer.Option(help="Write every row to this .csv.")] = None,
     overwrite: Overwrite = False,
     scheduler: Scheduler = None,
     workers: Workers = None,
 ) -> None:
-    """Say which monitors met each limit and which exceeded it, year by year."""
+    """Say which monitors met each limit in each year, or with --model which other sites did."""
+    options = exposing.SiteOptions.among(locals() | {"sites": store})
     import pandas as pd
 
-    from zsr_dask.analysis.compliance import EXCEEDED, MET, UNKNOWN
+    from zsr_dask.cli.tables import print_table, write_table
+    from zsr_dask.stations.breaches import EXCEEDED, MET, UNKNOWN
+
+    if table:
+        check_output(table, overwrite, (".csv",))
+    chosen = read_limits(limits)
+    if model:
+        tables = _of_model(options, variables, chosen, pollutant, units, year)
+    elif any([weather, readings, accumulated, side, layer, crs, encoding]):
+        raise ValueError("Weather and the options of a site table are for a model. Give --model.")
+    else:
+        tables = _of_monitors(options, variables, chosen, pollutant, units)
+    if year:
+        tables = {name: rows[rows["year"] == year] for name, rows in tables.items()}
+        if all(rows.empty for rows in tables.values()):
+            raise ValueError(f"The readings have no time in {year}.")
+    for name, rows in tables.items():
+        limit = ["year", "standard", "period", "threshold", "allowed"]
+        sites = pd.DataFrame({word: rows["verdict"] == word for word in (MET, EXCEEDED, UNKNOWN)})
+        unit = rows.attrs["units"]
+        typer.echo(f"{name}{unit and f' in {unit}'}: {'sites' if model else 'stations'} by verdict")
+        counts = sites.groupby([rows[key] for key in limit], sort=False, dropna=False).sum()
+        counts = counts.reset_index().dropna(axis=1)
+        print_table(counts.assign(threshold=counts["threshold"].map("{:g}".format)))
+        typer.echo()
+    each = (rows.assign(output=name, units=rows.attrs["units"]) for name, rows in tables.items())
+    every = pd.concat(each, ignore_index=True)
+    if len(breaches := every[every["verdict"] == EXCEEDED]) and not table:
+        if pd.isna(last := breaches["year"].max()):
+            typer.echo("Exceeded:")
+        else:
+            typer.echo(f"Exceeded in {last} (--table writes every year):")
+            breaches = breaches[breaches["year"] == last]
+        shown = ["output", "target", "standard", "period", "threshold", "allowed", "statistic"]
+        breaches = breaches.filter([*shown, "chance"])
+        print_table(breaches.assign(threshold=breaches["threshold"].map("{:g}".format)))
+    write_table(every[["output", *every.columns.drop("output")]], table)
+
+
+def _of_monitors(
+    options: exposing.SiteOptions,
+    variables: list[str] | None,
+    chosen: "LimitChoice",
+    pollutant: str | None,
+    units: str | None,
+) -> dict[str, "pd.DataFrame"]:
+    """The rows of each variable of a store."""
     from zsr_dask.analysis.compliance import compliance as judge
     from zsr_dask.cli.connect import connect_for
-    from zsr_dask.cli.tables import print_table, write_table
     from zsr_dask.data.law import pollutants_in
     from zsr_dask.data.sites import find_variable
     from zsr_dask.io.store import open_store
 
-    if table:
-        check_output(table, overwrite, (".csv",))
-    chosen, data = read_limits(limits), open_store(store)
+    data = open_store(store := str(options.sites))
     if (pollutant or not isinstance(chosen, str)) and len(variables or ()) != 1:
-        raise ValueError("With --pollutant or limits of your own, name the one variable to judge.")
+        raise ValueError(_ONE_VARIABLE)
     names = variables or pollutants_in((name for name in data if data[name].ndim == 2), str(chosen))
     if not names:
         raise ValueError(f"No variable in {store} is named as a pollutant. Name the one to judge.")
-    nbytes, tables = sum(find_variable(data, name).nbytes for name in names), []
-    with connect_for(nbytes, scheduler, workers) as client:
+    nbytes, tables = sum(find_variable(data, name).nbytes for name in names), {}
+    with connect_for(nbytes, options.scheduler, options.workers) as client:
         for name in names:
             stated, zone = data[name].attrs.get("units") or units, data.attrs.get("timezone")
-            rows = judge(
+            tables[name] = judge(
                 data[name], chosen, pollutant=pollutant, units=stated, timezone=zone, client=client
             )
-            tables.append(rows.assign(output=name, units=rows.attrs["units"]))
-    for name, rows in zip(names, tables, strict=True):
-        limit = ["year", "standard", "period", "threshold", "allowed"]
-        stations = pd.DataFrame(
-            {word: rows["verdict"] == word for word in (MET, EXCEEDED, UNKNOWN)}
-        )
-        typer.echo(
-            f"{name}{f' in {unit}' if (unit := rows.attrs['units']) else ''}: stations by verdict"
-        )
-        counts = stations.groupby([rows[key] for key in limit], sort=False).sum().reset_index()
-        print_table(counts.assign(threshold=counts["threshold"].map("{:g}".format)))
-        typer.echo()
-    every = pd.concat(tables, ignore_index=True)
-    if len(breaches := every[every["verdict"] == EXCEEDED]) and not table:
-        latest = breaches[breaches["year"] == breaches["year"].max()]
-        typer.echo(f"Exceeded in {latest['year'].iloc[0]} (--table writes every year):")
-        shown = ["output", "target", "standard", "period", "threshold", "allowed", "statistic"]
-        print_table(latest[shown].assign(threshold=latest["threshold"].map("{:g}".format)))
-    write_table(every[["output", *every.columns.drop("output")]], table)
+    return tables
+
+
+def _of_model(
+    options: exposing.SiteOptions,
+    variables: list[str] | None,
+    chosen: "LimitChoice",
+    pollutant: str | None,
+    units: str | None,
+    year: int | None,
+) -> dict[str, "pd.DataFrame"]:
+    """The rows of each output of a model."""
+    from zsr_dask._checks import check_choice
+    from zsr_dask.cli.predicting import outputs
+    from zsr_dask.data.law import pollutants_in
+
+    # Ozone's count is a mean over a year and the two before it.
+    with options.opened(year and year - 2, year, None, []) as (fitted, sites, given):
+        models, tables = dict(zip(outputs(fitted), fitted._each_output, strict=True)), {}
+        if (pollutant or not isinstance(chosen, str)) and len(variables or models) != 1:
+            raise ValueError(_ONE_VARIABLE)
+        lawful = pollutants_in(models, chosen) if isinstance(chosen, str) else []
+        for name in variables or lawful or models:
+            check_choice("output", name, models)
+            stated = models[name]._state.inputs.units.get(name) or units
+            tables[name] = models[name].compliance(
+                sites, chosen, pollutant=pollutant, units=stated, **given
+            )
+    return tables

@@ -20,7 +20,7 @@ from benchmarks.common import Figures, cluster, peak_megabytes, worker_megabytes
 from benchmarks.layers import ABSENT, CITIES, GHENT, GROUPS, LONDON, city_layers
 from benchmarks.places import london_problem, london_stations
 from zsr_dask.cli import app
-from zsr_dask.io.cells import Cells
+from zsr_dask.io.cells import Cells, site_positions
 from zsr_dask.training.supplying import with_layers, with_weather
 
 FEATURES = ["temperature", "rain", zsr.Wind("wind_speed", "wind_direction"), zsr.Calendar()]
@@ -69,7 +69,7 @@ def _london() -> tuple[zsr.AutoDSIL, xr.Dataset]:
     stations = stations[["lon", "lat", *(name for name in stations if stations[name].ndim == 2)]]
     census, traffic = city_layers("london")
     areas = gpd.read_file(census.source).to_crs(4326).union_all()
-    stations = stations.isel(target=shapely.contains_xy(areas, stations["lon"], stations["lat"]))
+    stations = stations.isel(target=shapely.contains_xy(areas, *site_positions(stations)))
     traffic = replace(traffic, bounds=areas.bounds)
     stations = stations.assign(zsr.describe_sites(stations, [census, traffic]))
     return zsr.AutoDSIL().fit(london_problem(stations), progress=False), stations

@@ -3,8 +3,7 @@
 Usage: python examples/grid_map.py [METRES]
 
 It writes terrain.tif, no2-map.tif and no2-map.png in the current folder, and needs the `maps`
-extra. The hourly predictions are never held together: each task makes a few cells' and keeps their
-means.
+extra. Only a few hundred cells are worked out hour by hour.
 """
 
 import sys
@@ -39,9 +38,8 @@ def main(resolution: float = 2000) -> xr.Dataset:
     cells = zsr.grid_sites(AREA, resolution, crs=PROJECTION)
     make_terrain(stations, cells)
 
-    weather = zsr.sample_stations(stations[[*WEATHER, "lon", "lat"]], cells)
-    cells = weather.merge(cells).merge(zsr.sample_grid("terrain.tif", cells))
-    year = model.predict_interval(cells, 0.9, period="year").isel(time=0).compute()
+    cells = cells.merge(zsr.sample_grid("terrain.tif", cells))
+    year = model.predict_interval(cells, 0.9, period="year", weather=stations).isel(time=0)
     print(f"{int(year.applicable.sum()):,} of {year.sizes['target']:,} cells are like a station")
 
     zsr.write_predictions(year, "no2-map.tif", overwrite=True)

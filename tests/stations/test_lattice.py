@@ -77,3 +77,14 @@ def test_period_means_make_up_the_distribution(model, cells, stations, hourly):
     numbers = cells.get_index("target").get_indexer(exact.target)
     np.testing.assert_allclose(means[numbers], exact.prediction, rtol=0.02)
     np.testing.assert_allclose(2 * variances[numbers] ** 0.5, exact.upper - exact.lower, rtol=0.15)
+
+
+def test_cells_that_never_agree_go_hour_by_hour(
+    model, cells, stations, hourly, monkeypatch, caplog
+):
+    monkeypatch.setattr(lattice, "FEWEST_SITES", 0)
+    some = cells.sel(target=hourly.target)
+    means = model.predict(some, period="month", weather=stations)
+    assert "each goes hour by hour" in caplog.text
+    hours = model.predict(hourly, readings=stations)
+    np.testing.assert_allclose(means[:, 0], hours.mean("time"), rtol=0.01)

@@ -20,7 +20,7 @@ from benchmarks.common import Figures, cluster, peak_megabytes, worker_megabytes
 from benchmarks.layers import ABSENT, CITIES, GHENT, GROUPS, LONDON, city_layers
 from benchmarks.places import london_problem, london_stations
 from zsr_dask.cli import app
-from zsr_dask.io.cells import Cells, site_positions
+from zsr_dask.io.cells import site_positions
 from zsr_dask.training.supplying import with_layers, with_weather
 
 FEATURES = ["temperature", "rain", zsr.Wind("wind_speed", "wind_direction"), zsr.Calendar()]
@@ -53,14 +53,19 @@ def ghent_map(folder: Path, metres: float = 10) -> Figures:
         figures["peak megabytes of a worker"] = round(worker_megabytes(client))
         assert set(client.nthreads()) == workers, "A worker was restarted."
     figures["peak megabytes of the command, with the scheduler"] = round(peak_megabytes())
-    cells = zsr.grid_sites(GHENT / "boundary.geojson", metres, crs="EPSG:3035")
-    at, cells = Cells.find(cells), cells.set_coords(["lon", "lat"])
+    cells = _draw(path, folder / "ghent.png")
+    return figures | {"cells": cells, "descriptors": len(side) - 2}
+
+
+def _draw(path: Path, picture: Path) -> int:
+    """Plot a GeoTIFF of NO2 with its 90% interval, and count its cells."""
     with rasterio.open(path) as file:
+        cells = zsr.grid_sites(tuple(file.bounds), file.res[0], crs=file.crs.to_epsg())
         for band, name in enumerate(["prediction", "lower", "upper"], 1):
-            values = file.read(band)[at.rows, at.columns]
-            cells[name] = "target", values, {"units": "µg/m³"}
-    zsr.plot_map(cells.assign_attrs(level=0.9, output="NO2")).savefig(folder / "ghent.png", dpi=120)
-    return figures | {"cells": int(cells["prediction"].count()), "descriptors": len(side) - 2}
+            cells[name] = "target", file.read(band).ravel(), {"units": "µg/m³"}
+    cells = cells.set_coords(["lon", "lat"]).dropna("target").assign_attrs(level=0.9, output="NO2")
+    zsr.plot_map(cells).savefig(picture, dpi=110)
+    return cells.sizes["target"]
 
 
 def _london() -> tuple[zsr.AutoDSIL, xr.Dataset]:

@@ -279,9 +279,13 @@ class SiteData:
 
     def predict(self, period: str | None = None) -> xr.DataArray:
         """Predictions over (target, time) or their periods' means. A missing feature gives NaN."""
+        values, sites = self.answer(question := self.means(period))
+        return self.as_output(self.labelled(values, question.periods, sites))
+
+    def means(self, period: str | None) -> Question:
+        """The question of each period's mean."""
         periods = self.periods(period)
-        values, sites = self.answer(Question(_mean, periods, (len(periods),)))
-        return self.as_output(self.labelled(values, periods, sites))
+        return Question(_mean, periods, (len(periods),))
 
     def periods(self, period: str | None) -> Periods:
         """The periods that the data's times fall in."""

@@ -1,5 +1,6 @@
 """Predicting a map tile by tile on the workers, with progress and a checkpoint."""
 
+import pickle
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial, singledispatch
@@ -105,8 +106,10 @@ class Tiles:
         if self.weather is not None:
             accumulated = self.options.get("accumulated")
             data = with_weather(data, self.weather, self.model.inputs, accumulated)
-        # Lazy, so that the workers do the work.
-        return self.model.at(data.chunk(), self.readings, quiet=True)
+        if not any(variable.chunks for variable in data.variables.values()):
+            # One lazy variable is enough to hand the hours to the workers.
+            data = data.assign(lazy=xr.Variable("target", numbers).chunk())
+        return self.model.at(data, self.readings, quiet=True)
 
     @cached_property
     def sample(self) -> SiteData:
@@ -209,6 +212,14 @@ class Tiles:
             at = self.at(numbers[batch], described.isel(target=batch).drop_vars(sources))
             yield Piece(numbers[batch], *self.model.inspect(at.data)[1:], hourly(at))
 
+    def _name(self, question: Question, quick: TileFunction | None) -> str:
+        """A digest of the work. The model and the weather show in the sample's predictions."""
+        sample, times = self.sample, self.sample.data.sizes["time"]
+        predictions = computed(sample.function_for(sample.means(None)), times, sample).astype("f4")
+        asked = pickle.dumps(question.reader), question.periods.begin, question.counted
+        columns = [np.asarray(variable) for variable in self._side.variables.values()]
+        return digest(predictions, *asked, getattr(quick, "digest", ""), *columns)
+
     def answer(self, question: Question) -> tuple[np.ndarray, np.ndarray]:
         """The numbers of the sites that have an answer, and rows of that with `applicable` last."""
         width, function = question.width, self.sample.function_for(question)
@@ -222,11 +233,7 @@ class Tiles:
             quick: TileFunction | None = partial(_all_at_once, function)
         else:
             quick = shortcut(self.model.unlimited, self, question)
-        name = None
-        if self.options.get("checkpoint") is not None:
-            # Any change in the model, the weather or the question shows in the sample's answers.
-            columns = [np.asarray(variable) for variable in self._side.variables.values()]
-            name = digest(hourly(self.sample).astype("f4"), getattr(quick, "digest", ""), *columns)
+        name = None if self.options.get("checkpoint") is None else self._name(question, quick)
         rows, covered = np.empty((len(self), width + 1)), np.zeros(len(self), bool)
         for piece in self.pieces(quick, hourly, width, name):
             rows[piece.numbers, :-1], rows[piece.numbers, -1] = piece.result, piece.applicable

@@ -1,6 +1,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+import xarray as xr
 from matplotlib.figure import Figure
 from typer.testing import CliRunner
 
@@ -89,3 +90,10 @@ def test_a_search_has_no_held_out_exceedances(tmp_path):
     found = zsr.search(zsr.DSIL(loss="squared"), posed(network(4, 40)), {"C": [1]})
     with pytest.raises(ValueError, match="cross_validate"):
         found.report(tmp_path / "r.html", threshold=50)
+
+
+def test_counts_alone_need_no_file_of_chances(command):
+    command("predict model.zsr data.zarr --threshold 50 --period day --counts days.nc")
+    model, data = zsr.load_model("model.zsr"), zsr.open_store("data.zarr")
+    expected = model.exceedance(data, 50, "day").sum("time")
+    np.testing.assert_allclose(xr.load_dataset("days.nc")["NO2_days_over_50"], expected)

@@ -3,6 +3,7 @@
 import logging
 
 import numpy as np
+import pandas as pd
 import pytest
 import xarray as xr
 
@@ -88,3 +89,13 @@ def test_cells_that_never_agree_go_hour_by_hour(
     assert "each goes hour by hour" in caplog.text
     hours = model.predict(hourly, readings=stations)
     np.testing.assert_allclose(means[:, 0], hours.mean("time"), rtol=0.01)
+
+
+def test_update_takes_weather_and_readings_from_the_stations(model, stations, hourly):
+    site = hourly.isel(target=[0])
+    tubes = pd.DataFrame(
+        {"target": site.target, "start": "2021-01-02", "end": "2021-01-30", "NO2": 90}
+    )
+    supplied = model.update(site.drop_dims("time"), tubes, weather=stations)
+    by_hand = model.update(site, tubes, readings=stations)
+    xr.testing.assert_allclose(*(m.predict(site, readings=stations) for m in (supplied, by_hand)))

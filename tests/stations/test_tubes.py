@@ -133,6 +133,13 @@ def test_tubes_of_a_year_with_no_weather_are_set_beside_the_network(model):
     assert error(annual(told, sites)) < 0.03
 
 
+def test_held_out_tubes_of_a_later_year_are_predicted_at_that_years_level(model):
+    sites = TUBED.isel(target=slice(6))
+    later = sites.assign_coords(time=sites.time + np.timedelta64(365, "D"))
+    found = model.cross_validate_means(later, monthly(later, 0.8)).loc["overall"]
+    assert abs(found.prediction - found.observed) < abs(found.without - found.observed) / 3
+
+
 def test_a_table_may_describe_its_sites_even_as_a_kind_that_no_station_is():
     data = DATA.assign(setting=("target", ["a", "b"] * 12 + ["kerb"] * 22))
     data = data.assign(NO2=data.NO2 * xr.where(data.setting == "kerb", 2, 1))

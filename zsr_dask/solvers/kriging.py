@@ -137,9 +137,7 @@ def levels_and_gains(readings: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         usual, usual_spread = moments(common[None])
         if (varying := usual_spread * spread > 0).any():
             ratio = spread[varying] / usual_spread[varying]
-            # A gain means little in a few hours, or where the stations have little in common.
-            trust = min(np.mean(ratio**-2) * 2, 1) * counts / (counts + 30)
-            gains[varying] = np.clip((ratio / ratio.mean()) ** trust[varying], 0.25, 4)
+            gains[varying] = np.clip(ratio / ratio.mean(), 0.25, 4)
         levels = mean - gains * usual
         levels -= gains * levels.mean() / gains.mean()
     return levels, gains

@@ -176,13 +176,24 @@ def of_means(
     if (unweathered := (table["steps"] < _LEAST_COVERED * lengths).to_numpy()).any():
         reference = _by_network(model, network, table[unweathered])
         table.loc[unweathered, ["response", "deviation"]] = reference
-        compared[unweathered] = 0
+        # The time of year needs no weather. The stations' readings already hold their mean shape.
+        seasons = _seasons(effect, table[unweathered])
+        table.loc[unweathered, "response"] -= seasons @ effect.shapes.usual
+        compared[unweathered, len(_COLUMNS) :] = seasons
     kept = table["response"].notna().to_numpy()
     labels = effect.places.measured.sites.labels
     _tell_unused(np.unique(labels[table["site"][~kept]]), kept.any())
     table = table.assign(steps=lengths, by_network=unweathered)[kept]
     spans = table[["site", "start", "end", "value"]].to_numpy(float)
     return Compared(table, compared[kept, len(_COLUMNS) :], spans)
+
+
+def _seasons(effect: EffectFit, table: pd.DataFrame) -> np.ndarray:
+    """The means of the shape's functions in each row's span, with all but the seasons at 0."""
+    clock, basis = np.linspace(table["start"], table["end"], 25)[1::2].ravel(), effect.basis
+    x = np.zeros((len(clock), basis.columns.max(initial=0) + 1))
+    means = basis(0 * clock, x, clock).reshape(12, len(table), -1).mean(axis=0)
+    return means * (np.arange(means.shape[1]) < basis.seasons)
 
 
 def _by_network(model: FittedModel, network: xr.Dataset | None, table: pd.DataFrame) -> np.ndarray:

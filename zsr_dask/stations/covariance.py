@@ -99,15 +99,11 @@ class Covariance:
         return self[:: -(-len(self) // most)]
 
     def with_variances(self, variances: np.ndarray) -> "Covariance":
-        """The mean draw with each of these rows of variances, and an own term of one size.
-
-        Its relevances are halfway to equal ones, since it is for other quantities than the level.
-        """
+        """The mean draw with each of these rows of variances, and an own term of one size."""
         parameters = np.tile(self.parameters.mean(axis=0), (len(variances), 1))
         parameters[:, : len(TERMS)] = np.log(variances.clip(1e-12))
         parameters[:, _GROWTH] = 0
-        relevances = self.relevances.mean(axis=0)
-        parameters[:, _RELEVANCES:] = np.log(relevances + 1 / max(len(relevances), 1))
+        parameters[:, _RELEVANCES:] = np.log(self.relevances.mean(axis=0))
         return replace(self, parameters=parameters)
 
     def expected_levels(self, points: Points) -> np.ndarray:

@@ -130,8 +130,8 @@ class EffectFit(Effect):
     Attributes
     ----------
     trend : the network's slow level as training left it, if the times are dates
-    offset : the stations' average shape, but for its seasons. It is subtracted from a prediction, so that the shared
-        response alone sets how an average site responds
+    offset : the stations' average shape, but for its seasons. It is subtracted from a prediction,
+        so that the shared response alone sets how an average site responds
     errors : the quantiles of stations' errors about their own models, by "time" and by period
     persistence : how long those errors last
     neutral : with the network's readings, what `neutral_columns` gives

@@ -186,7 +186,6 @@ class _Departures:
         unshaped = (y - response - slow @ coef) * factor / widening
         counts = [
             len(y),
-            by_block.shape[1],
             np.ptp(steps[times]) + 1,
             np.mean((readings - fitted) ** 2),
         ]
@@ -220,7 +219,7 @@ class _Departures:
         *samples: np.ndarray,
     ) -> EffectFit:
         """The predictor, from all the stations' `sums`."""
-        train, (rows, blocks, lengths, squares, first, last) = self.train, counts.T
+        train, (rows, lengths, squares, first, last) = self.train, counts.T
         step, ratio = time_steps(train)[1], self.basis.ratio
         reached = lengths[:, None] >= 2 * SPANS
         reached[:, 0] = True
@@ -234,14 +233,12 @@ class _Departures:
         assert basis.whitening is not None
         # Few blocks understate their own noise, so what the errors' persistence implies is added.
         usual = np.average(squares, weights=rows)
-        implied = usual * persistence.of_mean(rows) * np.minimum(gram.shape[1] / blocks, 1)
+        implied = usual * persistence.of_mean(rows)
         responses, readings = gram[:, 0] @ basis.response, cross[:, 0]
         factors = rough_ratios(readings, responses, ratio)
         likelihood = basis.likelihood(gram, cross, noise + implied[:, None, None] * gram, factors)
         shapes = Shapes.of(*likelihood, train.y_scale())
 
-        # A short record's errors are understated by its own fit, so it takes the network's.
-        squares = np.where(blocks < gram.shape[1], np.maximum(squares, usual), squares)
         table = Measurements.of(
             np.arange(len(rows)),
             gram[:, 0] @ basis.whitening[:, 1:],

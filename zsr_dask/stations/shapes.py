@@ -4,7 +4,6 @@ from dataclasses import dataclass, replace
 from itertools import product
 
 import numpy as np
-from scipy.special import ndtri, stdtrit
 
 from zsr_dask._archive import archived
 from zsr_dask.data.features import RunningMeans
@@ -150,9 +149,6 @@ class Shapes:
         points = replace(description(sites), sites=np.arange(len(sites)), places=places)
         candidates = levels.with_variances(_shares(points))
         process = Process.by_evidence(candidates, points[order], values[order], noise[order])
-        # With few stations the scale is itself uncertain, which widens an interval as Student's t.
-        caution = (stdtrit(len(np.unique(places)) - 1, 0.95) / ndtri(0.95)) ** 2
-        process = replace(process, scales=process.scales * caution)
         return replace(self, description=description, process=process)
 
     def including(

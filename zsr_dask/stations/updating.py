@@ -14,7 +14,7 @@ from zsr_dask.cluster.executor import one_blas_thread
 from zsr_dask.data.features import hours_of
 from zsr_dask.data.plausible import NOT_CODES
 from zsr_dask.data.problem import as_grid, is_timeless
-from zsr_dask.data.sites import SideEncoder, Sites
+from zsr_dask.data.sites import SideEncoder, Sites, number_places
 from zsr_dask.stations import campaigns, priors
 from zsr_dask.stations.campaigns import Compared
 from zsr_dask.stations.description import Description
@@ -351,16 +351,34 @@ def held_out_means(model: FittedModel, taught: Taught, level: float) -> pd.DataF
         shapes = evidence.shapes.at(measured.sites, np.full(len(measured), -1))[0]
         response += (rows.basis * shapes[rows.site]).sum(axis=1)
     lengths = new * (rows.end - rows.start)
-    observed, usual = (
-        np.bincount(rows.site, lengths * values)[numbers] / np.bincount(rows.site, lengths)[numbers]
-        for values in (corrected, response)
-    )
+
+    def by_site(values: np.ndarray) -> np.ndarray:
+        return np.bincount(rows.site, lengths * values) / np.bincount(rows.site, lengths).clip(1e-9)
+
+    observed, usual = by_site(corrected)[numbers], by_site(response)[numbers]
 
     def levels(fitted: FittedModel, sites: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return effect_of(fitted).places.level(measured.sites[sites], np.full(len(sites), -1))
+        """At these sites as if they were new, in the years of their means."""
+        places = effect_of(fitted).places
+        mean, variance = places.level(measured.sites[sites], np.full(len(sites), -1))
+        shift, doubt, years = (
+            np.zeros(len(rows)),
+            rows.forecast.copy(),
+            (rows.start + rows.end) / 2 // YEAR,
+        )
+        for year, learned, left in places.years:
+            within = (years == year) & (rows.forecast > 0)
+            shift[within], doubt[within] = learned, doubt[within] * np.sqrt(left)
+        return mean + by_site(shift)[sites], variance + by_site(doubt)[sites] ** 2
 
     mean, variance = np.empty((2, len(numbers)))
-    places = pd.factorize(measured.places[numbers])[0]
+    # Tubes at one place are held out together, whatever their names.
+    located = measured.sites.located[numbers]
+    places = (
+        number_places(1000 * located, False)
+        if np.isfinite(located).all()
+        else np.arange(len(numbers))
+    )
     folds = np.random.default_rng(0).permutation(places.max() + 1)[places] % _FOLDS
     for tested in (folds == fold for fold in np.unique(folds)):
         others = taught.learn(~np.isin(rows.site, numbers[tested]))

@@ -15,7 +15,9 @@ from .data.features import Wind as Wind
 from .data.network import NetworkReadings as NetworkReadings
 from .data.problem import Problem as Problem
 from .data.synthetic import artificial_problem as artificial_problem
+from .data.synthetic import synthetic_city as synthetic_city
 from .data.synthetic import synthetic_network as synthetic_network
+from .evaluation.assessing import assess as assess
 from .evaluation.compare import compare as compare
 from .evaluation.comparison import Comparison as Comparison
 from .evaluation.results import CrossValidationByOutput as CrossValidationByOutput
@@ -51,6 +53,7 @@ from .models.per_target import SimilarityRegressor as SimilarityRegressor
 from .models.saving import load_model as load_model
 from .models.station_effect import StationEffect as StationEffect
 from .models.wrapper import SklearnRegressor as SklearnRegressor
+from .report.findings import Assessment as Assessment
 from .report.map_plot import plot_map as plot_map
 from .report.model_plots import plot_baselines as plot_baselines
 from .report.model_plots import plot_importance as plot_importance

@@ -19,6 +19,7 @@ from typer.core import TyperCommand, TyperGroup
 
 from zsr_dask import __version__
 from zsr_dask.cli import (
+    assessing,
     comparing,
     complying,
     demo,
@@ -89,6 +90,7 @@ app = typer.Typer(
 )
 _COMMANDS: list[Any] = [
     demo.demo,
+    assessing.assess,
     ingesting.ingest,
     stores.info,
     stores.verify,
@@ -151,8 +153,8 @@ def _stop_on_signal(number: int, _: object) -> None:
 def main() -> None:
     """Run the command. A foreseen error exits with a message and a code, not a traceback."""
     logging.getLogger("zsr_dask").addHandler(logging.StreamHandler())
-    for always in "progress", "checkpoint":
-        logging.getLogger(f"zsr_dask.cluster.{always}").setLevel(logging.INFO)
+    for always in "cluster.progress", "cluster.checkpoint", "evaluation.steps":
+        logging.getLogger(f"zsr_dask.{always}").setLevel(logging.INFO)
     warnings.showwarning = _show_warning
     # Windows gives a pipe its own code page, which cannot spell every station's name.
     for stream in sys.stdout, sys.stderr:

@@ -1,56 +1,58 @@
-"""`zsr demo`: the whole job on a synthetic network."""
+"""`zsr demo`: the whole job on a made-up city."""
 
-from contextlib import nullcontext
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Annotated
 
 import typer
 
+from zsr_dask.cli.assessing import assess
 from zsr_dask.cli.options import Workers
 
-_EXPERIMENT = """\
-store = "synthetic.zarr"
+_FILE = """\
+store = "readings.zarr"
 y = "NO2"
-side = ["traffic", "elevation", "setting"]
-features = [
-    "temperature",
-    "rain",
-    { type = "Wind", speed = "wind_speed", direction = "wind_direction" },
-    { type = "Calendar" },
-]
+features = ["wind_speed", { type = "Calendar" }, { type = "NetworkReadings" }]
+resolution = 200
+people = { source = "census.gpkg", weight = "people" }
+zones = { source = "census.gpkg", value = "district" }
+sites = "schools.csv"
+cv = { n_splits = 3 }
 
-[model]
-type = "AutoDSIL"
+[[layers]]
+source = "roads.gpkg"
+weight = "traffic"
+scales = [150]
+
+[[layers]]
+source = "census.gpkg"
+weight = "people"
+scales = [1500]
 """
 
 
 def demo(
     folder: Annotated[
-        Path | None, typer.Argument(help="Keep the store and the experiment file in this folder.")
-    ] = None,
+        Path, typer.Argument(help="Where to write the city's files and its assessment.")
+    ] = Path("zsr-demo"),
     workers: Workers = None,
 ) -> None:
-    """Generate a synthetic network, store it, and cross-validate AutoDSIL on it."""
-    from zsr_dask.cli.connect import connect_for
-    from zsr_dask.cli.experiment import read_experiment, run_experiment
-    from zsr_dask.data.synthetic import synthetic_network
+    """Make up a city with monitors, roads and people, and assess it."""
+    from zsr_dask._files import names_in
+    from zsr_dask.data.synthetic import synthetic_city
+    from zsr_dask.io.rasters import maps_library
     from zsr_dask.io.store import write_store
 
-    with TemporaryDirectory() if folder is None else nullcontext(folder) as place:
-        experiment = Path(place) / "experiment.toml"
-        if experiment.exists():
-            raise FileExistsError(f"{experiment} already exists. Name another folder.")
-        data = synthetic_network()
-        typer.echo(
-            f"Synthetic data, not measurements: NO2 at {data.sizes['target']} stations for "
-            f"{data.sizes['time']:,} hours.\nEach fold is scored at stations and in weeks that it "
-            "never trained on.\n"
-        )
-        write_store(data, experiment.with_name("synthetic.zarr"))
-        experiment.write_text(_EXPERIMENT, encoding="utf-8")
-        given = read_experiment(experiment)
-        with connect_for(given.nbytes, None, workers) as client:
-            run_experiment(given, client)
-    if folder is not None:
-        typer.echo(f"To run it again: zsr evaluate {experiment}")
+    maps_library("geopandas")
+    file = folder / "city.toml"
+    typer.echo("Synthetic data, not measurements: a made-up city with monitors, roads and people.")
+    if not (file.exists() and file.read_text(encoding="utf-8") == _FILE):
+        if names_in(str(folder)):
+            raise FileExistsError(f"{folder} holds other files. Name a new or empty folder.")
+        city = synthetic_city()
+        write_store(city.readings, folder / "readings.zarr")
+        city.roads.to_file(folder / "roads.gpkg")
+        city.census.to_file(folder / "census.gpkg")
+        city.schools.to_csv(folder / "schools.csv")
+        file.write_text(_FILE, encoding="utf-8")
+    assess(file, str(folder / "assessment"), None, workers)
+    typer.echo(f"To run it after a change: zsr assess {file} {folder / 'assessment'}")

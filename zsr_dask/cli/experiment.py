@@ -19,9 +19,12 @@ from zsr_dask.cli.tables import print_validation
 from zsr_dask.cluster.checkpoint import digest
 from zsr_dask.cluster.executor import LocalExecutor
 from zsr_dask.data.features import Calendar, Lags, RunningMeans, Wind
+from zsr_dask.data.law import pollutants_in
 from zsr_dask.data.loading import fingerprint
 from zsr_dask.data.network import NetworkReadings
 from zsr_dask.data.problem import Problem
+from zsr_dask.data.sites import find_variable, usual_coordinates
+from zsr_dask.data.units import check_units
 from zsr_dask.embeddings import BAHSIC, DICA, KMM, MeanEmbedder
 from zsr_dask.evaluation.results import CrossValidationByOutput, CrossValidationResult
 from zsr_dask.evaluation.validation import cross_validate
@@ -65,6 +68,10 @@ _KEYS = [
     "checkpoint",
     "borrow_weather",
 ]
+# What the file of an assessment may add. `units` is for readings that state none.
+_FILES, _LAYERS = ["area", "sites", "tubes", "tube_sites"], ["people", "zones"]
+_VALUES = ["year", "resolution", "assume", "dayfirst", "leave_out_faults", "limits", "level"]
+_ASSESSMENT_KEYS = [*_FILES, *_LAYERS, *_VALUES, "units"]
 # The first of each kind is the one that a table without a `type` stands for.
 _FEATURES = [Wind, Calendar, Lags, RunningMeans, NetworkReadings, DICA]
 _SIDE = [MeanEmbedder, BAHSIC]
@@ -108,7 +115,8 @@ class Contest:
 def setting_names() -> set[str]:
     """The keys that an experiment may have, in any of its tables."""
     classes = [*_FEATURES, *_SIDE, *_MODELS, *_SPLITTERS]
-    return {*_KEYS, *(name for cls in classes for name in signature(cls).parameters)}
+    arguments = (name for cls in classes for name in signature(cls).parameters)
+    return {*_KEYS, *_ASSESSMENT_KEYS, *arguments}
 
 
 def read_experiment(path: Path, checkpoint: str | None = None) -> Experiment:
@@ -172,10 +180,31 @@ def read_contest(path: Path) -> Contest:
         return Contest(problems, models, _grid(given, bare), *_procedure(given, path.parent))
 
 
+def read_assessment(path: Path) -> tuple[Problem, dict[str, Any]]:
+    """The problem and the other arguments of `assess`. The file needs only its `store`."""
+    with _reading(path) as document:
+        unused = {"models", "inner_cv", "checkpoint", "new_sites"}
+        known = [key for key in [*_KEYS, *_ASSESSMENT_KEYS] if key not in unused]
+        given, folder = _named("setting", document, known), path.parent
+        problem = _problem(given, folder, with_defaults=True)
+        plain = [*_VALUES, "crs", "encoding", "borrow_weather"]
+        settings = {key: given[key] for key in plain if key in given}
+        for key in given.keys() & _FILES:
+            is_box = key == "area" and isinstance(given[key], list)
+            settings[key] = given[key] if is_box else _located(key, given[key], folder)
+        for key in given.keys() & _LAYERS:
+            table = {"source": given[key]} if isinstance(given[key], str) else given[key]
+            settings[key] = _layer(key, table, folder)
+        if "model" in given or "grid" in given:
+            settings["model"] = _build("model", given.get("model", {}), _MODELS)
+            settings["grid"] = _grid(given, [settings["model"]])
+        return problem, settings | {"cv": _procedure(given, folder)[0]}
+
+
 def read_layers(path: Path) -> tuple[list[Layer], str | None]:
     """An experiment's layers, and its store if it names one. It needs no other setting."""
     with _reading(path) as document:
-        given = _named("setting", document, _KEYS)
+        given = _named("setting", document, [*_KEYS, *_ASSESSMENT_KEYS])
         if not (layers := _layers(given, path.parent)):
             raise ValueError("It lists no layers. Add a [[layers]] table with a source.")
         return layers, _located("store", given["store"], path.parent) if "store" in given else None
@@ -209,18 +238,24 @@ def _experiment(document: dict[str, Any], folder: Path) -> Experiment:
     return Experiment(problem, model, grid, *_procedure(given, folder))
 
 
-def _problem(given: dict[str, Any], folder: Path) -> Problem:
-    for key in "store", "y":
+def _problem(given: dict[str, Any], folder: Path, with_defaults: bool = False) -> Problem:
+    for key in ["store"] if with_defaults else ["store", "y"]:
         if key not in given:
             raise ValueError(f"{key} is missing. It belongs above the first [table].")
-    features = _features(given.get("features", []))
-    side = _with_tables("side", given.get("side", []), _SIDE)
-    if is_table(store := _located("store", given["store"], folder)):
+    if in_table := is_table(store := _located("store", given["store"], folder)):
         reading = {key: given[key] for key in _READING if key in given}
         data = read_sites(store, **reading, need_positions="layers" in given)
-        data, side = _with_columns(data, given, listed(side))
     else:
         data = open_store(store)
+    given = _defaults(data, given) | given if with_defaults else given
+    features = _features(given.get("features", []))
+    side = _with_tables("side", given.get("side", []), _SIDE)
+    if in_table:
+        data, side = _with_columns(data, given, listed(side))
+    for y in listed(given["y"]) if "units" in given else ():
+        readings = find_variable(data, y)
+        check_units(y, readings.attrs.get("units"), str(given["units"]), "the store")
+        data[y].attrs.setdefault("units", str(given["units"]))
     if "time" in data.dims and "features" not in given:
         raise ValueError("features is missing. It belongs above the first [table].")
     sites = given.get("new_sites")
@@ -235,6 +270,18 @@ def _problem(given: dict[str, Any], folder: Path) -> Problem:
         side = side if isinstance(side, list) else [side]
         side += [name for name in _varying(described) if name not in side]
     return Problem(data, given["y"], features, side, new_sites=sites)
+
+
+def _defaults(data: xr.Dataset, given: dict[str, Any]) -> dict[str, Any]:
+    """What an assessment takes where its file is silent: every pollutant, by place and by time."""
+    timed, position = "time" in data.dims, list(usual_coordinates(data)[0])
+    series = [name for name in data if "time" in data[name].dims or not timed]
+    if not (pollutants := pollutants_in(series)) and "y" not in given:
+        raise ValueError(
+            f"None of {listing(series)} is named as a pollutant. Name the output as y."
+        )
+    features = [{"type": "Calendar"}] + [{"type": "NetworkReadings"}] * bool(position)
+    return {"y": pollutants, "side": position, "features": features if timed else []}
 
 
 def spelt_as(sites: xr.Dataset, names: Iterable[Any]) -> xr.Dataset:
@@ -273,8 +320,12 @@ def _layers(given: dict[str, Any], folder: Path) -> list[Layer]:
     tables = given.get("layers", [])
     if not isinstance(tables, list):
         raise ValueError("Begin each layer with [[layers]], in double brackets.")
-    layers = [_build("layers", table, [Layer]) for table in tables]
-    return [replace(layer, source=_located("source", layer.source, folder)) for layer in layers]
+    return [_layer("layers", table, folder) for table in tables]
+
+
+def _layer(key: str, table: Any, folder: Path) -> Layer:
+    layer = _build(key, table, [Layer])
+    return replace(layer, source=_located("source", layer.source, folder))
 
 
 def _varying(described: xr.Dataset) -> list[Any]:

@@ -3,13 +3,12 @@
 import pandas as pd
 import typer
 
-from zsr_dask._archive import write_whole
 from zsr_dask.evaluation.results import (
     CrossValidationByOutput,
     CrossValidationResult,
     terminal_text,
 )
-from zsr_dask.io.export import as_text
+from zsr_dask.io import export
 from zsr_dask.report.page import notes_on
 
 
@@ -18,10 +17,9 @@ def print_table(table: pd.DataFrame) -> None:
 
 
 def write_table(table: pd.DataFrame, path: str | None) -> None:
-    """Write a CSV file, if there is a path, in which a spreadsheet takes no name for a formula."""
+    """Write a CSV file, if there is a path, and say so."""
     if path:
-        names = table.filter(["output", "target", "stand_in", "units"]).map(as_text)
-        write_whole(path, table.assign(**names).to_csv(index=False).encode())
+        export.write_table(table, path)
         typer.echo(f"Wrote {path}.")
 
 

@@ -20,6 +20,7 @@ from zsr_dask._checks import check_timezone, listed, listing
 from zsr_dask.cluster.checkpoint import Text
 from zsr_dask.cluster.executor import Executor
 from zsr_dask.data.features import Calendar, Columns, Feature, Variable
+from zsr_dask.data.omitting import without_faults
 from zsr_dask.data.periods import resolution
 from zsr_dask.data.quantities import quantity_kind
 from zsr_dask.data.sites import (
@@ -321,6 +322,8 @@ class Problem:
         What describes a target. Text is one-hot encoded, ignoring letter case.
     new_sites : xarray.Dataset or None
         The features of the sites to be predicted, for a model with `weights=KMM()`.
+    without : pandas.DataFrame or None
+        The table of `check_stations`, or some of its rows. The periods that it names are left out.
 
     Examples
     --------
@@ -337,6 +340,7 @@ class Problem:
         side: Sequence[Any] = (),
         *,
         new_sites: xr.Dataset | None = None,
+        without: pd.DataFrame | None = None,
     ) -> None:
         self._several = isinstance(y, list | tuple)
         self._outputs: tuple[str, ...] = _listed("y", y, str)
@@ -352,6 +356,8 @@ class Problem:
                 )
             data, side, given = without_time(data, self._outputs), [*given, *listed(side)], ()
         self.data = as_grid(data)
+        if without is not None:
+            self.data = without_faults(self.data, without, self._outputs)
         derived = tuple(Variable(f) if isinstance(f, str) else f.for_data(self.data) for f in given)
         described = _listed("side", side, str, LearnedSide)
         names = tuple(one for one in described if isinstance(one, str))

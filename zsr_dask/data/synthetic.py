@@ -1,4 +1,6 @@
-"""Made-up data: a monitoring network for trying the package, and the paper's artificial sets."""
+"""Made-up data: a network and a city for trying the package, and the paper's artificial sets."""
+
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -11,6 +13,17 @@ from zsr_dask.data.sites import DIMS
 
 _ZONE = "Europe/Madrid"
 _SETTINGS = {"urban": 14.0, "suburban": 6.0, "rural": 0.0}
+# The city's centre in the UTM zone of Madrid, and its radius in metres.
+_CITY_CRS, _CENTRE, _RADIUS = "EPSG:25830", (440_000, 4_474_000), 7000
+_DISTRICTS = [
+    "Old Town",
+    "Eastgate",
+    "Millbrook",
+    "Northfield",
+    "Westhaven",
+    "Southbank",
+    "Harbour",
+]
 
 
 def synthetic_network(n_targets: int = 24, days: int = 365, seed: int = 0) -> xr.Dataset:
@@ -92,6 +105,95 @@ def synthetic_network(n_targets: int = 24, days: int = 365, seed: int = 0) -> xr
         {"target": [f"synthetic-{number:03}" for number in range(n_targets)], "time": time},
         {"title": "Synthetic network made by zsr-dask: not real measurements", "timezone": _ZONE},
     )
+
+
+class City(NamedTuple):
+    """What `synthetic_city` makes."""
+
+    readings: xr.Dataset
+    roads: Any
+    census: Any
+    schools: pd.DataFrame
+
+
+def synthetic_city(n_stations: int = 18, seed: int = 0) -> City:
+    """A made-up city, in which NO2 rises with the traffic and the people around a place.
+
+    None of it was measured. It needs the `maps` extra.
+
+    Parameters
+    ----------
+    n_stations : the number of monitors
+    seed : fixes every random number
+
+    Returns
+    -------
+    A named tuple.
+
+    - `readings`: a Dataset with a year of the stations' hourly NO2 and weather, and their positions
+    - `roads`: a GeoDataFrame of lines, with their `traffic` in vehicles a day
+    - `census`: a GeoDataFrame of squares, with their `people` and their `district`
+    - `schools`: a DataFrame of names and positions
+
+    Examples
+    --------
+    >>> list(synthetic_city(n_stations=3).census)
+    ['district', 'people', 'geometry']
+    """
+    import geopandas
+    import shapely
+
+    check_count("n_stations", n_stations, least=1)
+    rng = np.random.default_rng(seed)
+
+    def layer(shapes: Any, **columns: Any) -> Any:
+        """Shapes around (0, 0), moved to the city."""
+        moved = shapely.transform(shapes, lambda xy: xy + _CENTRE)
+        return geopandas.GeoDataFrame(columns, geometry=moved, crs=_CITY_CRS)
+
+    def points(places: np.ndarray) -> Any:
+        """Places are complex numbers here, with east as their real part."""
+        return shapely.points(places.real, places.imag)
+
+    def scattered(count: int) -> np.ndarray:
+        return 0.85 * _RADIUS * rng.random(count) ** 0.7 * np.exp(2j * np.pi * rng.random(count))
+
+    def positions(places: np.ndarray) -> dict[str, np.ndarray]:
+        degrees = layer(points(places)).to_crs("EPSG:4326").geometry
+        return {"lon": degrees.x.to_numpy().round(5), "lat": degrees.y.to_numpy().round(5)}
+
+    steps = np.arange(-_RADIUS + 500, _RADIUS, 1000)
+    squares = (steps + 1j * steps[:, None]).ravel()
+    squares = squares[abs(squares) < _RADIUS]
+    sector = (np.angle(squares) % (2 * np.pi) * 3 / np.pi).astype(int)
+    census = layer(
+        shapely.buffer(points(squares), 500, cap_style="square"),
+        district=np.array(_DISTRICTS)[np.where(abs(squares) < 2200, 0, 1 + sector)],
+        people=np.rint(rng.lognormal(9.4 - abs(squares) / 3000, 0.2)).astype(int),
+    )
+
+    outwards = np.linspace(0, 1.3 * _RADIUS, 20)
+    bearings = np.arange(8)[:, None] * np.pi / 4 + rng.normal(0, 0.02, (8, 20)).cumsum(axis=1)
+    ring = 3800 * np.exp(2j * np.pi * np.linspace(0, 1, 20))
+    routes = np.vstack([outwards * np.exp(1j * bearings), ring])
+    lines = shapely.linestrings(routes.real, routes.imag)
+    traffic = np.append(rng.uniform(10_000, 45_000, 8), 60_000).round(-2)
+
+    stations = scattered(n_stations)
+    kerbside = len(stations[::3])
+    stations[::3] = routes[rng.integers(9, size=kerbside), rng.integers(1, 12, kerbside)]
+    nearby = np.exp(-shapely.distance(points(stations)[:, None], lines) / 200) @ traffic
+    means = 9 + 15 * np.exp(-((abs(stations) / 4000) ** 2)) + nearby / 2200
+    means *= rng.lognormal(0, 0.06, n_stations)
+    readings = synthetic_network(n_stations, 365, seed).drop_vars(
+        ["elevation", "traffic", "setting"]
+    )
+    readings["NO2"].values *= (means / readings["NO2"].mean("time").values)[:, None]
+    readings = readings.assign({name: ("target", v) for name, v in positions(stations).items()})
+    readings["target"] = [f"Monitor {number + 1}" for number in range(n_stations)]
+    names = pd.Index([f"School {number + 1}" for number in range(12)], name="site")
+    schools = pd.DataFrame(positions(scattered(len(names))), names)
+    return City(readings, layer(lines, traffic=traffic), census, schools)
 
 
 def artificial_problem(

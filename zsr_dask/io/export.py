@@ -78,6 +78,14 @@ def as_text(label: object) -> str:
     return f"'{label}" if _NOT_TEXT.fullmatch(str(label)) else str(label)
 
 
+def write_table(table: pd.DataFrame, path: str) -> None:
+    """Write a table's columns as a CSV file, in which a spreadsheet takes no text for a formula."""
+    texts = table.select_dtypes(exclude=["number", "bool", "datetime"])
+    texts = texts.map(lambda cell: as_text(cell) if isinstance(cell, str) else cell)
+    with replacing(path) as file:
+        file.write(table.assign(**texts).to_csv(index=False).encode())
+
+
 def from_text(cell: str) -> str:
     """The label that `as_text` was given."""
     return cell[1:] if cell.startswith("'") and _NOT_TEXT.fullmatch(cell[1:]) else cell

@@ -17,6 +17,7 @@ from zsr_dask.io.maps import time_labels
 from zsr_dask.io.parts import as_dataset, is_chance
 from zsr_dask.io.sites import read_sites
 from zsr_dask.report import style
+from zsr_dask.report.page import written
 from zsr_dask.report.style import Axes, Figure
 
 # The colours leave out this share of the values at either end, so that a few do not flatten them.
@@ -71,7 +72,7 @@ def plot_map(
     data, when = _at_one_time(data.drop_vars(unused), name, time, scheduler)
 
     output = str(data.attrs.get("output", "") if name == "prediction" else name)
-    units = style.text(data[name].attrs.get("units", ""))
+    units = style.text(written(str(data[name].attrs.get("units", ""))))
     panels = [(data[name], _title(data, name, output, when), units, "YlOrRd")]
     if ends:
         level = f"{100 * data.attrs['level']:g}% " if "level" in data.attrs else ""

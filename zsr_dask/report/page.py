@@ -14,13 +14,25 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from zsr_dask._checks import listing
 from zsr_dask.analysis.assessment import WithTubes
 from zsr_dask.analysis.record import Record, plain
+from zsr_dask.data.law import ChosenLimits
 from zsr_dask.data.periods import Limit
+from zsr_dask.data.units import normal_form
 
 NETWORK_NOTE = (
     "Network readings are on: predictions use what other stations read in the same hour, which "
     "is an easier setting than weather and site description alone."
 )
 _MOST_ROWS = 2000
+_SYMBOLS = {"ugm-3": "µg/m³", "mgm-3": "mg/m³", "ngm-3": "ng/m³", "degc": "°C", "degf": "°F"}
+
+
+def written(units: str) -> str:
+    """Units as a report writes them, however the data spells them.
+
+    >>> written("ug m-3"), written("ppb")
+    ('µg/m³', 'ppb')
+    """
+    return _SYMBOLS.get(normal_form(units), units)
 
 
 def notes_on(record: Record) -> list[str]:
@@ -43,10 +55,12 @@ class Options:
     limits: Mapping[str, Sequence[Limit]] = field(default_factory=dict)
     units: str | None = None
     tubes: Mapping[str, WithTubes] = field(default_factory=dict)
+    # An assessment's limits, which take the place of the EU's.
+    standards: ChosenLimits | None = None
 
     def units_of(self, record: Record) -> str:
         """The output's units: those that the data states, or else those that were given."""
-        return record.units or self.units or ""
+        return written(record.units or self.units or "")
 
 
 @dataclass(frozen=True)
@@ -94,6 +108,9 @@ class Section:
     facts: Sequence[tuple[str, str]] = ()
     # Further findings, listed right below the lead.
     points: Sequence[str] = ()
+    # Whether the plot stands beside the figures and the points, so that one screen shows them all.
+    beside: bool = False
+    in_menu: bool = True
 
 
 def number(value: Any) -> str:
@@ -136,8 +153,10 @@ def informative(table: pd.DataFrame) -> pd.DataFrame:
 
 def render(
     chapters: Mapping[str, Sequence[Section]],
-    record: Record,
+    title: str,
     extent: str,
+    notes: Sequence[str],
+    record: Record,
     picture: Callable[[Plot], str],
 ) -> str:
     """The page of each output's sections, with `picture` of each plot. All text is escaped."""
@@ -150,8 +169,9 @@ def render(
     )
     return templates.get_template("page.html").render(
         chapters=chapters,
+        title=title,
         extent=extent,
-        notice=" ".join(notes_on(record)),
+        notice=" ".join(notes),
         version=record.versions.get("zsr_dask", ""),
         picture=picture,
     )

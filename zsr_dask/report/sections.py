@@ -24,7 +24,16 @@ from zsr_dask.report.model_plots import (
     tuned_parameters,
 )
 from zsr_dask.report.new_sites import new_sites
-from zsr_dask.report.page import Options, Plot, Section, Table, informative, number, render
+from zsr_dask.report.page import (
+    Options,
+    Plot,
+    Section,
+    Table,
+    informative,
+    notes_on,
+    number,
+    render,
+)
 from zsr_dask.report.places import tubes_worth, what_matters
 from zsr_dask.report.reading_plots import (
     FEW_PERIODS,
@@ -54,11 +63,13 @@ _BEATS, _UNCLEAR, _LOSES = "beats", "is not clearly different from", "loses to"
 
 def report_page(results: Sequence[Run], options: Options) -> str:
     """The report as HTML, with a chapter for each result."""
-    chapters = {result._record.output: _sections(result, options) for result in results}
-    return render(chapters, results[0]._record, extent(results[0]), picture)
+    chapters = {result._record.output: sections_of(result, options) for result in results}
+    title, record = f"{', '.join(chapters)} at unmonitored sites", results[0]._record
+    return render(chapters, title, extent(results[0]), notes_on(record), record, picture)
 
 
-def _sections(result: Run, options: Options) -> list[Section]:
+def sections_of(result: Run, options: Options) -> list[Section]:
+    """One result's sections, in order."""
     if not isinstance(result, CrossValidationRun):
         if options.limits and options.new_sites is None:
             raise ValueError(

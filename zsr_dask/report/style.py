@@ -15,7 +15,7 @@ from zsr_dask._archive import PathLike
 from zsr_dask._files import replacing
 from zsr_dask.analysis import summaries
 from zsr_dask.analysis.run import CrossValidationRun, Run
-from zsr_dask.report.page import Plot, one_line
+from zsr_dask.report.page import Plot, one_line, written
 
 # Told apart with any common colour blindness, and in grey.
 OBSERVED, PREDICTED, MUTED, ALERT = "#22303c", "#1f7fb8", "#a9b4be", "#c8551b"
@@ -112,8 +112,8 @@ def check_times(result: Run, what: str) -> None:
 
 
 def quantity(result: Run, what: str = "") -> str:
-    """An axis label with the output's units, such as "Observed NO2 (ug m-3)"."""
-    output, units = result._record.output, result._record.units
+    """An axis label with the output's units, such as "Observed NO2 (µg/m³)"."""
+    output, units = result._record.output, written(result._record.units or "")
     return f"{what} {text(output)}{f' ({text(units)})' if units else ''}".strip()
 
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from zsr_dask._checks import attempt
 from zsr_dask.analysis.run import Run
-from zsr_dask.data.law import EU_2030, EU_NOW, choose_limits, find_pollutant
-from zsr_dask.report.page import Options, number
+from zsr_dask.data.law import EU_2030, EU_NOW, OWN, WHO, ChosenLimits, choose_limits, find_pollutant
+from zsr_dask.report.page import Options, number, written
 
 
 def amount(value: float, result: Run, options: Options) -> str:
@@ -35,18 +35,27 @@ class AnnualLimit:
 
 def annual_limits(result: Run, options: Options) -> list[AnnualLimit]:
     """The user's limits for the year, or else the EU's if the pollutant and its units are known."""
+    if options.standards is not None:
+        return named_limits(options.standards, result, options)
     record = result._record
     asked = options.limits.get(record.output, ())
     given = [limit.threshold for limit in asked if limit.period == "year" or result._timeless]
     chosen = attempt(choose_limits, record.output, options.units_of(record))
     if given or isinstance(chosen, ValueError):
         return [AnnualLimit(own, f"the limit of {amount(own, result, options)}") for own in given]
+    return named_limits(chosen, result, options)
+
+
+def named_limits(chosen: ChosenLimits, result: Run, options: Options) -> list[AnnualLimit]:
+    """Those of some limits that are on the annual mean."""
     names = {EU_NOW: "the EU's limit", EU_2030: "the EU's limit from 2030"}
+    names |= {WHO: "the WHO's guideline", OWN: "the limit"}
     limits: dict[float, AnnualLimit] = {}
     for limit in (limit for limit in chosen.limits if limit.period == "year"):
         value = limit.threshold / chosen.factor
         converted = f" ({amount(value, result, options)})" * (chosen.factor != 1)
-        name = f"{names[limit.standard]} of {limit.threshold:g} {chosen.units}{converted}"
+        name = f"{names[limit.standard]} of {limit.threshold:g} {written(chosen.units)}".strip()
+        name += converted
         # A value that does not change in 2030 is named once.
         limits.setdefault(value, AnnualLimit(value, name))
     return list(limits.values())

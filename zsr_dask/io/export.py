@@ -82,8 +82,7 @@ def write_table(table: pd.DataFrame, path: str) -> None:
     """Write a table's columns as a CSV file, in which a spreadsheet takes no text for a formula."""
     texts = table.select_dtypes(exclude=["number", "bool", "datetime"])
     texts = texts.map(lambda cell: as_text(cell) if isinstance(cell, str) else cell)
-    with replacing(path) as file:
-        file.write(table.assign(**texts).to_csv(index=False).encode())
+    write_whole(path, table.assign(**texts).to_csv(index=False).encode())
 
 
 def from_text(cell: str) -> str:

@@ -255,7 +255,7 @@ def _limit_in_words(assessment: Assessment, row: Any) -> str:
 
 
 def _by_limit(assessment: Assessment, rows: pd.DataFrame, values: pd.Series) -> pd.DataFrame:
-    """A value from each row of `compliance`, with a row for each site and a column for each limit."""
+    """A value for each row of `compliance`, laid out by site and by limit."""
     limits = [_limit_in_words(assessment, row) for row in rows.itertuples()]
     by_both = values.groupby([rows["target"].to_numpy(), np.array(limits)], sort=False).first()
     return by_both.unstack()[list(dict.fromkeys(limits))]
@@ -279,9 +279,7 @@ def sites(assessment: Assessment) -> Section | None:
             )
     if unlike := int((~table["applicable"]).sum()):
         shown["like a measured place"] = table["applicable"].map({True: "yes", False: "no"})
-        points.append(
-            f"{unlike:,} cannot be judged with confidence, being unlike any place that was measured."
-        )
+        points.append(f"{unlike:,} cannot be judged, being unlike any place that was measured.")
     lead = (
         f"Of {counted(len(table), 'site')}, the annual mean is highest at {table['name'].iloc[0]}: "
         f"{_amount(assessment, table['prediction'].iloc[0])}."

@@ -33,7 +33,7 @@ class Assessment:
     exposure : the rows of `model.exposure` for each limit on the annual mean, its `threshold`
     people, people_unmapped : the people on the map, and those in cells that a layer does not cover
     sites, sites_compliance : as `map` and as `model.compliance`, for the sites of interest
-    representativeness : each station's area and people, and in a last row those that none represents
+    representativeness : each station's area and people, and last those that none represents
     trend : the network's level in each month, from `model.trend`
     next_monitors : the cells that `model.rank_sites` picks
     """

@@ -27,5 +27,5 @@ def test_the_demo_runs_from_the_wheel_alone(tmp_path):
         check=True,
     )
     assert "Synthetic" in run.stdout
-    assert 5 < float(re.search(r"unmonitored sites: ([\d.]+)%", run.stdout)[1]) < 60
-    assert (tmp_path / "kept" / "experiment.toml").exists()
+    assert 0 < float(re.search(r"off by about ([\d.]+)", run.stdout)[1]) < 5
+    assert "Old Town" in (tmp_path / "kept" / "assessment" / "report.html").read_text("utf-8")

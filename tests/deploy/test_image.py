@@ -64,5 +64,5 @@ def test_the_install_steps_give_a_zsr_that_passes_the_demo(tmp_path):
     assert installed <= pins((ROOT / "constraints.txt").read_text())
     assert {"bokeh", "geopandas", "prometheus-client", "rasterio", "s3fs"} <= dict(installed).keys()
     assert (venv / "bin" / "dask").exists()
-    score = re.search(r"unmonitored sites: ([\d.]+)%", run("zsr", "demo", "--workers", "1"))
-    assert 5 < float(score[1]) < 60
+    error = re.search(r"off by about ([\d.]+)", run("zsr", "demo", str(tmp_path / "demo")))
+    assert 0 < float(error[1]) < 5

@@ -11,7 +11,7 @@ from zsr_dask.cli.options import Workers
 _FILE = """\
 store = "readings.zarr"
 y = "NO2"
-features = ["wind_speed", { type = "Calendar" }, { type = "NetworkReadings" }]
+features = ["wind_speed", { type = "Calendar" }]
 resolution = 200
 people = { source = "census.gpkg", weight = "people" }
 zones = { source = "census.gpkg", value = "district" }

@@ -116,7 +116,7 @@ class City(NamedTuple):
     schools: pd.DataFrame
 
 
-def synthetic_city(n_stations: int = 18, seed: int = 0) -> City:
+def synthetic_city(n_stations: int = 15, seed: int = 0) -> City:
     """A made-up city, in which NO2 rises with the traffic and the people around a place.
 
     None of it was measured. It needs the `maps` extra.
@@ -130,7 +130,7 @@ def synthetic_city(n_stations: int = 18, seed: int = 0) -> City:
     -------
     A named tuple.
 
-    - `readings`: a Dataset with a year of the stations' hourly NO2 and weather, and their positions
+    - `readings`: a Dataset with the stations' positions, and a year of hourly NO2 and weather
     - `roads`: a GeoDataFrame of lines, with their `traffic` in vehicles a day
     - `census`: a GeoDataFrame of squares, with their `people` and their `district`
     - `schools`: a DataFrame of names and positions
@@ -190,8 +190,10 @@ def synthetic_city(n_stations: int = 18, seed: int = 0) -> City:
     )
     readings["NO2"].values *= (means / readings["NO2"].mean("time").values)[:, None]
     readings = readings.assign({name: ("target", v) for name, v in positions(stations).items()})
+    for name in ("temperature", "rain", "wind_speed", "wind_direction"):
+        readings[name] = readings[name].isel(target=0, drop=True)  # The city has one mast.
     readings["target"] = [f"Monitor {number + 1}" for number in range(n_stations)]
-    names = pd.Index([f"School {number + 1}" for number in range(12)], name="site")
+    names = pd.Index([f"School {number + 1}" for number in range(6)], name="site")
     schools = pd.DataFrame(positions(scattered(len(names))), names)
     return City(readings, layer(lines, traffic=traffic), census, schools)
 

@@ -226,7 +226,7 @@ class Job:
             return cross_validate(method.model, self.problem, method.grid, **options)
 
         data = None if self.given._inputs.timeless else self.problem.data
-        load = partial(load_result, data=data)
+        load: Any = partial(load_result, data=data)
         result = self.steps.run("validating", needs, validate, lambda r, path: r.save(path), load)
         result._kept["final model"] = self.fitted
         return result
@@ -264,7 +264,7 @@ class Job:
             mapped[name] = "target", column.to_numpy(), units
         for threshold in self.thresholds:
             meaning = f"Chance that the annual mean of {self.y} exceeds {threshold:g}"
-            mapped[chance_name(threshold)].attrs = {"long_name": meaning, "units": "1"}
+            mapped[chance_name(threshold)].attrs = {"long_name": meaning}
         mapped["applicable"].attrs = {}
         attrs = {"output": self.y, "level": self.method.level}
         attrs |= {"year": self.year} if self.year else {}
@@ -272,7 +272,7 @@ class Job:
 
     def _exposure(self) -> pd.DataFrame:
         cells = self.places.described
-        options = {"weights": PEOPLE if PEOPLE in cells else None, "level": self.method.level}
+        options: Any = {"weights": PEOPLE if PEOPLE in cells else None, "level": self.method.level}
         options |= {"zones": ZONE if ZONE in cells else None, **self.weather}
         table = self.model.exposure(cells, threshold=self.thresholds or None, **options)
         return table.reset_index("threshold") if self.thresholds else table
@@ -308,7 +308,9 @@ class Job:
         return self.model.compliance(self.places.sites, self.method.limits, **self.weather)
 
     def _representativeness(self) -> pd.DataFrame:
-        areas = self.model.representativeness(self.places.described, **self.weather)
+        # The least tolerance is in the law's units, so it goes with the law's limits.
+        least = None if self.limits.units else 0
+        areas = self.model.representativeness(self.places.described, least=least, **self.weather)
         rest = [name for name in areas if name.startswith("unrepresented_")]
         table = areas.drop_dims("target").drop_vars(rest).to_dataframe()
         totals = {name.removeprefix("unrepresented_"): areas[name].item() for name in rest}

@@ -39,7 +39,7 @@ class Steps:
 
     def path(self, step: str, needs: Any) -> str:
         """The file or folder of a step that depends on the plain values `needs`."""
-        self._used.add(name := f"{step}-{digest(__version__, needs)}")
+        self._used.add(name := f"{step.replace(' ', '-')}-{digest(__version__, needs)}")
         return f"{self._folder}/{name}"
 
     def is_done(self, step: str, needs: Any) -> bool:

@@ -10,6 +10,7 @@ import pyarrow.parquet
 
 from zsr_dask._checks import listing
 from zsr_dask._files import filesystem
+from zsr_dask.io.fetching import local_file
 from zsr_dask.io.rasters import maps_library
 from zsr_dask.io.store.repository import is_remote
 
@@ -66,8 +67,8 @@ def read_layer(path: str, shape: str, encoding: str | None = None) -> Any:
         raise FileNotFoundError(f"There is no file {path}.")
     if name.lower().endswith(".parquet"):
         return geopandas.read_parquet(io.BytesIO(files.cat_file(name)))
-    source = files.cat_file(name) if is_remote(path) else name
-    if source is name and zipfile.is_zipfile(name) and len(members := _layers_in(name)) == 1:
+    source = name = str(local_file(path)) if is_remote(path) else name
+    if zipfile.is_zipfile(name) and len(members := _layers_in(name)) == 1:
         source = f"/vsizip/{name}/{members[0]}"  # GDAL does not look in an archive's folders.
     try:
         kinds = {layer: kind for layer, kind in pyogrio.list_layers(source) if kind}

@@ -14,6 +14,7 @@ import pandas as pd
 
 from zsr_dask._checks import listing, unknown_name, warn
 from zsr_dask.cluster.checkpoint import digest
+from zsr_dask.io.fetching import local_file
 from zsr_dask.io.gis import WGS84, is_layer, layer_crs, read_crs, read_layer
 from zsr_dask.io.ingest.files import Request, expand, reading, tables
 from zsr_dask.io.ingest.numbers import NumberReader
@@ -420,7 +421,7 @@ def _opened(path: str) -> Iterator[Any]:
     rasterio = maps_library("rasterio")
     try:
         # GDAL's own cache would take a twentieth of the machine's memory in each worker.
-        with rasterio.Env(GDAL_CACHEMAX=2**27), rasterio.open(path) as file:
+        with rasterio.Env(GDAL_CACHEMAX=2**27), rasterio.open(local_file(path)) as file:
             yield file
     except rasterio.errors.RasterioIOError as error:
         raise ValueError(f"Cannot read {path} as shapes or as a raster: {error}") from None
@@ -433,10 +434,10 @@ def _read(file: Any, band: int, rows: tuple[int, int], columns: tuple[int, int])
 
 
 def read_raster(
-    path: Path, band: Any, crs: Any, classes: bool | None, groups: Groups | None, amounts: bool
+    path: str, band: Any, crs: Any, classes: bool | None, groups: Groups | None, amounts: bool
 ) -> Raster:
     """Look through a raster. With `classes` None, one that has a colour table holds classes."""
-    label, hasher, seen, total = str(path), hashlib.sha256(), set[float](), 0.0
+    label, hasher, seen, total = path, hashlib.sha256(), set[float](), 0.0
     with _opened(label) as file:
         if not (crs := file.crs.to_wkt() if file.crs else crs):
             raise ValueError(f"{path} names no projection. Give it, as in crs='EPSG:27700'.")

@@ -26,6 +26,7 @@ from zsr_dask.cluster.executor import (
     progress_bar,
 )
 from zsr_dask.io.cells import Cells
+from zsr_dask.io.fetching import local_file
 from zsr_dask.io.gis import WGS84, read_crs
 from zsr_dask.io.layer_files import (
     Raster,
@@ -39,6 +40,7 @@ from zsr_dask.io.layer_files import (
 )
 from zsr_dask.io.rasters import maps_library
 from zsr_dask.io.sites import read_sites
+from zsr_dask.io.store.repository import is_remote
 from zsr_dask.io.surroundings import Neighbourhood, measure, zones_of
 
 SCALES = (15, 50, 150, 500, 1500)
@@ -58,9 +60,9 @@ class Layer:
     Parameters
     ----------
     source
-        Lines, points, polygons or a raster, in any projection: a GeoDataFrame, a file on this
-        machine that GDAL reads, or a table with the columns lon and lat, easting and northing, or
-        x and y.
+        Lines, points, polygons or a raster, in any projection: a GeoDataFrame, a file that GDAL
+        reads, or a table with the columns lon and lat, easting and northing, or x and y. A file
+        may be on S3.
     classes
         The column of kinds, such as of road, or True for a raster of them. Each kind is described
         apart. A raster with a colour table holds classes unless this is False.
@@ -138,21 +140,22 @@ class Layer:
         }
 
     @property
-    def _path(self) -> Path | None:
+    def _location(self) -> str | None:
         if isinstance(self.source, pd.DataFrame):
             return None
-        return Path(self.source).expanduser().absolute()
+        source = os.fspath(self.source)
+        return source if is_remote(source) else str(Path(source).expanduser().absolute())
 
 
 def read_content(layer: Layer, amounts: bool = False) -> Shapes | Raster:
     """What a layer holds. With `amounts`, a raster is of amounts whatever its options say."""
-    path, frame = layer._path, layer.source
+    path, frame = layer._location, layer.source
     options = {role: getattr(layer, role) for role in ("classes", "weight", "value")}
     columns = {role: name for role, name in options.items() if isinstance(name, str)}
     if path is not None:
-        if not path.exists():
+        if not (file := local_file(path)).exists():
             raise FileNotFoundError(f"There is no file {layer.source} on this machine.")
-        frame = read_frame(path, layer.sublayer, list(columns.values()), layer.crs, layer.encoding)
+        frame = read_frame(file, layer.sublayer, list(columns.values()), layer.crs, layer.encoding)
         if frame is None:
             if columns:
                 raise ValueError(
@@ -173,7 +176,7 @@ def read_content(layer: Layer, amounts: bool = False) -> Shapes | Raster:
 def layer_name(layer: Layer, content: Shapes | Raster) -> str:
     """The name that was given, or else that of the sublayer, the file or the kind of shape."""
     sublayer = layer.sublayer if isinstance(layer.sublayer, str) else None
-    file = layer._path and re.sub(r"(\.[a-zA-Z]\w*)+$", "", layer._path.name)
+    file = layer._location and re.sub(r"(\.[a-zA-Z]\w*)+$", "", Path(layer._location).name)
     return _word(layer.name or sublayer or file or content.kind)
 
 
@@ -258,7 +261,7 @@ def _record(layer: Layer, content: Shapes | Raster, variable: str) -> str:
     record = {
         "format": _FORMAT,
         "variable": variable,
-        "source": layer._path and str(layer._path),
+        "source": layer._location,
         "digest": content.digest,
         "options": {key: value for key, value in options.items() if value is not None},
     }
@@ -382,12 +385,12 @@ def _recorded_plan(records: list[dict[str, Any]], moved: Mapping[str, Any]) -> _
     advice = f"Give the path of the stations' layer under its name, {name!r}."
     if name not in moved and source is None:
         raise ValueError(f"The layer {name!r} was a GeoDataFrame, and is not saved. {advice}")
-    if name not in moved and not Path(source).exists():
+    if name not in moved and not (is_remote(source) or Path(source).exists()):
         raise ValueError(f"The layer {name!r} is no longer at {source}. {advice}")
     layer = Layer(moved.get(name, source), **options)
     if (content := read_content(layer)).digest != records[0]["digest"]:
         raise ValueError(
-            f"The layer {name!r} in {layer._path or 'the GeoDataFrame'} has changed since the "
+            f"The layer {name!r} in {layer._location or 'the GeoDataFrame'} has changed since the "
             f"stations were described. {advice} Or describe them again and refit the model."
         )
     plan, wanted = _plan(layer, content), {record["variable"] for record in records}

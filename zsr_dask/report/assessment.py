@@ -105,7 +105,8 @@ def _exposure(assessment: Assessment, limit: AnnualLimit | None = None) -> pd.Da
 
 def opening(assessment: Assessment) -> Section:
     """The first screen: the map, the people above each limit, the monitors, and the trust."""
-    figures, points, lead = [], [], ""
+    points: list[str] = []
+    figures, lead = [], ""
     when = f"In {assessment.year}, the" if assessment.year else "The"
     of_people = assessment.people is not None
     if assessment.exposure is not None:
@@ -212,7 +213,7 @@ def districts(assessment: Assessment) -> Section | None:
     for limit in limits:
         rows = _exposure(assessment, limit).map(partial(_extent, assessment))
         shown[f"{what} above {_amount(assessment, limit.value)}"] = rows["above"].to_numpy()
-        spans = rows["above_lower"] + " to " + rows["above_upper"]
+        spans = _from_to(rows["above_lower"], rows["above_upper"])
         # Headings must differ, though they read the same.
         shown[_range(assessment) + " " * len(shown.columns)] = spans.to_numpy()
     order = [*np.argsort(-means["prediction"].to_numpy()[:-1], kind="stable"), -1]
@@ -239,9 +240,14 @@ def districts(assessment: Assessment) -> Section | None:
     return Section("Districts", lead, words, plots=plots, tables=[Table("Each district", shown)])
 
 
+def _from_to(lower: pd.Series, upper: pd.Series) -> pd.Series:
+    """Ranges as text that a table keeps on one line."""
+    return (lower + " to " + upper).str.replace(" ", "\N{NO-BREAK SPACE}")
+
+
 def _means(assessment: Assessment, table: pd.DataFrame) -> pd.DataFrame:
     """The columns of an annual mean and of its range."""
-    spans = table["lower"].map(number) + " to " + table["upper"].map(number)
+    spans = _from_to(table["lower"].map(number), table["upper"].map(number))
     columns = {_with_units(assessment, "annual mean"): table["prediction"].to_numpy()}
     return pd.DataFrame(columns | {_range(assessment): spans.to_numpy()}, table.index)
 
@@ -272,10 +278,10 @@ def sites(assessment: Assessment) -> Section | None:
         chances = _by_limit(assessment, rows, rows["chance"].map("{:.0%}".format))
         shown = shown.join(chances.add_prefix("chance: ")).fillna("–")
         for standard, judged in rows.groupby("standard", sort=False):
-            likely = judged["target"][judged["verdict"] == EXCEEDED].nunique()
+            likely = judged["target"][judged["verdict"].eq(EXCEEDED) & judged["applicable"]]
             points.append(
-                f"{likely:,} of {len(table):,} more likely than not breach "
-                f"{_STANDARDS[str(standard)]}."
+                f"Likely to breach {_STANDARDS[str(standard)]}: {likely.nunique():,} of the "
+                f"{table['applicable'].sum():,} that can be judged."
             )
     if unlike := int((~table["applicable"]).sum()):
         shown["like a measured place"] = table["applicable"].map({True: "yes", False: "no"})
@@ -303,8 +309,8 @@ def monitors(assessment: Assessment) -> Section:
     if (areas := assessment.representativeness) is not None:
         column = "people" if assessment.people is not None else "area"
         rest, areas = areas[column].iloc[-1], areas.iloc[:-1]
-        people = " people" * (column == "people")
-        points.append(f"No monitor represents the air of {_extent(assessment, rest)}{people}.")
+        verb = "people live" if column == "people" else "lie"
+        points.append(f"{_extent(assessment, rest)} {verb} in places that no monitor represents.")
         words.append("A monitor represents the places whose annual mean is close to its own.")
         sizes = areas.filter(["area", "people"]).map(rounded).rename(columns={"area": "area (km²)"})
         sizes = sizes.rename(names).rename_axis("monitor")

@@ -1,0 +1,132 @@
+"""The whole assessment. A table of sites keeps it quick, and the docs run one with hours."""
+
+import logging
+import re
+from pathlib import Path
+
+import geopandas
+import numpy as np
+import pandas as pd
+import pytest
+import rasterio
+import shapely
+from typer.testing import CliRunner
+
+import zsr_dask as zsr
+from zsr_dask.cli import app
+from zsr_dask.cli.experiment import read_assessment
+
+FILE = """
+store = "tubes.csv"
+units = "ug m-3"
+resolution = 1000
+people = { source = "census.gpkg", weight = "people" }
+zones = { source = "census.gpkg", value = "district" }
+sites = "schools.csv"
+cv = { n_splits = 2 }
+"""
+
+
+def census(people):
+    halves = shapely.box([440_000, 444_000], 4_470_000, [444_000, 448_000], 4_476_000)
+    columns = {"district": ["<West>", "=East"], "people": people}
+    return geopandas.GeoDataFrame(columns, geometry=halves, crs=25830)
+
+
+@pytest.fixture
+def town(tmp_path, monkeypatch):
+    """NO2 rises from 10 in the west to 34 in the east."""
+    monkeypatch.chdir(tmp_path)
+    east, north = np.random.default_rng(0).random((2, 14))
+    points = geopandas.GeoSeries.from_xy(440_000 + 8000 * east, 4_470_000 + 6000 * north, crs=25830)
+    points = points.to_crs(4326)
+    tubes = pd.DataFrame({"lon": points.x, "lat": points.y, "NO2": 10 + 24 * east})
+    tubes = tubes.set_axis(pd.Index([f"T{number}" for number in range(14)], name="site"))
+    tubes.to_csv("tubes.csv")
+    schools = tubes[:2].drop(columns="NO2").set_axis(pd.Index(["Alder", "Birch"], name="site"))
+    (schools + 0.001).to_csv("schools.csv")
+    census([1000, 3000]).to_file("census.gpkg")
+    Path("town.toml").write_text(FILE)
+    return tubes
+
+
+def steps_taken(caplog, folder="out"):
+    caplog.clear()
+    with caplog.at_level(logging.INFO, "zsr_dask.evaluation.steps"):
+        CliRunner().invoke(app, ["assess", "town.toml", folder], catch_exceptions=False)
+    return {text.removesuffix("...") for text in caplog.messages if text.endswith("...")}
+
+
+def test_the_job_resumes_and_redoes_what_a_changed_file_outdates(
+    town, caplog, monkeypatch, unrendered
+):
+    with monkeypatch.context() as patch:
+        patch.setattr(zsr.AutoDSIL, "exposure", lambda *_, **__: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            steps_taken(caplog)
+    taken = steps_taken(caplog)
+    assert {"Adding up exposure", "Validating"} <= taken
+    assert not {"Fitting", "Mapping"} & taken
+
+    with rasterio.open("out/NO2/map.tif") as file:
+        means = file.read(1)
+    exposure = pd.read_csv("out/NO2/exposure.csv").query("threshold == 20").set_index("zone")
+    assert set(exposure.index) == {"<West>", "'=East", "overall"}
+    west, east = means[:, :4].mean(), means[:, 4:].mean()
+    assert exposure.prediction["overall"] == pytest.approx((west + 3 * east) / 4, rel=1e-3)
+    # The truth is above 20 in all the east, and in the last of the west's four columns.
+    assert exposure.above_lower["overall"] <= 3250 <= exposure.above_upper["overall"]
+    page = Path("out/report.html").read_text("utf-8")
+    titles = re.findall("<h2>(.*?)</h2>", page)
+    assert titles[:3] == ["In brief", "Districts", "Sites of interest"]
+    assert f"<strong>{(town.NO2 > 20).sum()} of 14</strong> monitors breach" in page
+    assert "&lt;West&gt;" in page
+    assert "ug m-3" not in page
+    assert not steps_taken(caplog)
+    assert Path("out/report.html").read_text("utf-8") == page
+
+    census([1000, 0]).to_file("census.gpkg")
+    Path("town.toml").write_text(FILE.replace('sites = "schools.csv"', ""))
+    taken = steps_taken(caplog)
+    assert {"Counting people", "Adding up exposure", "Writing the report"} <= taken
+    assert not {"Fitting", "Mapping", "Validating"} & taken
+    overall = pd.read_csv("out/NO2/exposure.csv").iloc[-1]
+    assert overall.prediction == pytest.approx(west, rel=1e-3)
+    assert not Path("out/NO2/sites.csv").exists()
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("assume = { road = 1 }", "side information 'road'"),
+        ('side = ["fold"]', "cells have no 'fold'"),
+        ('model = { type = "MPLC" }', "Use AutoDSIL"),
+        ('year = "last"', "year is a number"),
+    ],
+)
+def test_a_mistaken_setting_is_refused_before_anything_is_written(town, setting, message):
+    town.assign(fold=np.arange(14)).to_csv("tubes.csv")
+    Path("town.toml").write_text(f"{FILE}{setting}")
+    problem, settings = read_assessment(Path("town.toml"))
+    with pytest.raises(ValueError, match=message):
+        zsr.assess(problem, "out", **settings)
+    assert not Path("out").exists()
+
+
+def test_files_that_no_assessment_wrote_are_kept(town, caplog):
+    Path("report.html").write_text("mine")
+    with pytest.raises(FileExistsError, match=r"report\.html"):
+        steps_taken(caplog, ".")
+
+
+def test_a_record_with_no_whole_year_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="85% of a calendar year"):
+        zsr.assess(zsr.Problem(zsr.synthetic_network(3, 20), "NO2", ["rain"]), tmp_path)
+
+
+def test_a_problem_leaves_out_the_periods_of_faults():
+    data = zsr.synthetic_network(3, 4)
+    faults = pd.DataFrame({"target": ["synthetic-001"], "since": ["2021-01-03"], "until": [None]})
+    expected = data.NO2.copy()
+    expected[1, 48:] = np.nan
+    np.testing.assert_array_equal(zsr.Problem(data, "NO2", without=faults).data.NO2, expected)

@@ -5,7 +5,7 @@ import json
 import os
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import fields, is_dataclass
+from dataclasses import fields
 from typing import Any, TypeVar
 from zipfile import ZipFile
 
@@ -104,8 +104,10 @@ def _encode(value: Any, arrays: list[np.ndarray]) -> Any:
         return {"array": f"{len(arrays) - 1}.npy"}
     for name, cls in _CLASSES.items():
         if type(value) is cls:
-            names = [own.name for own in fields(cls)] if is_dataclass(cls) else value.get_params()
-            state = {own: getattr(value, own) for own in names}
+            if hasattr(value, "get_params"):
+                state = value.get_params(deep=False)
+            else:
+                state = {field.name: getattr(value, field.name) for field in fields(cls)}
             return {"class": name, **_encode(state, arrays)}
     raise ValueError(f"A {type(value).__name__} cannot be saved: files hold data, never code.")
 

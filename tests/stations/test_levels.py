@@ -127,3 +127,20 @@ def test_borrowed_weather_widens_a_new_sites_interval():
     model, wind = fit(stations), zsr.sample_stations(stations[["wind", "lon", "lat"]], new).wind
     assert annual(model, new.assign(wind=wind)).inside.mean() >= 0.8
     assert annual(model, new.assign(wind=wind.drop_attrs())).inside.mean() < 0.6
+
+
+def test_a_site_that_reads_next_to_nothing_sways_no_other(model, sites):
+    odd = sites[:40].copy()
+    odd.iloc[3, odd.columns.get_loc("NO2")] = 0.01
+    spoilt = of_table(odd, "traffic", "lon", "lat")
+    np.testing.assert_allclose(
+        *(m.predict_interval(sites[40:60]).to_dataarray() for m in (model, spoilt)), rtol=0.08
+    )
+    assert spoilt.predict(odd)[3].item() == pytest.approx(0.01, rel=0.01)
+    with pytest.raises(ValueError, match="works in ratios"):
+        model.update(sites[40:41].assign(NO2=0.0))
+
+
+def test_a_word_among_numbers_does_not_make_them_categories(sites):
+    with pytest.raises(ValueError, match="mostly numbers, but holds 'n/a'"):
+        of_table(sites.assign(traffic=["n/a", *sites.traffic[1:]]), "traffic")

@@ -65,3 +65,12 @@ def test_a_grid_names_the_parameters_of_the_model_inside():
     problem = zsr.Problem(planted(6, lambda side, _: side[:, 0]), "y", ["x0"], ["s0"])
     model = zsr.StationEffect(DecisionTreeRegressor())
     assert zsr.search(model, problem, {"max_depth": [1, 5]}).best_params == {"max_depth": 5}
+
+
+def test_a_model_inside_is_saved_with_its_own_parameters(tmp_path):
+    data = zsr.synthetic_network(4, days=3)
+    model = zsr.StationEffect(zsr.IDW(power=1)).fit(zsr.Problem(data, "NO2"))
+    model.save(tmp_path / "model.zsr")
+    xr.testing.assert_allclose(
+        zsr.load_model(tmp_path / "model.zsr").predict(data), model.predict(data)
+    )

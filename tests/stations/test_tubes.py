@@ -169,3 +169,31 @@ def test_a_model_with_no_time_learns_from_more_values():
     )
     for told in few.update(table[4:30]), few.update(means=table[4:30].reset_index()):
         xr.testing.assert_allclose(told.predict(table), all_of_them.predict(table), rtol=1e-3)
+
+
+@pytest.mark.parametrize("first", ["readings", "months", "year"])
+def test_measurements_that_contradict_each_other_are_both_doubted(model, first):
+    sites = TUBED.isel(target=slice(2))
+    year = sites.NO2.mean("time").to_dataframe().reset_index().assign(year=2018)
+    told = model.update(sites, {"readings": None, "months": monthly(sites), "year": year}[first])
+    table = annual(told.update(sites, monthly(sites, 1.3)), sites)
+    assert (table.prediction / table.true).between(0.97, 1.33).all()
+    assert (table.upper / table.lower > 1.15).all()
+
+
+def test_a_stations_name_is_enough_for_its_tubes(model):
+    sites = TUBED.isel(target=slice(2))
+    tubes = monthly(DATA.isel(target=[0, 1, 4, 5]), 1.2)
+    assert model.update(sites, tubes, readings=STATIONS).summary().biases.bias[0] > 18
+    with pytest.raises(ValueError, match="'s000', 's001' have nothing to be compared with"):
+        model.update(sites.drop_vars("NO2"), tubes)
+
+
+def test_three_dry_days_make_no_desert():
+    rain = (2 * DATA.wind.values - 1 + np.random.default_rng(0).normal(size=(46, 365))).clip(0) ** 2
+    stations, sites = split(DATA.assign(NO2=(DATA.NO2.dims, rain)), 8)
+    model, site = fit(stations), sites.isel(target=[0])
+    dry = site.isel(time=np.sort(DATA.wind.values.argsort()[:3]))
+    columns = ["prediction", "lower", "upper"]
+    before, after = (annual(m, site)[columns] for m in (model, model.update(dry)))
+    np.testing.assert_allclose(after, before, rtol=0.2)

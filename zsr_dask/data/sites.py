@@ -66,6 +66,12 @@ def _numbers_or_text(name: str, values: np.ndarray) -> np.ndarray:
         values = values.astype(str)
     if values.dtype.kind in "biuf" or not any(isinstance(value, str) for value in values):
         return np.where(pd.isna(values), np.nan, values).astype(float)
+    numbers = pd.to_numeric(pd.Series(values), errors="coerce")
+    if (words := numbers.isna() & pd.notna(values)).any() and (numbers % 1 > 0).mean() > 0.5:
+        raise ValueError(
+            f"Side information {name!r} is mostly numbers, but holds {listing(values[words], 3)}. "
+            "Replace that with a number, or leave the site out."
+        )
     # "Urban " and "urban" are one category.
     return np.array(["" if pd.isna(value) else str(value).strip().casefold() for value in values])
 

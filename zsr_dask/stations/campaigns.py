@@ -24,8 +24,7 @@ from zsr_dask.kernels.features import strips
 from zsr_dask.stations import priors
 from zsr_dask.stations.effect import EffectFit
 from zsr_dask.stations.errors import mean_and_deviation
-from zsr_dask.stations.fitting import rough_ratios
-from zsr_dask.stations.measurements import READINGS
+from zsr_dask.stations.measurements import READINGS, rough_ratios
 from zsr_dask.stations.trend import MONTH
 from zsr_dask.training.fitted import FittedModel, SiteColumns
 from zsr_dask.training.response import Limited
@@ -202,7 +201,7 @@ def _by_network(model: FittedModel, network: xr.Dataset | None, table: pd.DataFr
     stations = effect.places.evidence.measurements[: len(model.targets)]
     means, span = station_means(model, network, effect.persistence.step, table)
     if effect.ratio:
-        means /= rough_ratios(stations.value, stations.response, True)[:, None]
+        means /= rough_ratios(stations.value, stations.response).clip(priors.LEAST_RATIO)[:, None]
         deviation = np.median(stations.deviation / stations.value.clip(1e-100)) * table["value"]
     else:
         means -= (stations.value - stations.response)[:, None]
@@ -298,8 +297,10 @@ def _compare(
     values, responses = spans[:, 2] if readings is None else means(y), means(response)
     # Errors grow with the site's level.
     totals = [np.array([steps @ part / max(steps.sum(), 1)]) for part in (values, responses)]
-    factor = rough_ratios(totals[0], totals[1], effect.ratio)
-    centre = effect.floored(response * factor + (totals[0] - factor * totals[1]))
+    usual = mean_and_deviation(effect.errors["time"], response)[1] * effect.widening(rows)
+    error = np.sqrt(np.mean(usual**2) * effect.persistence.of_mean(steps.sum(keepdims=True)))
+    factor = rough_ratios(totals[0], totals[1], error).clip(priors.LEAST_RATIO) ** effect.ratio
+    centre = effect.floored(response * factor if effect.ratio else response + totals[0] - totals[1])
     if effect.ratio:
         # Errors that last for weeks are hardly smaller in a clean season than in a usual one.
         centre = centre * np.clip(effect.usual / totals[1].clip(1e-100), 1, 1 / priors.LEAST_RATIO)

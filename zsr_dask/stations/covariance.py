@@ -5,7 +5,7 @@
 Parameters are held with a row for each draw from their posterior, and kernels have that axis first.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import reduce
 from operator import iadd
 from typing import Any
@@ -64,6 +64,7 @@ class Covariance:
     own_range : the distance within which sites with one description share their own term
     expected : a site's expected level, in standard deviations, is `descriptors @ expected`
     bounds : the least and the greatest expected level among the measured sites
+    outlying : for each measured site, any further variance that is its alone
     """
 
     parameters: np.ndarray
@@ -71,6 +72,7 @@ class Covariance:
     own_range: float
     expected: np.ndarray
     bounds: np.ndarray
+    outlying: np.ndarray = field(default_factory=lambda: np.zeros(0))
 
     def __len__(self) -> int:
         return len(self.parameters)
@@ -104,7 +106,11 @@ class Covariance:
         parameters[:, : len(TERMS)] = np.log(variances.clip(1e-12))
         parameters[:, _GROWTH] = 0
         parameters[:, _RELEVANCES:] = np.log(self.relevances.mean(axis=0))
-        return replace(self, parameters=parameters)
+        return replace(self, parameters=parameters, outlying=np.zeros(0))
+
+    def further_variances(self, points: Points) -> np.ndarray:
+        """What `outlying` gives each site."""
+        return np.append(self.outlying, 0)[points.sites.clip(max=len(self.outlying))]
 
     def expected_levels(self, points: Points) -> np.ndarray:
         return (points.descriptors @ self.expected).clip(*self.bounds)
@@ -136,7 +142,7 @@ class Covariance:
 
     def diagonal(self, points: Points) -> np.ndarray:
         """Each site's variance, over (draw, site)."""
-        return self.term_variances(points).sum(axis=0)
+        return self.term_variances(points).sum(axis=0) + self.further_variances(points)
 
 
 def _distances(a: np.ndarray, b: np.ndarray) -> np.ndarray:
@@ -185,6 +191,9 @@ class _Terms:
                 self.terms["own"] = self.own_over_smooth * self.terms["smooth"]
             if (same := _same(a.sites, b.sites)).any():
                 self.terms["instrument"] = instrument * same * local
+                self.terms["outlying"] = (
+                    same * covariance.further_variances(a)[..., None]
+                ) * np.ones_like(own)
         self.shape = len(covariance), *one_place.shape[-2:]
 
     def total(self) -> np.ndarray:
@@ -235,6 +244,7 @@ def learn_covariance(
     shared_errors: np.ndarray,
     spread: float,
     bandwidth: float | None = None,
+    outlying: np.ndarray | None = None,
 ) -> Covariance:
     """Draws from the parameters' posterior, by Langevin dynamics with fixed random numbers.
 
@@ -242,7 +252,7 @@ def learn_covariance(
     ----------
     points, values, noise : each measurement's site, its value and the variance of its own error
     shared_errors : over (measurement, error): the deviations of errors that several share
-    spread, bandwidth : as for `prior_of`
+    spread, bandwidth, outlying : as for `prior_of` and `Covariance`
     """
     across, used = median_distance(points.positions), _some_sites(points)
     own_range = min(priors.OWN_RANGE, priors.OWN_RANGE_SHARE * (across or np.inf))
@@ -260,6 +270,7 @@ def learn_covariance(
     near = np.arange(len(mean)) == TERMS.index("near")
     start = np.tile(mean - 4 * near, (chains, 1))
     current = Covariance(start, groups, own_range, np.zeros(len(groups)), np.zeros(2))
+    current = current if outlying is None else replace(current, outlying=outlying)
     velocity, information = np.zeros(start.shape), np.zeros(precision.shape)
     slopes, kept = np.zeros(len(groups)), []
     for step in range(_FIRST_STEPS + _SETTLING_STEPS + _KEPT_STEPS):
@@ -329,8 +340,9 @@ def _derivatives(
         traces[:, parameter] = np.einsum("dij,dij->d", inverse, change)
         changes[:, parameter] = (change @ alpha)[..., 0]
 
-    for name, term in parts.terms.items():
-        add(TERMS.index(name), term)
+    for parameter, name in enumerate(TERMS):
+        if name in parts.terms:
+            add(parameter, parts.terms[name])
     if "far" in parts.terms:
         add(_FAR, parts.terms["far"] * (parts.distance / parts.far_range))
         add(_NEAR, parts.terms["near"] * (parts.distance / parts.near_range))

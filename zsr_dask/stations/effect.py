@@ -94,7 +94,7 @@ class SiteLevels(Effect):
 
     @property
     def usual(self) -> float:
-        return float(self.ratio)
+        return float(self.places.evidence.measurements.response[0])
 
     def _posterior(self, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
         present, site = np.unique(rows.targets, return_inverse=True)
@@ -216,9 +216,15 @@ class EffectFit(Effect):
 
     def _passing(self, errors: SiteErrors, start: np.ndarray, end: np.ndarray) -> np.ndarray:
         """The covariance of a measured site's passing error in some spans with that of its rows."""
-        rows, deviations = errors.rows, errors.site.deviations
-        lasting = self._of_means.between(start, end, rows.start, rows.end)
-        return np.average(deviations, weights=rows.end - rows.start) * lasting * deviations
+        lasting = self._of_means.between(start, end, errors.rows.start, errors.rows.end)
+        return self._deviation_at(errors) * lasting * errors.site.deviation
+
+    def _deviation_at(self, errors: SiteErrors) -> float:
+        """Of a measured site's passing error at any time. A few dry days overstate it."""
+        stations = self.places.evidence.measurements[: self.places.measured.stations]
+        usual = np.median(stations.deviation / stations.value.clip(1e-100))
+        overstated = self.ratio and errors.site.deviation > 3 * usual
+        return float(usual if overstated else errors.site.deviation)
 
     def _means(
         self, rows: Rows, site: np.ndarray, sites: SitePosterior, *shapes: np.ndarray
@@ -290,10 +296,9 @@ class EffectFit(Effect):
         seasonal: np.ndarray,
     ) -> tuple[np.ndarray, np.ndarray]:
         """The lasting and the passing variance of a measured site's level in some spans of time."""
-        site, rows = errors.site, errors.rows
+        site, deviation = errors.site, self._deviation_at(errors)
         cross = self._passing(errors, start, end) + seasons @ seasonal @ site.seasons.T
         gains = cross @ np.linalg.inv(site.covariance)
-        deviation = np.average(site.deviations, weights=rows.end - rows.start)
         spans = start[:, None], end[:, None]
         prior = deviation**2 * self._of_means.between(*spans, *spans)[:, 0, 0]
         passing = prior + (seasons @ seasonal * seasons).sum(axis=1) - (gains * cross).sum(axis=1)

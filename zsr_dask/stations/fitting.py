@@ -21,7 +21,7 @@ from zsr_dask.stations import priors
 from zsr_dask.stations.description import Description
 from zsr_dask.stations.effect import EffectFit, SiteLevels
 from zsr_dask.stations.errors import SPANS, Persistence, span_sums
-from zsr_dask.stations.measurements import MeasuredSites, Measurements
+from zsr_dask.stations.measurements import MeasuredSites, Measurements, rough_ratios
 from zsr_dask.stations.places import Evidence, Places
 from zsr_dask.stations.shapes import Basis, Shapes
 from zsr_dask.stations.shared import is_amount, label_offsets, neutral_columns, time_steps
@@ -47,7 +47,8 @@ def site_levels(train: TrainingSet, floor: float | None) -> SiteLevels:
     values = train.moments.mean[:, -1]
     ratio = train.inputs.y not in train.inputs.shifting and bool(values.min() > 0)
     spread = priors.SITE_SPREAD if ratio else float(values.std() or 1)
-    table = Measurements.of(np.arange(len(values)), value=values, response=float(ratio))
+    usual = float(np.median(values)) if ratio else 0.0
+    table = Measurements.of(np.arange(len(values)), value=values, response=usual)
     evidence = Evidence(
         _measured_sites(train), table, np.empty((0, 3)), None, 0, None, ratio, spread
     )
@@ -235,7 +236,7 @@ class _Departures:
         usual = np.average(squares, weights=rows)
         implied = usual * persistence.of_mean(rows)
         responses, readings = gram[:, 0] @ basis.response, cross[:, 0]
-        factors = rough_ratios(readings, responses, ratio)
+        factors = rough_ratios(readings, responses).clip(priors.LEAST_RATIO) ** ratio
         likelihood = basis.likelihood(gram, cross, noise + implied[:, None, None] * gram, factors)
         shapes = Shapes.of(*likelihood, train.y_scale())
 
@@ -296,11 +297,3 @@ def _borrowing(train: TrainingSet, responses: np.ndarray, rows: np.ndarray) -> f
     weights = 1 / away.clip(1e-6) ** 2
     borrowed = (weights * responses[near]).sum(axis=1) / weights.sum(axis=1)
     return float(np.mean((responses - borrowed) ** 2))
-
-
-def rough_ratios(readings: np.ndarray, responses: np.ndarray, ratio: bool) -> np.ndarray:
-    """Mean readings over mean responses for an amount, and else ones."""
-    if not ratio:
-        return np.ones(len(readings))
-    factors = readings / responses.clip(1e-100)
-    return factors.clip(priors.LEAST_RATIO, 1 / priors.LEAST_RATIO)

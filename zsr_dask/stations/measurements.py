@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+from scipy.linalg import null_space
 
 from zsr_dask._archive import archived
 from zsr_dask.data.sites import Sites
@@ -140,15 +141,26 @@ class Linearised(NamedTuple):
     levels : the level that each row shows
     units : what one unit of level comes to in the output's units
     seasons : the loadings on the seasonal coefficients of the site's shape
-    deviations : of one reading's error
+    deviation : of one reading's error, for each site
     covariance : of the rows' errors, but for a table's bias and the network's level
     """
 
     levels: np.ndarray
     units: np.ndarray
     seasons: np.ndarray
-    deviations: np.ndarray
+    deviation: np.ndarray
     covariance: np.ndarray
+
+
+def rough_ratios(readings: np.ndarray, responses: np.ndarray, errors: Any = 0.0) -> np.ndarray:
+    """Mean readings over mean responses, drawn towards 1 as far as their standard errors allow.
+
+    Three dry days do not make a desert.
+    """
+    responses = responses.clip(1e-100)
+    doubt = errors / (2 * priors.SITE_SPREAD * responses)
+    ratios = 1 + (readings / responses - 1) / (1 + doubt.clip(max=1e50) ** 2)
+    return ratios.clip(np.where(doubt > 0, priors.LEAST_RATIO, 1e-100))
 
 
 def linearise(
@@ -170,28 +182,60 @@ def linearise(
     def table_mean(values: np.ndarray) -> np.ndarray:
         return (weights @ values[..., None])[..., 0] / weights.sum(axis=2)
 
+    lasting = np.zeros(weights.shape)
+    if persistence:
+        lasting = persistence.between(rows.start, rows.end, rows.start, rows.end)
+    # A stated error is of one size in all its rows, or their differences would seem to reveal it.
+    stated, of_tubes = table_mean(rows.stated), rows.table >= 0
     if ratio:
         least = priors.LEAST_RATIO * np.abs(rows.response).mean(axis=1, keepdims=True) + 1e-100
         expected = np.maximum(expected, least)
         # About the ratio of each table's totals, so that a month of 0 needs no logarithm.
-        rough = table_mean(rows.value) / table_mean(expected)
-        units = rough.clip(priors.LEAST_RATIO) * expected
+        share = table_mean((weights * lasting).sum(axis=2) / weights.sum(axis=2))
+        errors = np.sqrt(table_mean(rows.deviation**2) * share + stated**2)
+        units = expected * rough_ratios(table_mean(rows.value), table_mean(expected), errors)
         levels = np.log(units / expected) + rows.value / units - 1
     else:
         units, levels = np.ones(expected.shape), rows.value - expected
     seasons = rows.basis[..., : seasonal.shape[-1]] / (expected[..., None] if ratio else 1)
-    # A stated error is of one size in all its rows, or their differences would seem to reveal it.
-    stated = table_mean(rows.stated) / table_mean(units)
-    deviations, of_tubes = rows.deviation / units, rows.table >= 0
-    covariance = seasons @ seasonal @ seasons.mT
+    stated, lengths = stated / table_mean(units), rows.end - rows.start
+    # So is the passing error.
+    deviation = (rows.deviation * lengths).sum(axis=1) / (units * lengths).sum(axis=1)
+    covariance = seasons @ seasonal @ seasons.mT + deviation[:, None, None] ** 2 * lasting
     covariance += stated[..., None] * stated[:, None] * (of_tubes[..., None] == of_tubes[:, None])
-    if persistence:
-        lasting = persistence.between(rows.start, rows.end, rows.start, rows.end)
-        covariance += deviations[..., None] * deviations[:, None] * lasting
-    variances = np.einsum("sii->si", covariance)
-    # Two exact means of one span must not make the matrix singular.
-    variances += 1e-6 * variances + rows.noise / units**2 + scatter / rows.count + 1e-14
-    return Linearised(levels, units, seasons, deviations, covariance)
+    np.einsum("sii->si", covariance)[:] += rows.noise / units**2 + scatter / rows.count + 1e-14
+    return Linearised(levels, units, seasons, deviation, covariance)
+
+
+def reconciled(
+    site: Linearised, rows: Measurements, shared: np.ndarray, tube_error: float
+) -> Linearised:
+    """With room for measurements of the same time to disagree.
+
+    They always may by a little. Where they plainly contradict each other, each table is given an
+    error as large as their difference. `shared` has the loadings on the errors that sites share.
+    """
+    overlap = (rows.start[..., None] < rows.end[:, None]) & (
+        rows.end[..., None] > rows.start[:, None]
+    )
+    if not (repeated := overlap.sum(axis=2) > 1).any():
+        return site
+    alone = repeated[..., None] * np.eye(repeated.shape[1])
+    close = site.covariance + (tube_error / 10) ** 2 * alone
+    sizes = np.maximum(site.levels.var(axis=1), tube_error**2) * repeated.any(axis=1)
+    apart = close + sizes[:, None, None] * (
+        alone / 4 + (rows.table[..., None] == rows.table[:, None])
+    )
+    contrasts = null_space(np.ones((1, repeated.shape[1])))
+    differences = site.levels @ contrasts
+
+    def deviance(covariance: np.ndarray) -> np.ndarray:
+        covariance = contrasts.T @ (covariance + shared @ shared.mT) @ contrasts
+        solved = np.linalg.solve(covariance, differences[..., None])[..., 0]
+        return np.linalg.slogdet(covariance)[1] + (solved * differences).sum(axis=1)
+
+    contradict = deviance(close) - deviance(apart) > 2 * np.log(priors.CONTRADICTION_ODDS)
+    return site._replace(covariance=np.where(contradict[:, None, None], apart, close))
 
 
 def unstated_variance(sites: list[Linearised], counts: list[np.ndarray]) -> float:

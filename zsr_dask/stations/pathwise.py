@@ -134,7 +134,8 @@ class _Prior:
         phases = (phases - 2 * np.pi * np.rint(phases / (2 * np.pi))).astype("f4")
         phases = phases.reshape(len(points), 4, -1).swapaxes(0, 1)
         terms = np.cos(phases) @ self._amplitudes[0] + np.sin(phases) @ self._amplitudes[1]
-        own = terms[3] + np.sqrt(self._instrument) * _white(self._of_sites, points.sites, rng)
+        alone = self._instrument + self._covariance.further_variances(points) / local**2
+        own = terms[3] + np.sqrt(alone)[:, None] * _white(self._of_sites, points.sites, rng)
         if self._unplaced:
             own += np.sqrt(self._unplaced) * _white(self._of_places, points.places, rng)
         return weighted @ self._slopes + terms[:3].sum(axis=0) + local[:, None] * own

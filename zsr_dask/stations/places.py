@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+from scipy.stats import median_abs_deviation
 
 from zsr_dask._archive import archived
 from zsr_dask.data.sites import Sites
@@ -22,6 +23,7 @@ from zsr_dask.stations.measurements import (
     MeasuredSites,
     Measurements,
     linearise,
+    reconciled,
     summarise,
     unstated_variance,
 )
@@ -60,6 +62,11 @@ class Evidence:
     spread: float
     bandwidth: float | None = None
 
+    @property
+    def unit(self) -> float:
+        """What a share, such as a tube's 10%, is a share of, in the units of a level."""
+        return 1.0 if self.ratio else self.spread / priors.SITE_SPREAD
+
     def linearised(self, rows: Measurements, scatter: np.ndarray) -> Linearised:
         """Measurements over (site, row) as levels, given each table's unstated variance."""
         numbers = rows.site[:, 0]
@@ -69,7 +76,8 @@ class Evidence:
         seasonal = covariance[:, : self.seasons, : self.seasons]
         unstated = np.append(scatter, 0)[rows.table]
         site = linearise(rows, mean, seasonal, self.persistence, unstated, self.ratio)
-        return site._replace(levels=site.levels - np.append(self.biases[:, 0], 0)[rows.table])
+        site = site._replace(levels=site.levels - np.append(self.biases[:, 0], 0)[rows.table])
+        return reconciled(site, rows, self.shared_errors(rows), priors.TUBE_ERROR * self.unit)
 
     def scatter(self) -> np.ndarray:
         """Each table's unstated variance."""
@@ -94,6 +102,15 @@ class Evidence:
         in_year = ((rows.start + rows.end) / 2 // YEAR)[..., None] == self.years[:, 0]
         biases = (rows.table[..., None] == tables) * self.biases[tables, 1]
         return np.concatenate([biases, in_year * rows.forecast[..., None]], axis=-1)
+
+
+def _outlying(levels: np.ndarray, spread: float) -> np.ndarray:
+    """More variance of its own for a site that reads next to nothing.
+
+    A logarithm makes such a site an extreme one, which would otherwise sway all the others.
+    """
+    deviation = max(median_abs_deviation(levels, scale="normal"), spread)
+    return (np.median(levels) - priors.OUTLYING * deviation - levels).clip(0) ** 2
 
 
 class SiteErrors(NamedTuple):
@@ -145,9 +162,11 @@ class Places:
         points = replace(
             description(measured.sites[site]), sites=site, places=measured.places[site]
         )
+        outlying = np.zeros(len(measured))
+        outlying[site] = _outlying(values, evidence.spread) * evidence.ratio
         seen = values, noise, patterns[group, 1:]
         covariance = learn_covariance(
-            points, description.groups, *seen, evidence.spread, evidence.bandwidth
+            points, description.groups, *seen, evidence.spread, evidence.bandwidth, outlying
         )
         return cls(evidence, scatter, description, Process.of(covariance, points, *seen))
 

@@ -41,6 +41,8 @@ SKEWED = 0.5
 MARGIN = 0.5
 # A ratio of readings to the response counts as this much at least, so that it has a logarithm.
 LEAST_RATIO = 0.02
+# A level that lies this many robust deviations under the median has a variance of its own.
+OUTLYING = 5.0
 
 # The network's slow level, in standard deviations of the readings: its random walk in a year, its
 # slope for a year, and a month's own anomaly. Walk and slope both last for this many years.
@@ -57,8 +59,10 @@ MOST_UNSEEN = 0.25
 
 # The deviation of a table's bias, and of a tube's mean about a monitor's, both as shares.
 BIAS, TUBE_ERROR = 0.25, 0.1
-# A tube this near to a station, in km, hangs at it.
-AT_STATION = 0.01
+# A tube this near to a station, in km, hangs at it. One with its name may be further off.
+AT_STATION, WITH_ITS_NAME = 0.01, 0.2
+# How much likelier measurements of one time must be with errors of their own, to be given those.
+CONTRADICTION_ODDS = 20
 
 # The area of applicability. A descriptor matters if it explains this share of how sites differ. A
 # site may lie beyond its range by this share of the range. The threshold is this much at least.

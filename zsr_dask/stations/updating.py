@@ -9,7 +9,7 @@ import xarray as xr
 from scipy.spatial import KDTree
 from scipy.special import ndtri
 
-from zsr_dask._checks import unknown_name
+from zsr_dask._checks import listing, unknown_name
 from zsr_dask.cluster.executor import one_blas_thread
 from zsr_dask.data.features import hours_of
 from zsr_dask.data.plausible import NOT_CODES
@@ -68,7 +68,7 @@ def teach(
     network = as_grid(readings) if readings is not None else data if "time" in data.dims else None
     labels = data.get_index("target").astype(str)
     if means is not None:
-        table = _rows_of(means.dropna(subset=y), y, labels, model.inputs.timeless, uncertainty)
+        table = _rows_of(means.dropna(subset=y), model, labels, uncertainty)
     elif y not in data:
         raise ValueError(
             f"The data has no {y!r} to learn from. Add the campaign's readings to it, or give "
@@ -78,16 +78,27 @@ def teach(
         table = _lone_values(data, y, uncertainty)
     else:
         return _with_readings(model, data, network, uncertainty)
-    measured, table["site"] = np.unique(table["site"], return_inverse=True)
-    return _with_means(model, data.isel(target=measured), table, network) if len(table) else None
+    if model.inputs.timeless and effect_of(model).ratio and (table["value"] <= 0).any():
+        raise ValueError(
+            f"A value of {y!r} is {table['value'].min():g}, and this model works in ratios, since "
+            "all its sites were above 0. Correct the value, or refit with it among the sites."
+        )
+    described = table["site"] >= 0
+    measured, numbers = np.unique(table["site"][described], return_inverse=True)
+    table.loc[described, "site"] = numbers
+    return _with_means(model, data.isel(target=measured), table, network) if len(measured) else None
 
 
 def _rows_of(
-    means: pd.DataFrame, y: str, labels: pd.Index, timeless: bool, uncertainty: float
+    means: pd.DataFrame, model: FittedModel, labels: pd.Index, uncertainty: float
 ) -> pd.DataFrame:
-    """The means as `Compared.table` starts, with each `site` as a position among the labels."""
-    names, spelt = means["target"], {label.casefold(): label for label in labels}
-    sites = names.where(names.isin(labels), names.str.casefold().map(spelt))
+    """The means as `Compared.table` starts, with each `site` as a position among the labels.
+
+    The site is -1 at a training station that is not among them, and `station` is then its number.
+    """
+    y, timeless, known = str(model.inputs.y), model.inputs.timeless, [*model.targets, *labels]
+    names, spelt = means["target"], {label.casefold(): label for label in known}
+    sites = names.where(names.isin(known), names.str.casefold().map(spelt))
     for name in names[sites.isna()]:
         raise unknown_name("site", name, labels)
     if not timeless and means["start"].isna().any():
@@ -100,7 +111,9 @@ def _rows_of(
     )
     columns = {"site": labels.get_indexer(sites), "table": pd.factorize(means["table"])[0]}
     return pd.DataFrame(columns | {"start": start, "end": end}).assign(
-        value=means[y].to_numpy(), stated=stated.to_numpy()
+        value=means[y].to_numpy(),
+        stated=stated.to_numpy(),
+        station=pd.Index(model.targets).get_indexer(sites),
     )
 
 
@@ -112,7 +125,7 @@ def _lone_values(data: xr.Dataset, y: str, uncertainty: float) -> pd.DataFrame:
     campaigns.refuse_bad_readings(y, values.to_numpy(), values.attrs.get(NOT_CODES, ()))
     table = pd.DataFrame({"site": range(len(values)), "value": values.to_numpy()}).dropna()
     return table.assign(
-        table=READINGS, start=0.0, end=1.0, stated=uncertainty * table["value"].abs()
+        table=READINGS, station=-1, start=0.0, end=1.0, stated=uncertainty * table["value"].abs()
     )
 
 
@@ -172,12 +185,21 @@ def _with_means(
     given = table.assign(site=numbers[site])[["site", "start", "end", "value"]]
     new = ~pd.MultiIndex.from_frame(given.astype(float)).isin([*map(tuple, measured.spans)])
     named = (numbers >= 0) & (numbers < measured.stations)
-    new &= ~named[site] | (table["table"] >= 0).to_numpy()
-    if not (new & ~named[site]).any():
+    at_station = named[site] | (site < 0)
+    new &= ~at_station | (table["table"] >= 0).to_numpy()
+    if not (new & ~at_station).any():
         return None
     beside = np.where(named, numbers, _station_at(measured, _sites(model, data)))
-    table["station"] = np.where(table["table"] >= 0, beside[site], -1)
+    stations = np.where(site < 0, table["station"], beside[site])
+    table["station"] = np.where(table["table"] >= 0, stations, -1)
     biases, used_up = _biases(model, table, network)
+    if (alone := site < 0).any() and not used_up[alone].any():
+        raise ValueError(
+            f"The tubes at {listing(np.unique(measured.sites.labels[stations[alone]]))} have "
+            "nothing to be compared with. Give that time's readings as readings=, or list those "
+            "stations among the sites."
+        )
+    used_up |= alone
     table = table[new & ~used_up].copy()
     if table.empty:
         return None
@@ -203,7 +225,9 @@ def _station_at(measured: MeasuredSites, sites: Sites) -> np.ndarray:
     if len(known) > 1 and len(asked):
         away, nearest = KDTree(stations[known]).query(sites.located[asked])
         near = min(priors.AT_STATION, 0.002 * np.ptp(stations[known], axis=0).max())
-        numbers[asked] = np.where(away <= near, known[nearest], -1)
+        namesake = measured.sites.labels[known[nearest]] == sites.labels[asked]
+        reach = np.where(namesake, priors.WITH_ITS_NAME / priors.AT_STATION * near, near)
+        numbers[asked] = np.where(away <= reach, known[nearest], -1)
     return numbers
 
 
@@ -223,7 +247,7 @@ def _biases(
     usable = tubes["monitor"].notna() & (
         (tubes[["monitor", "value"]] > 0).all(axis=1) | (not effect.ratio)
     )
-    unit = 1.0 if effect.ratio else effect.places.evidence.spread / priors.SITE_SPREAD
+    unit = effect.places.evidence.unit
     biases = np.zeros((table["table"].max() + 1, 3))
     for number, rows in tubes.groupby("table"):
         precision, evidence = (priors.BIAS * unit) ** -2, 0.0

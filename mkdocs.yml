@@ -26,6 +26,7 @@ nav:
       - network.md
       - trust.md
       - compliance.md
+      - exposure.md
       - exceedance.md
       - report.md
       - modelling.md

@@ -144,6 +144,34 @@ def test_years_and_thresholds_each_get_their_rows(model, cells, weather):
     assert table.loc[2019].upper.iloc[0] > table.loc[2019].lower.iloc[0]
 
 
+def test_a_zone_is_one_however_it_is_spelt(timeless, cells):
+    few = cells.isel(target=slice(5)).assign(people=("target", [1, 2, 4, 8, 16]))
+    for zones, expected in [
+        (["Soho", "soho ", None, " ", "Bow"], {"Bow": 16, "Soho": 3}),
+        ([10, 9, np.nan, 9, 10], {9: 10, 10: 17}),
+    ]:
+        table = timeless.exposure(few.assign(zone=("target", zones)), "people", "zone", 0)
+        assert list(table.above.items()) == [*expected.items(), ("overall", 31)]
+
+
+def test_several_outputs_each_get_their_rows(stations, cells):
+    means = stations.NO2.mean("time", keep_attrs=True)
+    table, few = stations[SIDE].assign(NO2=means, PM10=means / 2), cells.isel(target=slice(3))
+    both = zsr.AutoDSIL().fit(zsr.Problem(table, ["NO2", "PM10"], side=SIDE), progress=False)
+    rows = both.exposure(few, threshold={"NO2": 30, "PM10": 15})
+    assert rows.above["NO2", "overall"] == pytest.approx(rows.above["PM10", "overall"], 0.02)
+    assert both.compliance(few).output.value_counts().to_dict() == {"NO2": 15, "PM10": 12}
+    drawn = both.draw(few, 300)
+    assert abs(xr.corr(drawn.NO2, drawn.PM10, "draw")).max() < 0.2
+
+
+def test_workers_give_the_same_exposure(timeless, cells, client, monkeypatch):
+    monkeypatch.setattr("zsr_dask.training.tiles.TILE", 150)
+    here = timeless.exposure(cells, "people", "borough", 30)
+    with client.as_current():
+        pd.testing.assert_frame_equal(timeless.exposure(cells, "people", "borough", 30), here)
+
+
 def test_people_with_no_value_are_unjudged(model, data):
     sites = data.drop_vars("NO2").isel(target=[0, 1]).sel(time="2018")
     sites = sites.assign(wind=sites.wind.where(sites.target == "s000"), people=("target", [3, 7]))

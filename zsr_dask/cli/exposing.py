@@ -268,9 +268,7 @@ def representativeness(
     ] = 0.15,
     least: Annotated[
         float | None,
-        typer.Option(
-            help="The difference that is always allowed: by default 2 µg/m³, or 1 for PM2.5."
-        ),
+        typer.Option(help="The difference that is always allowed: by default the EU's draft."),
     ] = None,
     output: Annotated[
         str | None, typer.Option(help="Which output to look at, if the model has several.")

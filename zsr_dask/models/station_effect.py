@@ -477,7 +477,7 @@ class StationEffect(Estimator):
             if `readings` or `weather` holds that, and else the model's.
         weights : the variable that counts each cell's people; by default "people", if there is one
         tolerance, least : a cell's mean may differ from a station's by this share, or by this much
-            in the output's units if that is more: by default 2 µg/m³, or 1 for PM2.5
+            in the output's units if that is more: by default the EU's draft, as 2 µg/m³ for NO2
 
         Returns
         -------

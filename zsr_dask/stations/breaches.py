@@ -20,6 +20,7 @@ from zsr_dask.data.law import (
 from zsr_dask.data.periods import MIN_COVERAGE, Periods, periods_in
 from zsr_dask.stations.distribution import SiteDistribution
 from zsr_dask.stations.drawing import with_current_effect
+from zsr_dask.stations.errors import DRAWS
 from zsr_dask.training.fitted import Question
 from zsr_dask.training.predictor import Distribution
 from zsr_dask.training.tiles import Tiles
@@ -32,6 +33,7 @@ SEASON_MONTHS = 6
 # What is worked out for each site, year and limit, in the model's units.
 _FIGURES = ["count", "capture", "statistic", "chance"]
 _DAY = pd.Timedelta("1D")
+_NEGLIGIBLE = 1 / DRAWS
 
 
 def year_numbers(years: Periods) -> np.ndarray:
@@ -170,12 +172,16 @@ class _Counting:
         for year in np.flatnonzero(capture):
             averaged = self.window[:, year] & (enough if enough[year] else True)
             rows = np.flatnonzero(averaged[self.year])
+            figures[:, year, 0] = chances[self.year == year].sum(axis=0)
+            figures[:, year, 2] = expected = chances[rows].sum(axis=0) / averaged.sum()
+            # By Markov's inequality, so low a count leaves a chance that the draws could not show.
+            if (expected < _NEGLIGIBLE * (self.allowed + 1 / averaged.sum())).all():
+                figures[:, year, 3] = 0
+                continue
             # Series of one length share their random numbers, so each is padded with gaps.
             padded = distribution[np.resize(rows, longest)]
             gaps = np.where(np.arange(longest) < len(rows), 0, np.nan)
             counts = replace(padded, deviation=padded.deviation + gaps).counts(self.thresholds)
-            figures[:, year, 0] = chances[self.year == year].sum(axis=0)
-            figures[:, year, 2] = chances[rows].sum(axis=0) / averaged.sum()
             figures[:, year, 3] = (counts / averaged.sum() > self.allowed[:, None]).mean(axis=1)
         return figures
 

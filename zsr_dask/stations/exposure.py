@@ -32,8 +32,9 @@ from zsr_dask.training.tiles import Tiles
 OVERALL = "overall"
 # The draws behind an interval. Chance then moves a 90% bound by about 6% of the half-width.
 DRAWS = 500
-# The least half-width of a station's band in µg/m³, in a draft under Directive (EU) 2024/2881.
+# The least half-width of a station's band, in the law's units. docs/exposure.md has the source.
 _LEAST_TOLERANCE = {"NO2": 2.0, "PM10": 2.0, "O3": 2.0, "SO2": 2.0, "PM2.5": 1.0}
+_LEAST_TOLERANCE |= {"CO": 0.025, "benzene": 0.34, "benzo[a]pyrene": 0.1}
 # Beyond this many pairs of a station and a cell, which represents which is left lazy.
 _MOST_PAIRS = 2**26
 _NO_YEAR = (
@@ -71,8 +72,13 @@ def _zones(sites: xr.Dataset, name: str | None) -> tuple[np.ndarray, list[Any]]:
         return np.zeros(sites.sizes["target"], int), []
     if (variable := find_variable(sites, name)).dims != ("target",):
         raise ValueError(f"A site lies in one zone, but {name!r} is over {variable.dims}.")
-    given = pd.Series(variable.values)
-    numbers, names = pd.factorize(given.where(given != ""), sort=True)
+    numbers, names = pd.factorize(variable.values)
+    if any(isinstance(one, str) for one in names):
+        # "Camden " and "camden" are one zone, which keeps its first spelling.
+        spelt = pd.Series(names).astype(str).str.strip()
+        names = spelt.groupby(spelt.str.casefold()).transform("first").where(spelt != "")
+    order, names = pd.factorize(names, sort=True)
+    numbers = np.append(order, -1)[numbers]
     if OVERALL in (names := names.tolist()):
         raise ValueError(f"The last row is named {OVERALL!r}, so rename that zone of {name!r}.")
     return np.where(numbers < 0, len(names), numbers), names
@@ -291,7 +297,7 @@ def _least_tolerance(tiles: Tiles) -> float:
     if pollutant.needs_units and not units:
         raise ValueError(
             f"The model does not know the units of {name}. Give least=, the narrowest tolerance "
-            f"in those units: the draft has {_LEAST_TOLERANCE[pollutant.name]:g} µg/m³."
+            f"in those units: the draft has {_LEAST_TOLERANCE[pollutant.name]:g} {pollutant.units}."
         )
     return _LEAST_TOLERANCE[pollutant.name] / pollutant.factor(units)
 

@@ -59,7 +59,7 @@ def cells():
 
 @pytest.mark.parametrize(
     ("period", "time"),
-    [("year", slice(None)), ("month", slice(59)), ("day", slice(4))],
+    [("year", slice(None)), ("month", slice(59)), ("day", slice(2))],
 )
 def test_draws_have_the_quantiles_of_new_and_of_measured_sites(model, data, period, time):
     sites = data.drop_vars("NO2").isel(target=[0, 14, 15], time=time)

@@ -18,7 +18,6 @@ from zsr_dask.cli.options import (
 )
 
 if TYPE_CHECKING:
-    import pandas as pd
     import xarray as xr
 
 _Model = Annotated[str, typer.Argument(help="An AutoDSIL or DSIL that `zsr fit` saved.")]
@@ -143,16 +142,6 @@ def _with_people(
     return sites.assign({"counted people": people.variable}), "counted people"
 
 
-def _tell(table: "pd.DataFrame", names: str, path: str | None) -> None:
-    """Print and write a table, one of whose columns holds the user's own names."""
-    from zsr_dask.cli.tables import print_table, write_table
-    from zsr_dask.io.export import as_text
-
-    print_table(table)
-    written = table.assign(**{names: table[names].map(as_text)})
-    write_table(written.rename(columns=as_text), path)
-
-
 def draw(
     model: _Model,
     paths: Annotated[
@@ -238,6 +227,7 @@ def exposure(
     """Say what each zone's people breathe in a year, and how many live above a limit."""
     options = SiteOptions.among(locals())
     from zsr_dask.cli.exceeding import read_thresholds
+    from zsr_dask.cli.tables import print_table, write_table
     from zsr_dask.io.layers import Layer, describe_sites
 
     if table:
@@ -255,7 +245,8 @@ def exposure(
     if year and "year" in rows.index.names[:-1]:
         # The model looked back on the years before it.
         rows = rows.xs(year, level="year")
-    _tell(rows.reset_index(), zones or "zone", table)
+    print_table(rows := rows.reset_index())
+    write_table(rows, table)
 
 
 def representativeness(
@@ -298,6 +289,7 @@ def representativeness(
     options = SiteOptions.among(locals())
     from zsr_dask._checks import check_choice
     from zsr_dask.cli.predicting import outputs
+    from zsr_dask.cli.tables import print_table, write_table
     from zsr_dask.io.export import ENDINGS, check_predictions, write_predictions
 
     for path, endings in (table, (".csv",)), (map_file, ENDINGS):
@@ -318,7 +310,8 @@ def representativeness(
     amounts = [name for name in ("area", "people") if name in areas]
     rows = areas[["mean", "lower", "upper", *amounts]].to_dataframe()
     rows.loc["no station", amounts] = [areas[f"unrepresented_{name}"].item() for name in amounts]
-    _tell(rows.reset_index(), "station", table)
+    print_table(rows := rows.reset_index())
+    write_table(rows, table)
     if map_file:
         cells = areas[["prediction"]].assign(stations=areas["represents"].sum("station"))
         write_predictions(cells, map_file, overwrite=overwrite)

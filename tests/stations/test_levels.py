@@ -144,3 +144,10 @@ def test_a_site_that_reads_next_to_nothing_sways_no_other(model, sites):
 def test_a_word_among_numbers_does_not_make_them_categories(sites):
     with pytest.raises(ValueError, match="mostly numbers, but holds 'n/a'"):
         of_table(sites.assign(traffic=["n/a", *sites.traffic[1:]]), "traffic")
+
+
+def test_a_measured_site_at_0_0_is_refused_by_name(sites):
+    lost = sites[:9].copy()
+    lost.loc["s004", ["lon", "lat"]] = 0
+    with pytest.raises(ValueError, match="'s004' are at"):
+        of_table(lost, "lon", "lat")

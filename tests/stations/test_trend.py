@@ -37,6 +37,8 @@ def test_tubes_of_a_later_year_correct_that_year_and_not_the_earlier_ones(fallin
     model, sites = falling
     lower = sites.sel(time="2022").assign(NO2=lambda data: 0.93 * data.NO2)
     updated = model.update(lower.isel(target=slice(8)))
+    measured = annual(updated, lower.isel(target=[0]))
+    np.testing.assert_allclose(measured[["lower", "upper"]], measured.true.item(), rtol=0.01)
     for table in (
         annual(updated, lower[{"target": slice(8, None)}]),
         annual(updated, sites.sel(time="2021")),

@@ -5,11 +5,15 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from zsr_dask._archive import archived
+from zsr_dask._checks import listing
 from zsr_dask.data.problem import Inputs
 from zsr_dask.data.sites import EARTH_RADIUS_KM, EAST, NORTH, SideEncoder, Sites, in_km
 from zsr_dask.kernels.features import varies
 from zsr_dask.stations import priors
 from zsr_dask.stations.covariance import Points
+
+# The nearest land is further than this from (0, 0).
+_LOST_KM = 500
 
 
 @archived("SiteDescription")
@@ -48,6 +52,8 @@ class Description:
         variables = np.repeat(np.array(list(encoder.categories), str), sizes)
         numeric = variables == np.array(encoder.names, str)
         position, geographic = _position_columns(np.where(numeric, variables, ""), sites, inputs)
+        if position.size or inputs.network:
+            _refuse_lost(sites)
         varying = varies(sites.side.mean(axis=0), sites.side.var(axis=0))
         columns = np.setdiff1d(np.flatnonzero(varying), position)
         names, groups = np.unique(variables[columns], return_inverse=True)
@@ -83,6 +89,16 @@ class Description:
         room, nobody = priors.MARGIN * (self.high - self.low), np.full(len(sites), -1)
         descriptors = self.descriptors(sites).clip(self.low - room, self.high + room)
         return Points(descriptors, self.positions(sites), nobody, nobody)
+
+
+def _refuse_lost(sites: Sites) -> None:
+    """Refuse a site at (0, 0) that is far from all the others, as a failed geocoding leaves it."""
+    away = np.linalg.norm(sites.located - in_km(np.zeros((1, 2)), geographic=True), axis=1)
+    if (lost := away < 1e-6).any() and not lost.all() and (away[~lost] > _LOST_KM).all():
+        raise ValueError(
+            f"The sites {listing(sites.labels[lost])} are at (0, 0), as addresses that were not "
+            "found are. Give their positions, or leave them out."
+        )
 
 
 def _roots(values: np.ndarray, rooted: np.ndarray) -> np.ndarray:

@@ -25,7 +25,7 @@ from zsr_dask.stations.errors import Persistence
 from zsr_dask.stations.places import Places, SiteErrors
 from zsr_dask.stations.shapes import Basis, Shapes
 from zsr_dask.stations.shared import neutral_features
-from zsr_dask.stations.trend import Trend, factor_and_shift, strangeness
+from zsr_dask.stations.trend import YEAR, Trend, factor_and_shift, strangeness
 from zsr_dask.training.fitted import FittedModel
 from zsr_dask.training.predictor import Calibration, Predictor, Rows
 
@@ -273,19 +273,29 @@ class EffectFit(Effect):
         if not len(rows) or rows.clock is None:
             return found
         start, end = _spans(rows, periods, self.persistence.step)
+        forecast = np.zeros((len(start), 0))
         if conditioned:
+            forecast = self._in_measured_years((start + end) / 2)
             seasonal = periods.means(rows.series(basis[:, :seasons].T * factor, periods)).T
             seasonal /= found.centre[:, None].clip(1e-100) if self.ratio else 1
             spread = covariance[:seasons, :seasons]
-            lasting, passing = self._conditioned(conditioned, start, end, seasonal, spread)
+            lasting, passing = self._conditioned(
+                conditioned, start, end, seasonal, spread, forecast
+            )
             lasting, passing = (self.deviation(found.centre, part) for part in (lasting, passing))
             found = replace(found, loadings=lasting[:, None], deviation=passing)
         if trend := self.updated_trend:
-            doubt = trend.doubt(start, end)
+            doubt = trend.doubt(start, end) * ~forecast.any(axis=1)
             centre = self.at_level(found.centre, 0 * doubt, doubt)
             loadings = np.column_stack([found.loadings, self.deviation(centre, doubt)])
             found = replace(found, centre=centre, loadings=loadings)
         return found
+
+    def _in_measured_years(self, clock: np.ndarray) -> np.ndarray:
+        """Over (time, measured year beyond the record): the loading on that year's level."""
+        years, deviations = self.places.evidence.years.T
+        beyond = self.trend.beyond(clock) if self.trend else np.zeros(len(clock), bool)
+        return (beyond[:, None] & (clock[:, None] // YEAR == years)) * deviations
 
     def _conditioned(
         self,
@@ -294,6 +304,7 @@ class EffectFit(Effect):
         end: np.ndarray,
         seasons: np.ndarray,
         seasonal: np.ndarray,
+        forecast: np.ndarray,
     ) -> tuple[np.ndarray, np.ndarray]:
         """The lasting and the passing variance of a measured site's level in some spans of time."""
         site, deviation = errors.site, self._deviation_at(errors)
@@ -304,6 +315,7 @@ class EffectFit(Effect):
         passing = prior + (seasons @ seasonal * seasons).sum(axis=1) - (gains * cross).sum(axis=1)
         # Whatever the rows leave of the level's error, and whatever they bring of the shared ones.
         loadings = np.eye(1, len(errors.mean)) - gains @ errors.loadings
+        loadings[:, len(errors.mean) - forecast.shape[1] :] += forecast
         return (loadings @ errors.covariance * loadings).sum(axis=1).clip(0), passing.clip(0)
 
 

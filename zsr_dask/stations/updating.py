@@ -199,6 +199,9 @@ def _with_means(
             "nothing to be compared with. Give that time's readings as readings=, or list those "
             "stations among the sites."
         )
+    if isinstance(effect, EffectFit) and effect.trend:
+        # Beyond the record, a tube at a station also shows how the network's level has moved.
+        used_up &= ~effect.trend.beyond((table["start"] + table["end"]).to_numpy() / 2)
     used_up |= alone
     table = table[new & ~used_up].copy()
     if table.empty:

@@ -41,11 +41,11 @@ def experiment_on(page):
 
 def commands_give_a_map(page):
     """Runs the page's commands on the files that its Python wrote."""
-    Path("no2.toml").write_text(*blocks(page, "toml"))
+    Path("city.toml").write_text(*blocks(page, "toml"))
     for line in filter(None, "".join(blocks(page, "sh")).replace("\\\n", "").splitlines()):
         assert CliRunner().invoke(app, shlex.split(line)[1:], catch_exceptions=False).exit_code == 0
-    with rasterio.open("no2.tif") as file:
-        mean, lower, upper = file.read()[:3]
+    with rasterio.open("results/NO2/map.tif") as file:
+        mean, lower, upper = file.read(masked=True)[:3]
     return ((lower < mean) & (mean < upper)).all()
 
 
@@ -58,7 +58,7 @@ CLAIMS = {
     "docs/assessment.md": [
         lambda names: names["year"].prediction.isel(time=0).notnull().all(),
         lambda _: commands_give_a_map("docs/assessment.md"),
-        lambda _: "synthetic-009" in Path("report.html").read_text("utf-8"),
+        lambda _: "School 2" in Path("results/report.html").read_text("utf-8"),
     ],
     "docs/campaigns.md": [
         lambda names: width(names["after"]) < width(names["before"]),

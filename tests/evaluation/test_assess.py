@@ -4,6 +4,7 @@ import logging
 import re
 from pathlib import Path
 
+import fsspec
 import geopandas
 import numpy as np
 import pandas as pd
@@ -130,3 +131,25 @@ def test_a_problem_leaves_out_the_periods_of_faults():
     expected = data.NO2.copy()
     expected[1, 48:] = np.nan
     np.testing.assert_array_equal(zsr.Problem(data, "NO2", without=faults).data.NO2, expected)
+
+
+def test_the_layers_and_the_folder_may_be_on_s3(town, s3, caplog, unrendered):
+    census([1000, 3000]).to_file("census.shp")
+    grid = {
+        "crs": "EPSG:25830",
+        "transform": rasterio.Affine(1000, 0, 439_000, 0, -1000, 4_477_000),
+    }
+    with rasterio.open("slope.tif", "w", "GTiff", 10, 8, 1, dtype="float32", **grid) as file:
+        file.write(np.tile(np.arange(10, dtype="float32"), (8, 1)), 1)
+    files, remote = fsspec.filesystem("s3", skip_instance_cache=True), s3.url()
+    for path in Path().iterdir():
+        files.put_file(str(path), f"{remote}/{path.name}")
+        path.unlink()
+    text = f'{FILE}area = "census.shp"\n[[layers]]\nsource = "slope.tif"\nvalue = true\n'
+    text = re.sub(r'"(\w+\.[a-z]+)"', rf'"{remote}/\1"', text.replace("gpkg", "shp"))
+    Path("town.toml").write_text(text)
+    assert "Mapping" in steps_taken(caplog, f"{remote}/out")
+    assert b"&lt;West&gt;" in files.cat_file(f"{remote}/out/report.html")
+    assert not steps_taken(caplog, f"{remote}/out")
+    model = zsr.load_model(f"{remote}/out/NO2/model.zsr")
+    assert np.corrcoef(model.predict(town[["lon", "lat"]]), town.NO2)[0, 1] > 0.9

@@ -116,7 +116,7 @@ class City(NamedTuple):
     schools: pd.DataFrame
 
 
-def synthetic_city(n_stations: int = 15, seed: int = 0) -> City:
+def synthetic_city(n_stations: int = 18, seed: int = 0) -> City:
     """A made-up city, in which NO2 rises with the traffic and the people around a place.
 
     None of it was measured. It needs the `maps` extra.

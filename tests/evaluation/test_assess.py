@@ -17,6 +17,8 @@ import zsr_dask as zsr
 from zsr_dask.cli import app
 from zsr_dask.cli.experiment import read_assessment
 
+pytest_plugins = ["tests.s3_server"]
+
 FILE = """
 store = "tubes.csv"
 units = "ug m-3"

@@ -99,7 +99,7 @@ def plot_importance(
             rise, spread = table[["importance", "spread"]].iloc[rows].fillna(0).to_numpy().T
             ax.barh(rows, rise, 0.65, color=colour, label=label)
             ax.hlines(rows, rise - spread, rise + spread, style.OBSERVED, linewidth=0.8)
-    ax.set_yticks(range(len(table)), [style.text(name, 20) for name in table.index])
+    style.name_rows(ax, range(len(table)), table.index)
     ax.set(ylim=(len(table) - 0.4, -0.6), xlabel="Rise in MSE when scrambled (%)")
     ax.grid(False, axis="y")
     if len(table):

@@ -121,7 +121,7 @@ def _name_points(ax: Axes, x: pd.Series, y: pd.Series, size: float) -> None:
     for at in firsts:
         for right, up, ha, va in sides:
             note = ax.annotate(
-                style.text(x.index[at], 20),
+                style.text(x.index[at], style.LONGEST_NAME),
                 (x.iloc[at], y.iloc[at]),
                 (right * (radius + 2), up * (radius + 2)),
                 textcoords="offset points",
@@ -308,7 +308,7 @@ def draw_ranges(table: pd.DataFrame, limits: Sequence[float], label: str, ax: Ax
         ax.axvline(limit, color=style.ALERT, linewidth=1)
         place = ax.get_xaxis_transform()
         ax.text(limit, 1.01, f"{limit:.3g}", color=style.ALERT, ha="center", transform=place)
-    ax.set_yticks(rows, [style.text(name, 20) for name in table.index])
+    style.name_rows(ax, rows, table.index)
     ax.tick_params(axis="y", length=0)
     ax.set(ylim=(len(rows) - 0.5, -0.5), xlabel=label)
 
@@ -354,7 +354,7 @@ def plot_diagnosis(diagnosis: Diagnosis, site: Any = None, *, ax: Axes | None = 
         ax.plot(own[shown], at[shown], marker, label=aspect.capitalize(), **marks)
         ax.plot(np.full((~shown).sum(), edge), at[~shown], ">", **marks)
     ax.axvspan(0, 1, color=style.PREDICTED, alpha=0.12, linewidth=0, label="Alike")
-    ax.set_yticks(rows, [style.text(name, 20) for name in table.index])
+    style.name_rows(ax, rows, table.index)
     ax.tick_params(axis="y", length=0)
     ax.set(xlim=(0, edge), ylim=(len(rows) - 0.5, -0.5))
     ax.set_xlabel(f"Distance from {whence} (the limit is 1)")

@@ -21,6 +21,8 @@ from zsr_dask.report.page import Plot, one_line, written
 OBSERVED, PREDICTED, MUTED, ALERT = "#22303c", "#1f7fb8", "#a9b4be", "#c8551b"
 # Beyond this many, bars or points cannot each carry a name.
 MOST_NAMES = 24
+# A longer name would leave a plot no room, so only the tables give it whole.
+LONGEST_NAME = 50
 
 # Inches. At a phone's width, its text is still about 11 pixels high.
 _WIDTH = 4.6
@@ -95,6 +97,13 @@ def text(name: object, most: int = 28) -> str:
     return line.replace("$", r"\$")
 
 
+def name_rows(ax: Axes, rows: Any, names: Any) -> None:
+    """Label rows with whole names, in small type if any is long."""
+    labels = [text(name, LONGEST_NAME) for name in names]
+    is_long = any(len(label) > LONGEST_NAME / 2 for label in labels)
+    ax.set_yticks(rows, labels, **({"size": "x-small"} if is_long else {}))
+
+
 def check_result(result: Any) -> None:
     if not isinstance(result, CrossValidationRun):
         raise TypeError(
@@ -128,8 +137,8 @@ def ranked(ax: Axes, values: pd.Series, label: str, origin: float = 0) -> None:
     values = values.dropna().sort_values(kind="stable")
     if len(values) <= MOST_NAMES:
         ax.barh(range(len(values)), values - origin, 0.65, origin, color=PREDICTED)
-        ax.set_yticks(range(len(values)), [text(name, 20) for name in values.index])
         ax.tick_params(axis="y", length=0, labelsize="small" if len(values) > 14 else None)
+        name_rows(ax, range(len(values)), values.index)
         ax.grid(False, axis="y")
     else:
         ranks = range(1, len(values) + 1)

@@ -1,6 +1,6 @@
 """The command that describes sites from GIS layers."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -8,7 +8,6 @@ from zsr_dask.cli.options import (
     ExperimentFile,
     Overwrite,
     Scheduler,
-    SiteColumn,
     Workers,
     check_output,
 )
@@ -28,7 +27,9 @@ def describe(
             help="A site table, a GIS file or a store. By default the experiment's store."
         ),
     ] = None,
-    site_column: SiteColumn = "station",
+    site_column: Annotated[
+        str | None, typer.Option(help="The site table's column of names.")
+    ] = None,
     crs: Annotated[
         str | None, typer.Option(help="The projection of the sites' eastings, such as EPSG:27700.")
     ] = None,
@@ -43,7 +44,15 @@ def describe(
     from contextlib import nullcontext
 
     from zsr_dask.cli.connect import connect
-    from zsr_dask.cli.experiment import read_layers
+    from zsr_dask.cli.experiment import (
+        _ASSESSMENT_KEYS,
+        _KEYS,
+        _READING,
+        _named,
+        _reading,
+        read_layers,
+    )
+    from zsr_dask.cli.predicting import is_table
     from zsr_dask.io.export import ENDINGS, write_predictions
     from zsr_dask.io.layers import describe_sites
     from zsr_dask.io.sites import read_sites
@@ -52,7 +61,14 @@ def describe(
     check_output(table, overwrite, ENDINGS)
     if (source := sites or store) is None:
         raise ValueError(f"{experiment} names no store. Give the sites to describe with --sites.")
-    places = read_sites(source, site_column=site_column, crs=crs, encoding=encoding, side=[])
+    options = {"site_column": site_column, "crs": crs, "encoding": encoding}
+    how: dict[str, Any] = {key: value for key, value in options.items() if value}
+    # The experiment's settings are those of its own table, and an option outranks them.
+    if not sites and is_table(source):
+        with _reading(experiment) as document:
+            given = _named("setting", document, [*_KEYS, *_ASSESSMENT_KEYS])
+        how = {key: given[key] for key in _READING if key in given} | how
+    places = read_sites(source, **how, side=[])
     count = places.sizes["target"]
     on_workers = scheduler or workers or count > _MANY_SITES
     with connect(scheduler, workers) if on_workers else nullcontext() as client:

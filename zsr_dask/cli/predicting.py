@@ -1,6 +1,7 @@
 """What the commands make of the options that name sites, their weather, and a span of dates."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -26,7 +27,7 @@ from zsr_dask.io import rasters
 from zsr_dask.io import sites as site_files
 from zsr_dask.io.cells import grid_sites
 from zsr_dask.io.grid import open_netcdf, sample_grid
-from zsr_dask.io.ingest.sheet import fold
+from zsr_dask.io.ingest.sheet import fold, short_forms
 from zsr_dask.io.store import open_store
 from zsr_dask.training import supplying
 from zsr_dask.training.estimator import Estimator
@@ -62,11 +63,19 @@ def is_table(path: str) -> bool:
 
 
 def read_sites(
-    path: str, column: str, model: Estimator, crs: str | None = None, encoding: str | None = None
+    path: str,
+    column: str,
+    model: Estimator,
+    crs: str | None = None,
+    encoding: str | None = None,
+    measured: Sequence[str] = (),
 ) -> xr.Dataset:
-    """A store, or the columns of a site table or a layer that the model reads."""
-    side = _read_by(model)
-    return site_files.read_sites(
+    """A store, or the columns of a site table or a layer that the model reads.
+
+    `measured` are outputs to read too, where the table has them.
+    """
+    side = [*_read_by(model), *measured]
+    sites = site_files.read_sites(
         path,
         site_column=column,
         crs=crs,
@@ -74,6 +83,12 @@ def read_sites(
         side=side,
         need_positions=bool({"lon", "lat"} & set(side)) and is_table(path),
     )
+    for y in (y for y in measured if y not in sites):
+        for name in sites.data_vars:
+            if fold(y) in short_forms(str(name)):
+                sites = sites.rename({name: y})
+                break
+    return sites
 
 
 def read_grid(area: str, resolution: float, crs: str | None = None) -> xr.Dataset:

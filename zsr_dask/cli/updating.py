@@ -23,7 +23,8 @@ def update(
         typer.Argument(
             metavar="[SITES] UPDATED",
             help="A store of the campaign's readings or, with --means, a site table, unless the "
-            "means describe their sites. Then where to save the updated model.",
+            "means describe their sites. For a model with one value for each site, a table with "
+            "those values. Then where to save the updated model.",
         ),
     ],
     means: Annotated[
@@ -68,7 +69,9 @@ def update(
     check_output(updated := paths[-1], overwrite)
     fitted = load_with_effect(model)
     if len(paths) == 2:
-        data = predicting.read_sites(paths[0], site_column, fitted, crs, encoding)
+        has_values = predicting.is_timeless(fitted) and not means
+        measured = predicting.outputs(fitted) if has_values else []
+        data = predicting.read_sites(paths[0], site_column, fitted, crs, encoding, measured)
     else:
         data = described_in(str(means), fitted, dayfirst, encoding)
     data = predicting.with_side(data, [], [], fitted, is_map=False)

@@ -291,7 +291,8 @@ def _read_points(path: Path, columns: Sequence[str], crs: Any, encoding: Any) ->
                 labels = [str(len(rows) + number) for number in range(len(block.lines))]
                 facts += facts_in(sheet, block, labels, names, numbers)
                 rows += labels
-    table = side_information(facts, rows, None, options, tally).to_pandas().dropna(how="all")
+    described = side_information(facts, rows, None, options, tally, arguments=())
+    table = described.to_pandas().dropna(how="all")
     for message in tally.warnings.values():
         warn(message, IngestWarning)
     if not all(axis in table and table[axis].dtype.kind == "f" for axis in ("east", "north")):

@@ -229,3 +229,85 @@ def test_a_workbook_has_a_sheet_for_each_year_and_others(tmp_path):
     with pytest.warns(IngestWarning, match="'Sites'"):
         table = read_means(path, NO2).table
     assert table.start.astype(str).tolist() == ["2020-12-01", "2021-01-01"]
+
+
+@pytest.mark.parametrize(
+    ("name", "bad", "good"),
+    [
+        ("Valid", "N", "Y"),
+        ("Data valid? (Y/N)", "no", ""),
+        ("is_valid", "FALSE", "TRUE"),
+        ("NO2 validity", "0", "1"),
+        ("QA/QC", "Fail", "Pass"),
+        ("Excluded", "Y", "N"),
+        ("Flag", "Invalid: spider", ""),
+        ("Status", "rejected", "active"),
+    ],
+)
+def test_a_mean_marked_as_not_valid_is_left_out(read, name, bad, good):
+    with pytest.warns(IngestWarning, match="not valid are left out: 1"):
+        means = read(f"site,year,month,NO2,{name}\nA,2021,1,-4,{bad}\nA,2021,2,7,{good}\n")
+    assert rows(means) == EXPECTED[1:]
+
+
+@pytest.mark.parametrize(
+    ("text", "kept"),
+    [
+        ("site,Jan 2021,Flag,Feb 2021,Flag\nA,1,bad,2,ok\n", [2]),
+        ("site,Jan 2021,Feb 2021,Feb 2021 valid\nA,1,2,N\n", [1]),
+        ("site,year,NO2 1,NO2 2,Valid 1,Valid 2\nA,2021,1,2,Y,N\n", [1]),
+        ("site,year,NO2,PM10 valid,Valid\nA,2021,1,N,Y\nB,2021,2,Y,N\n", [1]),
+        ("site,year,NO2,Data capture (%)\nA,2021,1,25\nB,2021,2,75\nC,2021,3,\n", [2, 3]),
+        ("site;year;NO2;Coverage\nA;2021;1;74,9 %\nB;2021;2;92%\n", [2]),
+        ("site,NO2,data_capture\nA,1,0.25\nB,2,1\n", [2]),
+        ("site,2021,Months of data\nA,1,8\nB,2,9\n", [2]),
+        ("site,Capture for monitoring period (%),Capture 2021 (%),2020,2021\nA,50,25,1,2\n", [1]),
+        ("site,year,NO2,Capture,Annualised\nA,2021,1,25,Y\nB,2021,2,25,N\n", [1]),
+        ("Means are not annualised\nsite,2021,Capture\nA,1,25\nB,2,90\n", [2]),
+    ],
+)
+def test_flags_and_data_capture_apply_to_their_own_means(read, text, kept):
+    with pytest.warns(IngestWarning, match="left out.*: 1"):
+        assert read(text).table.NO2.tolist() == kept
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "site,year,NO2 annualised,Data capture (%)\nA,2021,30,25\n",
+        "Annualised means\nsite,2021,Data capture (%)\nA,30,25\n",
+        "site,2021,Data capture (%)\nA,30,25\nShort records have been annualised.\n",
+        "site,year,month,NO2,Annual data capture (%)\nA,2021,1,30,25\n",
+    ],
+)
+def test_a_low_capture_is_no_fault_in_an_annualised_or_monthly_mean(read, text):
+    assert read(text).table.NO2.tolist() == [30]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("site,year,NO2,Data capture (%)\nA,2021,40,25\n", "can be used.*under 75%"),
+        ("site,year,NO2,Data capture (%)\nA,2021,40,low\n", "'low' is not a data capture"),
+        ("site,year,NO2,Flag\nA,2021,40,N\n", "whether the mean is valid"),
+        ("site,2010-11,2011-12\nA,40,33\n", "financial years"),
+        ("site,NO2 2019/20\nA,40\n", "financial years"),
+        ("site,2018,2019-2020\nA,40,33\n", "financial years"),
+        ("site,period,NO2\nA,2010-11,40\nA,2011-12,33\n", "financial years"),
+        ("site,Financial year,NO2\nA,2019,40\n", "financial years"),
+    ],
+)
+def test_unclear_flags_and_periods_are_refused(read, text, message):
+    with pytest.raises(ValueError, match=message):
+        read(text)
+
+
+def test_among_months_a_financial_years_spelling_is_a_month(read):
+    assert read("site,2010-10,2010-11\nA,1,2\n").table.start.dt.month.tolist() == [10, 11]
+
+
+@pytest.mark.parametrize("last", ["C,2021,3,tall", "A,2020,3,5"])
+def test_errors_about_a_description_advise_no_argument(read, last):
+    with pytest.raises(ValueError, match="height") as error:
+        read(f"site,year,NO2,height\nA,2021,1,2\nB,2021,2,3\n{last}\n", describe=["height"])
+    assert "=" not in str(error.value)

@@ -396,4 +396,6 @@ def _side(
     # A line of the site table with one cell, and no readings to its name, is a note.
     described = {fact.target for fact in facts} if tabled else set(listed)
     targets = sorted({*read, *described})
-    return side_information(facts, targets, base.side if base else None, options, tally)
+    return side_information(
+        facts, targets, base.side if base else None, options, tally, ("side", "missing")
+    )

@@ -1,6 +1,7 @@
 """Tables of means over periods, such as diffusion tubes give, as councils keep them."""
 
 import re
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -21,12 +22,15 @@ from zsr_dask.io.ingest.means_header import (
     Heading,
     Period,
     concentration_units,
+    financial_years,
     is_date,
     months_dated,
+    spans_two_years,
     split_period,
     without_output,
     words_of,
 )
+from zsr_dask.io.ingest.means_quality import Screen
 from zsr_dask.io.ingest.numbers import GAPS, NumberReader
 from zsr_dask.io.ingest.options import Options
 from zsr_dask.io.ingest.sheet import (
@@ -114,6 +118,7 @@ def read_means(
     units, names = dict(outputs), Spellings()
     parts: list[pd.DataFrame] = []
     facts: list[Fact] = []
+    left_out: Counter[str] = Counter()
     for number, source in enumerate(expand(files)):
         with reading(source):
             sheets = tables(source, request, tally)
@@ -123,8 +128,13 @@ def read_means(
                     table = _Table(sheet, header, block, names, options, tally)
                     parts += [part.assign(table=number) for part in table.means(units, amounts)]
                     facts += table.facts()
+                    left_out += table.screen.left_out
+    reasons = " ".join(reason.format(f"{count:,}") for reason, count in left_out.items())
     if not parts:
-        raise ValueError("The table of means has no row with a value.")
+        ending = f" that can be used. {reasons}" if reasons else "."
+        raise ValueError(f"The table of means has no row with a value{ending}")
+    if reasons:
+        tally.warn("left out", reasons)
     means = pd.concat(parts, ignore_index=True)
     columns = ["target", "start", "end", *(y for y in outputs if y in means), *_ERRORS]
     # Replicate tubes all count, even if they agree. Only another file's copy of a row does not.
@@ -132,7 +142,8 @@ def read_means(
     means = means.loc[~means[columns].assign(table=copy).duplicated(), [*columns, "table"]]
     sites = None
     if facts:
-        sites = side_information(facts, means["target"].unique().tolist(), None, options, tally)
+        targets = means["target"].unique().tolist()
+        sites = side_information(facts, targets, None, options, tally, arguments=())
         sites = sites.rename({storable(y): y for y in describe if storable(y) in sites})
     for message in tally.warnings.values():
         warn(message, IngestWarning)
@@ -195,6 +206,7 @@ class _Table:
     ) -> None:
         self.sheet, self.header, self.block, self.options = sheet, header, block, options
         self.numbers = NumberReader(sheet, options, tally)
+        self.screen = Screen(sheet, header, block, self.numbers)
         codes, sites = labels([block.columns[header.site]])
         self.targets = np.array([names.of(site) for site in sites], object)[codes]
         self.cells = self.numbers.read(block, [value.column for value in header.values])
@@ -252,6 +264,10 @@ class _Table:
             for value, rows in chosen.items():
                 if not rows.any():
                     continue
+                start, end = span or self._span_of_column(value.period)
+                rows = self.screen.usable(replace(value, output=output), rows, start, end)
+                if not rows.any():
+                    continue
                 column, means = value.column, self.cells[value.column].values
                 self._refuse(column, rows & np.isin(means, gaps), "a reading, but a code for a gap")
                 if output in amounts:
@@ -259,7 +275,6 @@ class _Table:
                         column, rows & (means < 0), f"a mean of {output}, as it is negative"
                     )
                 self._check_units(value, output, rows, units)
-                start, end = span or self._span_of_column(value.period)
                 errors = self._errors(replace(value, output=output), rows, units[output])
                 part = {"target": self.targets, "start": start, "end": end, output: means}
                 parts.append(pd.DataFrame(part | errors)[rows])
@@ -436,6 +451,14 @@ class _Table:
         name = words_of(self.sheet.names[column])
         periods = np.zeros((len(texts), 2), int)
         used = np.unique(codes[self.measured]).tolist()
+        written = [texts[code] for code in used]
+        if (
+            "month" not in name
+            and "year" not in name
+            and written
+            and all(map(spans_two_years, written))
+        ):
+            raise financial_years(self.sheet.source, written)
         for code in used:
             text = texts[code].removesuffix(".0")
             period, rest = split_period(words_of(text))

@@ -72,6 +72,22 @@ _CONCENTRATION = re.compile(
 _POLLUTANTS = {"no2", "nox", "so2", "o3", "nh3", "pm10", "pm25", "benzene"}
 _ABOUT_THE_FILE = re.compile(r"©|copyright|(updat|generat|download|export|creat|print|publish)ed")
 
+# The names of columns in which "yes" keeps a mean, in which it rejects one, and that do not say.
+KEEPS = r"valid|validity|included?|use|used|usable|keep|accept(ed)?|ok|pass(ed)?|qa|qc|qaqc"
+REJECTS = r"(in|not )valid(ated)?|exclude(d)?|reject(ed)?|void|omit|flagged|outlier|suspect"
+_NEUTRAL = r"flags?|quality|qualifier|validation|status"
+_OF_A_FLAG = r"is|data|result|sample|tube|measurement|value|mean|code|check|control|y|n|yes|no"
+_FLAG = re.compile(
+    rf"(({_OF_A_FLAG}) )*({KEEPS}|{REJECTS}|{_NEUTRAL})"
+    rf"( ({KEEPS}|{_NEUTRAL}|{_OF_A_FLAG}))*"
+)
+_CAPTURE = re.compile(
+    r"((annual|valid|data|time|temporal|percent|period|year) )*"
+    r"(capture|coverage|completeness|availability|dc|months|(number|no|n) (of )?(valid )?months)"
+    r"( (rate|for|of|in|the|full|calendar|monitoring|period|year|valid|data|months))*"
+)
+_ANNUALISED = re.compile(r"(is )?annuali[sz]ed( y n| yes no)?")
+
 
 class Period(NamedTuple):
     """A calendar month or year. Either part is 0 if it is not given."""
@@ -171,6 +187,26 @@ def is_date(text: str) -> bool:
     )
 
 
+def spans_two_years(text: str) -> bool:
+    """Whether a text may name a financial year.
+
+    >>> [spans_two_years(text) for text in ("2010-11", "2019/2020", "FY19", "2010-12")]
+    [True, True, True, False]
+    """
+    pair = re.search(rf"(?<!\d)({_YEAR}|\d\d) ?[-–/_] ?({_YEAR}|\d\d)(?!\d)", text)
+    follows = pair and (int(pair[2]) - int(pair[1])) % 100 == 1 and len(pair[1]) >= len(pair[2])
+    return bool(follows or "fy" in words_of(text)) and not is_date(text)
+
+
+def financial_years(source: str, names: Iterable[str]) -> ValueError:
+    """The error for periods such as 2010-11."""
+    return ValueError(
+        f"{source}: {listing(names)} may stand for financial years, and the table does not say "
+        "when those begin. Give a row for each period, with columns 'start' and 'end'. If months "
+        "are meant, write them as 'Nov 2010'."
+    )
+
+
 def _heading(column: int, name: str, outputs: Collection[str]) -> Heading:
     output, text = without_output(name, [*outputs, *_POLLUTANTS])
     text = re.sub(r"\(\d[.,]\d+\)", " ", text)  # Defra's sheets give the bias factor so.
@@ -223,6 +259,7 @@ class Header:
             self.month = self._named(r"((monitoring|sampling|exposure) )?period")
         self.day, self.pollutant = self._named("date|day|time"), self._named(_POLLUTANT_COLUMN)
         self.ends = {"start": self._end(_START), "end": self._end(_END)}
+        self._check_years_are_calendar_years()
         self.values = self._without_summaries(self._value_columns())
         if self.is_wide:
             self.values = self._with_years(self.values)
@@ -297,6 +334,54 @@ class Header:
                 f"{listing(map(self._name, stated))}. Keep one."
             )
         return stated[0] if stated else None
+
+    def flags(self, value: Heading) -> list[Heading]:
+        """The columns that say whether a column's means are valid."""
+        return [h for h in self._about(value, _FLAG) if h.units != "%"]
+
+    def captures(self, value: Heading) -> list[Heading]:
+        """The columns that say how much of their periods a column's means cover."""
+        stated = self._about(value, _CAPTURE)
+        stated += [h for h in self._about(value, re.compile("valid( data)?")) if h.units == "%"]
+        # Beside a column for each month, a data capture is the year's.
+        return [heading for heading in stated if heading.period.month == value.period.month]
+
+    def annualised(self, value: Heading) -> list[Heading]:
+        """The columns that say, row by row, whether a column's means are annualised."""
+        return self._about(value, _ANNUALISED)
+
+    def _about(self, value: Heading, pattern: re.Pattern[str]) -> list[Heading]:
+        """The columns with such a name that speak of this column of means, and not of another."""
+        replicate = value.besides(_OF_A_VALUE)[-1:]
+        alike: dict[object, list[Heading]] = {}
+        for heading in self._headings:
+            name = " ".join(word for word in heading.words if word != replicate)
+            parts = zip(heading.period, value.period, strict=True)
+            if (
+                pattern.fullmatch(name)
+                and heading.output in (None, value.output)
+                and all(part == wanted or 0 in (part, wanted) for part, wanted in parts)
+            ):
+                alike.setdefault(replace(heading, column=0), []).append(heading)
+        # Of several columns with one name, each follows its means.
+        return [
+            next((h for h in same if h.column > value.column), same[-1]) for same in alike.values()
+        ]
+
+    def _check_years_are_calendar_years(self) -> None:
+        """Refuse financial years. Among other months, 2010-11 is November."""
+        if all(self.ends.values()) and not any(heading.period.month for heading in self._headings):
+            return
+        beside = re.compile(r"\d+|fy|financial|fiscal|year")
+        spanning = [
+            heading
+            for heading in self._headings
+            if not heading.besides(_OF_A_VALUE, beside)
+            and (spans_two_years(self._name(heading)) or {"financial", "fiscal"} & {*heading.words})
+        ]
+        has_months = any(h.period.month for h in self._headings if h not in spanning)
+        if spanning and not has_months and self.month is None:
+            raise financial_years(self._sheet.source, map(self._name, spanning))
 
     def _name(self, heading: Heading) -> str:
         return self._sheet.names[heading.column]

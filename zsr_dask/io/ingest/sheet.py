@@ -110,10 +110,11 @@ class Sheet:
         """Like `find`, where several columns may have the name."""
         if not name:  # pandas writes an index with no name.
             return [0] if self.names[:1] == [""] else []
+        spelt, folded = clean(name), fold(name)
         return (
-            [at for at, other in enumerate(self.names) if other == clean(name)]
-            or [at for at, other in enumerate(self.names) if fold(other) == fold(name)]
-            or [at for at, other in enumerate(self.names) if fold(name) in short_forms(other)]
+            [at for at, other in enumerate(self.names) if other == spelt]
+            or [at for at, other in enumerate(self.names) if fold(other) == folded]
+            or [at for at, other in enumerate(self.names) if folded in short_forms(other)]
         )
 
     def column(self, name: str) -> int:

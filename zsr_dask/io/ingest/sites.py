@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -213,8 +213,12 @@ def side_information(
     stored: xr.Dataset | None,
     options: Options,
     tally: Tally,
+    arguments: Collection[str] = ("side",),
 ) -> xr.Dataset:
-    """The facts as (target,) variables. Names and categories are spelt as the store has them."""
+    """The facts as (target,) variables. Names and categories are spelt as the store has them.
+
+    `arguments` are those of "side" and "missing" that the user's call takes, for errors to advise.
+    """
     stored = xr.Dataset() if stored is None else stored
     names = Spellings(map(str, stored.data_vars))
     columns: dict[str, list[Fact]] = {}
@@ -223,8 +227,8 @@ def side_information(
     side = xr.Dataset(coords={"target": np.array(targets, object)})
     for name, cells in columns.items():
         old = stored[name].values if name in stored else np.array([])
-        numeric = old.dtype != object and _is_numeric(cells, tally)
-        cells, real = _without_codes(cells, stored.get(name), options, tally)
+        numeric = old.dtype != object and _is_numeric(cells, tally, arguments)
+        cells, real = _without_codes(cells, stored.get(name), options, tally, arguments)
         cells = cells if numeric else _with_iso_dates(cells, options.dayfirst)
         earlier = list(old[pd.notna(old)]) if old.dtype == object else []
         categories = Spellings(earlier)
@@ -241,8 +245,8 @@ def side_information(
             if (first := known.setdefault(fact.target, (value, fact)))[0] != value:
                 raise ValueError(
                     f"{fact.target!r} has two values of {name!r}: {first[1].text!r} "
-                    f"({first[1].place}) and {fact.text!r} ({fact.place}). Keep one, or leave "
-                    "the column out with side=."
+                    f"({first[1].place}) and {fact.text!r} ({fact.place}). Keep one"
+                    + (", or leave the column out with side=." if "side" in arguments else ".")
                 )
         values = [known[target][0] if target in known else np.nan for target in targets]
         attrs = ({"units": units} if units else {}) | ({NOT_CODES: real} if real else {})
@@ -251,7 +255,11 @@ def side_information(
 
 
 def _without_codes(
-    cells: list[Fact], stored: xr.DataArray | None, options: Options, tally: Tally
+    cells: list[Fact],
+    stored: xr.DataArray | None,
+    options: Options,
+    tally: Tally,
+    arguments: Collection[str],
 ) -> tuple[list[Fact], list[float]]:
     """A column's facts less those that are codes for a gap, and the codes that are real values."""
     name, numbers = cells[0].name, np.array([fact.number for fact in cells])
@@ -264,23 +272,27 @@ def _without_codes(
     ranges = [span for key, span in options.valid_range.items() if matches(key, [name])]
     gaps, doubtful, real = settle_codes(extremes, ranges, known)
     for fact in cells:
-        if fact.number in doubtful:
+        if fact.number in doubtful and "missing" in arguments:
             raise doubtful_code(fact.place, name, fact.number)
+        if fact.number in doubtful:
+            raise ValueError(
+                f"{fact.place}: {name!r} is {fact.number:.8g}, far above its other values. If that "
+                "marks a gap, empty the cell. If it is real, give the column in other units."
+            )
         if fact.number in gaps and fact.number in numbers:
             tally.readings_dropped[f"coded {fact.number:.8g}"] += 1
     return [fact for fact in cells if fact.number not in gaps or fact.number not in numbers], real
 
 
-def _is_numeric(cells: list[Fact], tally: Tally) -> bool:
+def _is_numeric(cells: list[Fact], tally: Tally, arguments: Collection[str]) -> bool:
     words = [fact for fact in cells if np.isnan(fact.number)]
     if not words:
         return True
     message = f"{words[0].place}: {words[0].text!r} is not a number"
+    pick = ", or pick the columns to keep with side=" if "side" in arguments else ""
     if 2 * len(words) <= len(cells):
-        raise ValueError(
-            f"{message}, as most of its column is. Correct it, declare it a gap with missing=, "
-            "or pick the columns to keep with side=."
-        )
+        gap = "declare it a gap with missing=" if "missing" in arguments else "empty the cell"
+        raise ValueError(f"{message}, as most of its column is. Correct it or {gap}{pick}.")
     marked = [match for word in words if (match := _MARKED_NUMBER.fullmatch(word.text))]
     # 3.7 W, (3.7) and 637 m are measurements. 1A and 2B are classes of road.
     if len(marked) == len(words) and any(
@@ -289,7 +301,7 @@ def _is_numeric(cells: list[Fact], tally: Tally) -> bool:
     ):
         raise ValueError(
             f"{message}. Write plain numbers, with any minus sign in front and the units in the "
-            "header, or pick the columns to keep with side=."
+            f"header{pick}."
         )
     if len(words) < len(cells) or len(marked) == len(words):
         tally.warn(f"side {words[0].name}", f"{message}, so its column was stored as categories.")

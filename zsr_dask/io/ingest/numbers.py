@@ -173,7 +173,8 @@ class NumberReader:
                     raise ValueError(
                         f"{self._sheet.at(block.lines[codes == code][0], column)}: {text!r} "
                         f"is {found['.']:g} with decimal='.' and {found[',']:g} with decimal=','. "
-                        "Pass the one that applies."
+                        "Retype it so that it has one meaning or, in ingest, pass the one that "
+                        "applies."
                     )
                 values[code] = found[mark]
         return Cells(values[codes], np.array([not found for found in options], bool)[codes])

@@ -316,7 +316,9 @@ class EffectFit(Effect):
         # Whatever the rows leave of the level's error, and whatever they bring of the shared ones.
         loadings = np.eye(1, len(errors.mean)) - gains @ errors.loadings
         loadings[:, len(errors.mean) - forecast.shape[1] :] += forecast
-        return (loadings @ errors.covariance * loadings).sum(axis=1).clip(0), passing.clip(0)
+        return (loadings @ errors.covariance * loadings).sum(axis=1).clip(0), np.maximum(
+            passing, priors.LEFT_OF_PASSING * prior
+        )
 
 
 def _spans(rows: Rows, periods: Periods, step: float) -> tuple[np.ndarray, np.ndarray]:

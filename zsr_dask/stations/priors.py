@@ -59,6 +59,8 @@ MOST_UNSEEN = 0.25
 
 # The deviation of a table's bias, and of a tube's mean about a monitor's, both as shares.
 BIAS, TUBE_ERROR = 0.25, 0.1
+# The least share of a span's passing variance that measuring it leaves.
+LEFT_OF_PASSING = 0.03
 # A tube this near to a station, in km, hangs at it. One with its name may be further off.
 AT_STATION, WITH_ITS_NAME = 0.01, 0.2
 # How much likelier measurements of one time must be with errors of their own, to be given those.

@@ -117,13 +117,22 @@ class Job:
         inputs = self.given._inputs
         with open_executor(None) as executor:
             content = fingerprint(self.given, executor)
-        return digest(content, inputs.identity(), inputs.layers, inputs.units)
+        # Weather is borrowed by position, even if the model does not read that.
+        positions = (self.given.data[name].values for name in usual_coordinates(self.given.data)[0])
+        return digest(content, inputs.identity(), inputs.layers, inputs.units, *positions)
+
+    @cached_property
+    def folds(self) -> str:
+        """A digest of the folds, which may come from a column that the model does not read."""
+        everything = np.arange(len(self.given.targets)), np.arange(len(self.given.time))
+        folds = self.method.cv._split(self.given, *everything)
+        return digest(*(part for fold in folds for part in vars(fold).values()))
 
     @cached_property
     def needs_of_fit(self) -> str:
         method = self.method
         models = [model._identity() for model in SearchStrategy(method.model, method.grid).models]
-        tuned_on = repr(method.cv) if method.grid else None
+        tuned_on = self.folds if method.grid else None
         return digest(self.needs_of_readings, self.left_out, models, tuned_on)
 
     @property
@@ -133,7 +142,7 @@ class Job:
 
     @property
     def needs_of_validation(self) -> tuple[Any, ...]:
-        return self.needs_of_fit, repr(self.method.cv), self.method.borrow_weather
+        return self.needs_of_fit, self.folds, self.method.borrow_weather
 
     @property
     def needs_of_all(self) -> tuple[Any, ...]:

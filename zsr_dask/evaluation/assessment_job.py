@@ -178,6 +178,11 @@ class Job:
         return {} if timeless else {"weather": self.problem.data.isel(time=self.times)}
 
     @cached_property
+    def on_cells(self) -> dict[str, Any]:
+        """The keywords of the steps over the map, which share its costliest part, the lattice."""
+        return {**self.weather, "_lattices": {}}
+
+    @cached_property
     def fitted(self) -> Any:
         """The model of the stations alone."""
         method = self.method
@@ -263,7 +268,7 @@ class Job:
 
         def compute() -> pd.DataFrame:
             folder = self.steps.path("tiles", needs)
-            table = self._means_at(self.places.described, checkpoint=folder)
+            table = self._means_at(self.places.described, checkpoint=folder, **self.on_cells)
             return table.set_axis(cells.get_index("target").get_indexer(table.index))
 
         table = self.steps.table("mapping", needs, compute)
@@ -282,7 +287,7 @@ class Job:
     def _exposure(self) -> pd.DataFrame:
         cells = self.places.described
         options: Any = {"weights": PEOPLE if PEOPLE in cells else None, "level": self.method.level}
-        options |= {"zones": ZONE if ZONE in cells else None, **self.weather}
+        options |= {"zones": ZONE if ZONE in cells else None, **self.on_cells}
         table = self.model.exposure(cells, threshold=self.thresholds or None, **options)
         return table.reset_index("threshold") if self.thresholds else table
 
@@ -319,7 +324,7 @@ class Job:
     def _representativeness(self) -> pd.DataFrame:
         # The least tolerance is in the law's units, so it goes with the law's limits.
         least = None if self.limits.units else 0
-        areas = self.model.representativeness(self.places.described, least=least, **self.weather)
+        areas = self.model.representativeness(self.places.described, least=least, **self.on_cells)
         rest = [name for name in areas if name.startswith("unrepresented_")]
         table = areas.drop_dims("target").drop_vars(rest).to_dataframe()
         totals = {name.removeprefix("unrepresented_"): areas[name].item() for name in rest}

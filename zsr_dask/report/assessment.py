@@ -354,7 +354,7 @@ def trend(assessment: Assessment) -> Section | None:
             table.index, table["lower"], table["upper"], color=style.PREDICTED, alpha=0.2
         )
         ax.plot(table.index, table["prediction"], color=style.PREDICTED)
-        ax.xaxis.set_major_locator(locator := AutoDateLocator(maxticks=7))
+        ax.xaxis.set_major_locator(locator := AutoDateLocator(minticks=3, maxticks=8))
         ax.xaxis.set_major_formatter(ConciseDateFormatter(locator))
         ax.set_ylabel(style.quantity(assessment.validation))
         ax.set_ylim(bottom=0 if table["lower"].min() > 0 else None)

@@ -371,6 +371,15 @@ def lattice_for(
     """
     if not _can_interpolate(tiles, periods):
         return None
+    shared = tiles.options.get("_lattices", {}) if above is None and counted is True else {}
+    if periods.period not in shared:
+        shared[periods.period] = _checked_lattice(tiles, periods, counted, above)
+    return shared[periods.period]
+
+
+def _checked_lattice(
+    tiles: Tiles, periods: Periods, counted: Any, above: np.ndarray | None
+) -> Lattice | None:
     averaging, rng = _Averaging(tiles.model, periods, counted), np.random.default_rng(0)
     cells = _Candidates.of(tiles, rng)
     shapes = [

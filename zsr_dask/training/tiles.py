@@ -47,6 +47,8 @@ class MapOptions(TypedDict, total=False):
     accumulated: str | Mapping[str, str] | None
     checkpoint: PathLike | None
     progress: bool
+    # For calls on the same cells and weather to share their lattice, by its period.
+    _lattices: dict[str | None, Any]
 
 
 class Piece(NamedTuple):

@@ -101,7 +101,9 @@ def name_rows(ax: Axes, rows: Any, names: Any) -> None:
     """Label rows with whole names, in small type if any is long."""
     labels = [text(name, LONGEST_NAME) for name in names]
     is_long = any(len(label) > LONGEST_NAME / 2 for label in labels)
-    ax.set_yticks(rows, labels, **({"size": "x-small"} if is_long else {}))
+    ax.set_yticks(rows, labels)
+    if is_long:
+        ax.tick_params(axis="y", labelsize="x-small")
 
 
 def check_result(result: Any) -> None:

@@ -131,7 +131,7 @@ def sample_search(checkpoint):
     return zsr.search(model, problem, GRID, cv, checkpoint=checkpoint).tuning
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_each_format_still_resumes(version, tmp_path, after_fits):
     expected = sample_search(None)
     shutil.copytree(ROOT / "tests" / "samples" / f"checkpoint-{version}", tmp_path / "kept")

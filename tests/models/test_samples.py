@@ -75,9 +75,16 @@ def test_a_sample_that_kept_its_time_step_refuses_days_for_hours(name):
         zsr.load_model(SAMPLES / name).predict(sites().isel(time=slice(0, None, 24)))
 
 
-def test_a_result_of_format_2_scores_as_it_did():
-    result = zsr.load_result(SAMPLES / "result-2.zsr", sites())
-    assert result.scores().RMSE["overall"] == pytest.approx(7.66161593, rel=1e-6)
+@pytest.mark.parametrize(("version", "rmse"), [(2, 7.66161593), (3, 8.33900093)])
+def test_a_result_scores_as_it_did(version, rmse):
+    result = zsr.load_result(SAMPLES / f"result-{version}.zsr", sites())
+    assert result.scores().RMSE["overall"] == pytest.approx(rmse, rel=1e-6)
+
+
+def test_a_model_with_no_time_predicts_as_it_did():
+    site = sites()[["lon", "lat"]].sel(target=["z"])
+    found = zsr.load_model(SAMPLES / "table-3.zsr").predict_interval(site).sel(target="z")
+    np.testing.assert_allclose(found.to_dataarray(), [27.6096104, 14.1961440, 47.0298328], 1e-6)
 
 
 @pytest.mark.parametrize("name", PERIODS)

@@ -70,9 +70,9 @@ def main(folder: Path) -> None:
     zsr.write_predictions(year, "sites.csv", overwrite=True)
     print(pd.read_csv("sites.csv").round(2).to_string(index=False))
 
-    # Without a raster of land use, the map shows what a built-up site would read in each cell.
-    cells = zsr.grid_sites((116.1, 39.8, 116.7, 40.4), resolution=0.05)
-    cells = with_weather(cells.assign(setting=xr.full_like(cells.target, "urban")), stations)
+    # Nothing here says which cells are built up, so the map's model goes by position alone.
+    model = zsr.AutoDSIL().fit(zsr.Problem(stations, "NO2", features, side=["lon", "lat"]))
+    cells = with_weather(zsr.grid_sites((116.1, 39.8, 116.7, 40.4), resolution=0.05), stations)
     year = model.predict_interval(cells, 0.9, "year", readings=stations)
     zsr.write_predictions(year, "no2-2016.tif", overwrite=True)
 

@@ -16,6 +16,7 @@ from typer.testing import CliRunner
 import zsr_dask as zsr
 from zsr_dask.cli import app
 from zsr_dask.cli.experiment import read_assessment
+from zsr_dask.evaluation.assessing import _whole_stations
 
 pytest_plugins = ["tests.s3_server"]
 
@@ -104,6 +105,7 @@ def test_the_job_resumes_and_redoes_what_a_changed_file_outdates(
         ("assume = { road = 1 }", "side information 'road'"),
         ('side = ["fold"]', "cells have no 'fold'"),
         ('model = { type = "MPLC" }', "Use AutoDSIL"),
+        ('assume = "urban"', "assume names each value"),
         ('year = "last"', "year is a number"),
     ],
 )
@@ -114,6 +116,39 @@ def test_a_mistaken_setting_is_refused_before_anything_is_written(town, setting,
     with pytest.raises(ValueError, match=message):
         zsr.assess(problem, "out", **settings)
     assert not Path("out").exists()
+
+
+def test_districts_keep_their_own_people_however_small_or_far_they_are(town, unrendered):
+    """Tiny lies inside one cell, and Far beyond the layer of roads. `zone` is a descriptor too."""
+    edges = np.array([[0, 0, 4300, 6000], [4300, 0, 4400, 100], [4400, 0, 8000, 6000]])
+    boxes = shapely.box(*(np.r_[edges, [[9000, 0, 11_000, 6000]]] + [440_000, 4_470_000] * 2).T)
+    people = pd.Series({"West": 1000, "Tiny": 5000, "East": 500, "Far": 9000})
+    columns = {"district": people.index, "people": people.to_numpy()}
+    geopandas.GeoDataFrame(columns, geometry=boxes, crs=25830).to_file("census.gpkg")
+    census([1, 2]).to_file("roads.gpkg")
+    roads = zsr.Layer("roads.gpkg", value="people")
+    tubes = zsr.read_sites(town.reset_index().assign(zone=["urban", "rural"] * 7))
+    tubes = tubes.merge(described := zsr.describe_sites(tubes, roads))
+    assessment = zsr.assess(
+        zsr.Problem(tubes, "NO2", side=["lon", "lat", "zone", *described]),
+        "out",
+        resolution=1000,
+        people=zsr.Layer("census.gpkg", weight="people"),
+        zones=zsr.Layer("census.gpkg", value="district"),
+        assume={"zone": "urban"},
+        limits=[{"period": "year", "threshold": 0.001}],
+        cv=zsr.ZeroShotKFold(2),
+    )
+    found = assessment.exposure
+    np.testing.assert_allclose(found.above[people.index], [1000, 5000, 500, 0], rtol=1e-6)
+    assert found.unjudged["Far"] == pytest.approx(9000)
+    assert found.unjudged["Tiny"] == 0
+
+
+def test_the_default_folds_count_only_stations_with_readings():
+    data = zsr.synthetic_network(5, 2)
+    data["NO2"][0] = np.nan
+    assert _whole_stations(None, zsr.Problem(data, "NO2", ["rain"])).n_splits == 4
 
 
 def test_files_that_no_assessment_wrote_are_kept(town, caplog):

@@ -45,7 +45,7 @@ def hourly(cells, stations):
 
 def test_a_map_agrees_with_the_hours(model, cells, stations, hourly, caplog, monkeypatch):
     monkeypatch.setattr(tiles, "TILE", 200)
-    with caplog.at_level(logging.INFO):
+    with caplog.at_level(logging.INFO, "zsr_dask"):
         fast = model.predict_interval(cells, 0.9, "month", threshold=30, weather=stations)
     assert "Checked" in caplog.text
     assert "differ too much" not in caplog.text

@@ -38,7 +38,8 @@ def test_tubes_of_a_later_year_correct_that_year_and_not_the_earlier_ones(fallin
     lower = sites.sel(time="2022").assign(NO2=lambda data: 0.93 * data.NO2)
     updated = model.update(lower.isel(target=slice(8)))
     measured = annual(updated, lower.isel(target=[0]))
-    np.testing.assert_allclose(measured[["lower", "upper"]], measured.true.item(), rtol=0.01)
+    assert measured.prediction.item() == pytest.approx(measured.true.item(), rel=0.002)
+    np.testing.assert_allclose(measured[["lower", "upper"]], measured.true.item(), rtol=0.02)
     for table in (
         annual(updated, lower[{"target": slice(8, None)}]),
         annual(updated, sites.sel(time="2021")),

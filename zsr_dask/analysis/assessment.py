@@ -35,6 +35,7 @@ from zsr_dask.models.conditional import ConditionalDSIL
 from zsr_dask.stations.effect import NO_EFFECT
 from zsr_dask.training.estimator import Estimator
 from zsr_dask.training.fitted import SiteData, expected_count
+from zsr_dask.training.options import sample_weights
 from zsr_dask.training.predictor import Distribution
 
 # The rival that goes by no kind of station.
@@ -208,6 +209,11 @@ def _has_station_effect(run: Run) -> bool:
     )
 
 
+def _has_no_final_model(run: Run) -> bool:
+    """Whether the rows were weighted to suit each fold's own test stations."""
+    return isinstance(run, CrossValidationRun) and bool(sample_weights([usual_model(run)]))
+
+
 def learned(run: Run, model: Any, client: Client | None) -> tuple[pd.DataFrame, pd.DataFrame]:
     """The `summary` of `model`, or else of the final model. Empty if that has no station effect.
 
@@ -217,7 +223,7 @@ def learned(run: Run, model: Any, client: Client | None) -> tuple[pd.DataFrame, 
     keys = ["summary of shares", "summary of descriptors"]
     saved = run._summaries if isinstance(run, CrossValidationRun) and model is None else {}
     if keys[0] not in saved:
-        if not _has_station_effect(run):
+        if not _has_station_effect(run) or (model is None and _has_no_final_model(run)):
             return pd.DataFrame(), pd.DataFrame()
         fitted: Any = final_model(run, client) if model is None else model
         summary = fitted.summary()

@@ -228,6 +228,7 @@ def exposure(
     options = SiteOptions.among(locals())
     from zsr_dask.cli.exceeding import read_thresholds
     from zsr_dask.cli.tables import print_table, write_table
+    from zsr_dask.io.counts import count_in_cells
     from zsr_dask.io.layers import Layer, describe_sites
 
     if table:
@@ -237,11 +238,17 @@ def exposure(
     thresholds, named = read_thresholds(threshold), [(weights, weights_from), (zones, zones_from)]
     columns = [name for name, path in named if name and not path]
     with options.opened(year, year, "year", columns) as (fitted, places, given):
-        places, weights = _with_people(places, weights, weights_from)
-        if zones_from:
-            (names,) = describe_sites(places, Layer(zones_from, value=zones)).values()
-            places = places.assign({zones: names.variable})
-        rows = fitted.exposure(places, weights, zones, thresholds, level, **given)
+        if weights_from and zones_from:
+            people = Layer(weights_from, weight=weights)
+            split = count_in_cells(places, people, Layer(zones_from, value=zones))
+            rows = fitted.exposure(places, split, None, thresholds, level, **given)
+            rows = rows.rename_axis([*rows.index.names[:-1], zones])
+        else:
+            places, weights = _with_people(places, weights, weights_from)
+            if zones_from:
+                (names,) = describe_sites(places, Layer(zones_from, value=zones)).values()
+                places = places.assign({zones: names.variable})
+            rows = fitted.exposure(places, weights, zones, thresholds, level, **given)
     if year and "year" in rows.index.names[:-1]:
         # The model looked back on the years before it.
         rows = rows.xs(year, level="year")

@@ -6,18 +6,18 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import xarray as xr
-from distributed import Client
 
 from zsr_dask.cluster.checkpoint import digest
 from zsr_dask.evaluation.steps import Steps
 from zsr_dask.io.cells import grid_sites, site_positions
-from zsr_dask.io.counts import count_in_cells
+from zsr_dask.io.counts import count_in_cells, read_zones, zone_names
 from zsr_dask.io.gis import WGS84, layer_crs, read_crs, read_layer
-from zsr_dask.io.layer_files import Shapes, class_name
-from zsr_dask.io.layers import Layer, describe_sites, read_content
+from zsr_dask.io.layer_files import Shapes
+from zsr_dask.io.layers import Layer, degrees_of, read_content
 from zsr_dask.io.rasters import maps_library
 
-PEOPLE, ZONE, NO_ZONE = "people", "zone", "in no zone"
+# The model may read side information that is named "people" or "zone".
+PEOPLE, ZONE = "counted people", "zone of the cell"
 # With no resolution given, the area's longer side gets at most this many cells.
 _MOST_ACROSS = 200
 _ROUND_SIDES = np.outer(10.0 ** np.arange(-5, 7), [1, 2, 5]).ravel().round(5)
@@ -66,29 +66,31 @@ def sites_digest(sites: xr.Dataset) -> str:
     return digest(names, *(np.asarray(sites[name]) for name in names))
 
 
-def with_people(cells: xr.Dataset, people: Layer, steps: Steps) -> xr.Dataset:
-    """The cells with the variable `PEOPLE`."""
-    needs = sites_digest(cells), read_content(people, amounts=True).digest
-    counts = steps.table(
-        "counting people",
-        needs,
-        lambda: pd.DataFrame({PEOPLE: count_in_cells(cells, people).values}),
-    )
-    if not counts[PEOPLE].any():
+def count_people(cells: xr.Dataset, people: Layer, zones: Layer | None, steps: Steps) -> pd.Series:
+    """The people of each cell and zone. With no `zones`, every zone's name is missing."""
+    outlines = zones and read_zones(zones).digest
+    needs = sites_digest(cells), read_content(people, amounts=True).digest, outlines
+
+    def count() -> pd.DataFrame:
+        if zones:
+            counts = count_in_cells(cells, people, zones)
+        else:
+            counts = count_in_cells(cells, people).to_series()
+        return counts.rename("people").reset_index()
+
+    table = steps.table("counting people", needs, count)
+    if not table["people"].any():
         raise ValueError("The layer of people has nobody in the area. Check its projection.")
-    return cells.assign({PEOPLE: ("target", counts[PEOPLE].to_numpy())})
+    index = pd.MultiIndex.from_frame(table.reindex(columns=["target", "zone"]))
+    return table["people"].set_axis(index)
 
 
-def with_zones(cells: xr.Dataset, zones: Layer, client: Client | None) -> xr.Dataset:
+def with_people(cells: xr.Dataset, people: pd.Series) -> xr.Dataset:
+    """The cells with the variable `PEOPLE`."""
+    counts = people.groupby("target").sum().reindex(cells.get_index("target"), fill_value=0.0)
+    return cells.assign({PEOPLE: ("target", counts.to_numpy())})
+
+
+def with_zones(cells: xr.Dataset, zones: Layer) -> xr.Dataset:
     """The cells with the variable `ZONE`: the name of the zone that holds each one's centre."""
-    if not zones.value or zones.classes or zones.weight or zones.scales or zones.radii:
-        raise ValueError(
-            "The layer of zones takes the column of their names as its value, and no classes, "
-            "weight, scales or radii."
-        )
-    (values,) = describe_sites(cells, zones, client=client, progress=False).values()
-    names = values.to_series()
-    if names.dtype.kind == "f":  # Zones may be numbered.
-        names = names.map(class_name, na_action="ignore").astype(object)
-    names = names.where(names.notna() & (names != "none"), NO_ZONE)
-    return cells.assign({ZONE: ("target", names.to_numpy(object))})
+    return cells.assign({ZONE: ("target", zone_names(read_zones(zones), degrees_of(cells)))})

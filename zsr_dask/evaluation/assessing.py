@@ -22,7 +22,7 @@ from zsr_dask.data.law import ChosenLimits, LimitChoice, choose_limits, find_pol
 from zsr_dask.data.periods import YEAR_COVERAGE, Periods, lacks, step_of
 from zsr_dask.data.problem import Problem, SiteInput
 from zsr_dask.data.sites import usual_coordinates
-from zsr_dask.evaluation.area import cells_of, with_people, with_zones
+from zsr_dask.evaluation.area import cells_of, count_people, with_people, with_zones
 from zsr_dask.evaluation.assessment_job import Job, Method, Places, Tubes
 from zsr_dask.evaluation.steps import Steps
 from zsr_dask.io.export import write_predictions, write_table
@@ -111,6 +111,10 @@ def assess(
     for name, layer in {"people": people, "zones": zones}.items():
         if not isinstance(layer, Layer | None):
             raise TypeError(f"{name} is a Layer, not a {type(layer).__name__}.")
+    if not isinstance(assume, Mapping | None):
+        raise ValueError(
+            f'assume names each value, as in {{ setting = "urban" }}. It is {assume!r}.'
+        )
     SearchStrategy(model, grid)
     year, times = _year_of(problem, year)
     folder, cv = os.fspath(folder).rstrip("/"), _whole_stations(cv, problem)
@@ -127,18 +131,20 @@ def assess(
         if usual_coordinates(problem.data)[1] or any(x is not None for x in (area, people, zones)):
             outlines = [layer for layer in (zones, people) if layer]
             cells = supplied(cells_of(area, resolution, crs, problem.data, outlines), "map's cells")
-            cells = with_zones(cells, zones, client) if zones else cells
+            cells = with_zones(cells, zones) if zones else cells
         if sites is not None:
             sites = read_sites(sites, **reading).drop_dims("time", errors="ignore")
             sites = with_layers(supplied(sites, "sites"), problem._inputs)
         steps = Steps(folder, [REPORT, *subfolders.values()])
+        residents = None
         if people and cells is not None:
-            cells = with_people(cells, people, steps)
+            residents = count_people(cells, people, zones, steps)
+            cells = with_people(cells, residents)
         means = None
         if tubes is not None:
             placed = None if tube_sites is None else read_sites(tube_sites, **reading)
             means = Tubes(tubes, placed, dayfirst, encoding or "utf-8")
-        places = Places(problem, cells, sites, dict(assume or {}))
+        places = Places(problem, cells, residents, sites, dict(assume or {}))
         method = Method(model, grid, cv, borrow_weather, leave_out_faults, level, limits)
         jobs = [
             Job(problem._part(y), year, times, places, means, method, chosen[y], steps)
@@ -194,7 +200,10 @@ def _year_of(problem: Problem, year: int | None) -> tuple[int | None, slice]:
 def _whole_stations(cv: Splitter | None, problem: Problem) -> Splitter:
     """Folds that hold out whole stations, and test them at all times."""
     check_splitter("cv", cv)
-    cv = cv or ZeroShotKFold(int(np.clip(len(np.unique(problem._places)), 2, _FOLDS)))
+    if cv is None:
+        measured = problem.data[list(problem._outputs)].notnull().any("time").compute()
+        count = min(len(np.unique(problem._places[one.values])) for one in measured.values())
+        cv = ZeroShotKFold(int(np.clip(count, 2, _FOLDS)))
     if not isinstance(cv, ZeroShotKFold) or problem._inputs.timeless:
         return cv
     if cv.time_block is not None and not cv._keeps_all_times:

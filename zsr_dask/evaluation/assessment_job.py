@@ -73,10 +73,14 @@ class Tubes:
 
 @dataclass(frozen=True)
 class Places:
-    """The map's cells and the sites of interest, which all the outputs share."""
+    """The map's cells and the sites of interest, which all the outputs share.
+
+    `residents` has the people by cell and zone.
+    """
 
     problem: Problem
     cells: xr.Dataset | None
+    residents: pd.Series | None
     sites: xr.Dataset | None
     assumed: dict[str, Any]
 
@@ -92,7 +96,11 @@ class Places:
         cells = self.cells
         grid = None if cells is None else cells.drop_vars([PEOPLE, ZONE], errors="ignore")
         named = {"grid": grid, "cells": cells, "sites": self.sites}
-        return {name: None if one is None else sites_digest(one) for name, one in named.items()}
+        digests = {name: None if one is None else sites_digest(one) for name, one in named.items()}
+        if self.residents is not None:
+            hashes = pd.util.hash_pandas_object(self.residents).to_numpy()
+            digests["cells"] = digest(digests["cells"], hashes)
+        return digests
 
 
 @dataclass(frozen=True)
@@ -285,10 +293,11 @@ class Job:
         return mapped.set_coords("applicable").assign_attrs(attrs)
 
     def _exposure(self) -> pd.DataFrame:
-        cells = self.places.described
-        options: Any = {"weights": PEOPLE if PEOPLE in cells else None, "level": self.method.level}
-        options |= {"zones": ZONE if ZONE in cells else None, **self.on_cells}
+        cells, residents = self.places.described, self.places.residents
+        options: Any = {"weights": residents, "level": self.method.level, **self.on_cells}
+        options["zones"] = ZONE if ZONE in cells and residents is None else None
         table = self.model.exposure(cells, threshold=self.thresholds or None, **options)
+        table = table.rename_axis([*table.index.names[:-1], "zone"])
         return table.reset_index("threshold") if self.thresholds else table
 
     def _next_monitors(self) -> pd.DataFrame:
@@ -300,6 +309,7 @@ class Job:
         # Half of the cells are asked for at most, since some may lie at stations.
         picks = self.model.rank_sites(cells, min(_PICKS, -(-len(order) // 2)), weights=weights)
         where = cells[[name for name in ("lon", "lat", ZONE) if name in cells]].to_dataframe()
+        where = where.rename(columns={ZONE: "zone"})
         return picks.drop(columns=where.columns, errors="ignore").join(where)
 
     def _monitors(self) -> pd.DataFrame:
@@ -324,7 +334,9 @@ class Job:
     def _representativeness(self) -> pd.DataFrame:
         # The least tolerance is in the law's units, so it goes with the law's limits.
         least = None if self.limits.units else 0
-        areas = self.model.representativeness(self.places.described, least=least, **self.on_cells)
+        cells = self.places.described
+        weights = PEOPLE if PEOPLE in cells else None
+        areas = self.model.representativeness(cells, weights, least=least, **self.on_cells)
         rest = [name for name in areas if name.startswith("unrepresented_")]
         table = areas.drop_dims("target").drop_vars(rest).to_dataframe()
         totals = {name.removeprefix("unrepresented_"): areas[name].item() for name in rest}

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple, overload
 
 import numpy as np
 import pandas as pd
@@ -17,16 +17,18 @@ from zsr_dask.io.layer_files import (
     Raster,
     Shapes,
     boxes_in,
+    class_name,
     east_of,
     ground_areas,
     metres_per_unit,
     reproject,
 )
-from zsr_dask.io.layers import Layer, degrees_of, layer_name, read_content
+from zsr_dask.io.layers import Layer, degrees_of, layer_name, read_content, values_of_shapes
 from zsr_dask.io.rasters import maps_library
 from zsr_dask.io.sites import read_sites
 from zsr_dask.io.surroundings import zones_of
 
+NO_ZONE = "in no zone"
 # A grid is of the layer's own area if this share of the total lies in its cells or beside them.
 _COVERED = 0.99
 # The cells beyond a grid that are searched for such amounts, and the cuts along a cell's side
@@ -39,7 +41,20 @@ _SQUARES, _WIDEST_METRES = 500, 3e6
 Pieces = Iterator[tuple[np.ndarray, np.ndarray]]
 
 
-def count_in_cells(cells: Any, layer: Layer) -> xr.DataArray:
+class _Shared(NamedTuple):
+    """The pieces of a layer: each one's site by number, its amount, and its position in `crs`."""
+
+    sites: np.ndarray
+    amounts: np.ndarray
+    xy: np.ndarray
+    crs: Any
+
+
+@overload
+def count_in_cells(cells: Any, layer: Layer, zones: None = None) -> xr.DataArray: ...
+@overload
+def count_in_cells(cells: Any, layer: Layer, zones: Layer) -> pd.Series: ...
+def count_in_cells(cells: Any, layer: Layer, zones: Layer | None = None) -> Any:
     """How much of a layer's `weight`, such as people, each cell holds.
 
     A polygon's amount is spread evenly over it, and so is a pixel's. Points with no weight are
@@ -53,11 +68,15 @@ def count_in_cells(cells: Any, layer: Layer) -> xr.DataArray:
         that part is left out, with a warning. Other sites each take what is nearest to them.
     layer
         Polygons with a `weight`, points, or a raster of amounts per pixel.
+    zones
+        Polygons whose `value` is the column of their names. A cell's amount is then split
+        between the zones that it reaches into.
 
     Returns
     -------
-    xarray.DataArray
-        Over `target`, named after the weight or else the layer.
+    xarray.DataArray or pandas.Series
+        Over `target`, named after the weight or else the layer. With `zones`, a Series indexed by
+        cell and zone, which `model.exposure` takes as its weights.
 
     Examples
     --------
@@ -77,10 +96,10 @@ def count_in_cells(cells: Any, layer: Layer) -> xr.DataArray:
             f"The layer {name!r} must be points, a raster, or polygons with their amounts named, "
             "as in weight='people'."
         )
-    if grid := Cells.named(sites):
-        counts = _in_cells(grid, content)
-    else:
-        counts = _at_nearest(degrees_of(sites), content)
+    outlines = zones and read_zones(zones)
+    grid = Cells.named(sites)
+    shared = _in_cells(grid, content) if grid else _at_nearest(degrees_of(sites), content)
+    counts = np.bincount(shared.sites, shared.amounts, sites.sizes["target"])
     if content.total and not counts.any():
         raise ValueError(f"Nothing of the layer {name!r} lies in these cells. Check their area.")
     if counts.sum() < 0.999 * content.total:
@@ -89,34 +108,68 @@ def count_in_cells(cells: Any, layer: Layer) -> xr.DataArray:
             f"{name!r}. The rest lies outside them."
         )
     name = layer.weight if isinstance(layer.weight, str) else name
-    return xr.DataArray(counts, {"target": sites["target"].values}, name=name)
+    if not outlines:
+        return xr.DataArray(counts, {"target": sites["target"].values}, name=name)
+    zone = zone_names(outlines, reproject(shared.xy, shared.crs, WGS84))
+    split = pd.Series(shared.amounts, name=name).groupby([shared.sites, zone]).sum()
+    numbers, zone = (split.index.get_level_values(level) for level in (0, 1))
+    levels = [sites.get_index("target")[numbers], zone]
+    return split.set_axis(pd.MultiIndex.from_arrays(levels, names=["target", "zone"]))
 
 
-def _in_cells(grid: Cells, content: Shapes | Raster) -> np.ndarray:
+def read_zones(zones: Layer) -> Shapes:
+    """The named polygons of a layer of zones."""
+    if isinstance(zones, Layer) and zones.value:
+        plain = not (zones.classes or zones.weight or zones.scales or zones.radii)
+        if (
+            plain
+            and isinstance(shapes := read_content(zones), Shapes)
+            and shapes.kind == "polygons"
+        ):
+            return shapes
+    raise ValueError(
+        "The layer of zones is of polygons. It takes the column of their names as its value, and "
+        "no classes, weight, scales or radii."
+    )
+
+
+def zone_names(zones: Shapes, degrees: np.ndarray) -> np.ndarray:
+    """The name of the zone that holds each position, or `NO_ZONE`."""
+    assert zones.values is not None
+    xy, everywhere = reproject(degrees, WGS84, zones.crs), np.arange(len(degrees))
+    names = pd.Series(values_of_shapes(zones, zones.values, degrees, xy, everywhere))
+    if names.dtype.kind == "f":  # Zones may be numbered.
+        names = names.map(class_name, na_action="ignore").astype(object)
+    return names.where(names.notna() & (names != "none"), NO_ZONE).to_numpy(object)
+
+
+def _together(pieces: Pieces) -> tuple[np.ndarray, np.ndarray]:
+    xy, amounts = map(np.concatenate, zip((np.empty((0, 2)), np.empty(0)), *pieces, strict=True))
+    return xy[amounts != 0], amounts[amounts != 0]
+
+
+def _in_cells(grid: Cells, content: Shapes | Raster) -> _Shared:
     (height, width), sides = grid.shape, np.array([grid.width, grid.height])
     size, corner = np.array([width, height]), np.array([grid.west, grid.north - height * sides[1]])
     squares = np.column_stack([grid.columns, height - 1 - grid.rows])
     numbering = np.array([1, width + 4 * _MARGIN])
-    index, counts = pd.Index(squares @ numbering), np.zeros(len(squares))
-    outside = [(np.empty((0, 2)), np.empty(0))]
     crs, start = read_crs(grid.crs), corner - _MARGIN * sides
-    for xy, amounts in _pieces(content, crs, start, sides, size + 2 * _MARGIN, _CUTS):
-        cell = index.get_indexer(np.floor(xy := xy - _MARGIN).astype(int) @ numbering)
-        np.add.at(counts, cell[cell >= 0], amounts[cell >= 0])
-        outside.append((xy[lost := (cell < 0) & (amounts > 0)], amounts[lost]))
-    xy, amounts = map(np.concatenate, zip(*outside, strict=True))
-    if len(xy) and counts.sum() + amounts.sum() >= _COVERED * content.total:
+    xy, amounts = _together(_pieces(content, crs, start, sides, size + 2 * _MARGIN, _CUTS))
+    xy -= _MARGIN
+    cell = pd.Index(squares @ numbering).get_indexer(np.floor(xy).astype(int) @ numbering)
+    if (lost := cell < 0).any() and amounts.sum() >= _COVERED * content.total:
         tree = KDTree(squares + 0.5)
         # A cell is dropped if its centre is outside the area, so a straight edge sheds half a cell
         # at most. A ragged one may shed whole cells.
         reach = 1.5 if len(squares) < size.prod() else 0.99
-        beside = tree.query(xy, p=np.inf)[0] < reach
-        if counts.sum() + amounts[beside].sum() >= _COVERED * content.total:
-            np.add.at(counts, tree.query(xy)[1], amounts)
-    return counts
+        beside = tree.query(xy[lost], p=np.inf)[0] < reach
+        if amounts[~lost].sum() + amounts[lost][beside].sum() >= _COVERED * content.total:
+            cell[lost] = tree.query(xy[lost])[1]
+    kept = cell >= 0
+    return _Shared(cell[kept], amounts[kept], corner + xy[kept] * sides, crs)
 
 
-def _at_nearest(degrees: np.ndarray, content: Shapes | Raster) -> np.ndarray:
+def _at_nearest(degrees: np.ndarray, content: Shapes | Raster) -> _Shared:
     zone = max(zones_of(degrees, np.arange(len(degrees))), key=lambda zone: len(zone.sites))
     ((west, south, east, north),) = boxes_in(crs := zone.crs, content.bounds, content.crs)
     if not (span := max(east - west, north - south, 1)) < _WIDEST_METRES:
@@ -126,11 +179,10 @@ def _at_nearest(degrees: np.ndarray, content: Shapes | Raster) -> np.ndarray:
         )
     side = span / _SQUARES
     corner = np.array([west, south]) - side
-    tree, counts = KDTree((reproject(degrees, WGS84, crs) - corner) / side), np.zeros(len(degrees))
+    tree = KDTree((reproject(degrees, WGS84, crs) - corner) / side)
     sides, size = np.full(2, side), np.full(2, _SQUARES + 2)
-    for xy, amounts in _pieces(content, crs, corner, sides, size, cuts=1):
-        np.add.at(counts, tree.query(xy)[1], amounts)
-    return counts
+    xy, amounts = _together(_pieces(content, crs, corner, sides, size, cuts=1))
+    return _Shared(tree.query(xy)[1], amounts, corner + xy * side, crs)
 
 
 def _pieces(
@@ -175,7 +227,7 @@ def _pieces(
 
 
 def _cut(polygon: Any, size: np.ndarray) -> Pieces:
-    """The centre and the area of a polygon's part in each unit square of a grid."""
+    """A point inside, and the area of, a polygon's part in each unit square of a grid."""
     shapely, step = maps_library("shapely"), 64
     left, bottom = np.floor(polygon.bounds[:2]).clip(0, size).astype(int)
     right, top = np.ceil(polygon.bounds[2:]).clip(0, size).astype(int)
@@ -189,5 +241,5 @@ def _cut(polygon: Any, size: np.ndarray) -> Pieces:
         pieces = shapely.intersection(squares[edge], part)
         areas[edge] = shapely.area(pieces)
         filled = areas[edge] > 1e-12
-        xy[edge[filled]] = shapely.get_coordinates(shapely.centroid(pieces[filled]))
+        xy[edge[filled]] = shapely.get_coordinates(shapely.point_on_surface(pieces[filled]))
         yield xy[areas > 1e-12], areas[areas > 1e-12]

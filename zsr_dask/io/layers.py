@@ -492,7 +492,7 @@ def _at_sites(
             values = np.full(len(labels), None)
             values[covered] = np.array([*content.class_names, "none"], object)[numbers]
     elif content.values is not None and any(one.around is None for one in plan.descriptors):
-        values = _values_of_shapes(content, content.values, degrees, xy, np.flatnonzero(covered))
+        values = values_of_shapes(content, content.values, degrees, xy, np.flatnonzero(covered))
         refuse(pd.isna(values), f"has no {layer.value!r} at", _FILL_THE_GAP)
     return np.flatnonzero(covered), values
 
@@ -501,7 +501,7 @@ def _within(xy: np.ndarray, edges: np.ndarray) -> np.ndarray:
     return np.asarray(((xy >= edges[:2]) & (xy <= edges[2:])).all(axis=1))
 
 
-def _values_of_shapes(
+def values_of_shapes(
     content: Shapes, values: np.ndarray, degrees: np.ndarray, xy: np.ndarray, covered: np.ndarray
 ) -> np.ndarray:
     """The value of the first polygon that holds each site, or of the nearest line or point."""

@@ -376,7 +376,7 @@ class StationEffect(Estimator):
     def exposure(
         self: Estimator,
         sites: SiteInput,
-        weights: str | None = None,
+        weights: str | pd.Series | None = None,
         zones: str | None = None,
         threshold: Thresholds = None,
         level: float = 0.9,
@@ -392,7 +392,8 @@ class StationEffect(Estimator):
         ----------
         sites, level, readings, weather, **options : as for `predict_interval`
         weights : a variable of the sites, such as "people". By default a cell counts by its area in
-            km², and each site that is no cell counts 1.
+            km², and each site that is no cell counts 1. Or a Series by site and zone, as
+            `count_in_cells` gives with `zones`, in which a cell's people may live in several.
         zones : a variable of the sites that names their zones. A site in none counts overall.
         threshold : an annual limit in the output's units, or a list. Several outputs take them by
             name, as in {"NO2": 20}, and only those that are named get rows.

@@ -167,7 +167,9 @@ def _trust(assessment: Assessment) -> list[str]:
     quality = objective(run, _options(assessment))
     points = [f"{words}. {quality.lead if quality else ''}".strip()]
     people = " people" * (assessment.people is not None)
-    if assessment.exposure is not None and (unjudged := _exposure(assessment)["unjudged"].iloc[-1]):
+    unjudged = 0 if assessment.exposure is None else _exposure(assessment)["unjudged"].iloc[-1]
+    if not np.isclose(unjudged, assessment.people_unmapped):
+        unjudged -= assessment.people_unmapped
         points.append(
             f"The figures are less sure for {_extent(assessment, unjudged)}{people} in places "
             "unlike any that was measured, which the map hatches."

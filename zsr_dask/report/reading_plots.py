@@ -46,7 +46,7 @@ def plot_scatter(
     >>> problem = zsr.Problem(zsr.synthetic_network(4, days=21), "NO2", ["wind_speed"])
     >>> result = zsr.cross_validate(zsr.MPLC(loss="squared"), problem)
     >>> plot_scatter(result).get_ylabel()
-    'Predicted NO2 (ug m-3)'
+    'Predicted NO2 (µg/m³)'
     """
     style.check_result(result)
     counts, ax = summaries.density(result, client), style.axes(ax)

@@ -138,7 +138,9 @@ class Covariance:
     def spreads(self, points: Points) -> dict[str, float]:
         """How much each term makes these sites differ from each other, as a mean variance."""
         terms = _Terms(self, points, points).terms
-        return {name: np.einsum("dii->di", k).mean() - k.mean() for name, k in terms.items()}
+        spreads = {name: np.einsum("dii->di", k).mean() - k.mean() for name, k in terms.items()}
+        # Where the sites are all alike in a term, rounding can leave it just below 0.
+        return {name: max(spread, 0.0) for name, spread in spreads.items()}
 
     def diagonal(self, points: Points) -> np.ndarray:
         """Each site's variance, over (draw, site)."""

@@ -66,13 +66,17 @@ def _weights(sites: xr.Dataset, name: str | None) -> np.ndarray:
     return values
 
 
-def _zones(sites: xr.Dataset, name: str | None) -> tuple[np.ndarray, list[Any]]:
-    """Each site's zone by number, and the zones' names. A site in no zone has the next number."""
+def _zone_of_each(sites: xr.Dataset, name: str | None) -> np.ndarray:
     if name is None:
-        return np.zeros(sites.sizes["target"], int), []
+        return np.full(sites.sizes["target"], None)
     if (variable := find_variable(sites, name)).dims != ("target",):
         raise ValueError(f"A site lies in one zone, but {name!r} is over {variable.dims}.")
-    numbers, names = pd.factorize(variable.values)
+    return variable.values
+
+
+def _zones(zones: np.ndarray) -> tuple[np.ndarray, list[Any]]:
+    """Each zone by number, and the zones' names. None has the next number."""
+    numbers, names = pd.factorize(zones)
     if any(isinstance(one, str) for one in names):
         # "Camden " and "camden" are one zone, which keeps its first spelling.
         spelt = pd.Series(names).astype(str).str.strip()
@@ -80,8 +84,34 @@ def _zones(sites: xr.Dataset, name: str | None) -> tuple[np.ndarray, list[Any]]:
     order, names = pd.factorize(names, sort=True)
     numbers = np.append(order, -1)[numbers]
     if OVERALL in (names := names.tolist()):
-        raise ValueError(f"The last row is named {OVERALL!r}, so rename that zone of {name!r}.")
+        raise ValueError(f"The last row is named {OVERALL!r}, so rename that zone.")
     return np.where(numbers < 0, len(names), numbers), names
+
+
+def _weights_by_zone(
+    sites: xr.Dataset, weights: str | pd.Series | None, zones: str | None
+) -> tuple[csr_array, list[Any]]:
+    """The weights over (site, zone), and the zones' names.
+
+    A last row has the weights of places that are not among the sites, and a last column those in
+    no zone.
+    """
+    count = sites.sizes["target"]
+    if isinstance(weights, pd.Series):
+        if zones is not None or weights.index.nlevels != 2 or not (weights >= 0).all():
+            raise ValueError(
+                "A Series of weights has numbers of 0 or more, by site and zone, as "
+                "count_in_cells gives with zones=. It takes no other zones."
+            )
+        labels, of_each = (weights.index.get_level_values(level) for level in (0, 1))
+        site = sites.get_index("target").astype(str).get_indexer(labels.astype(str)) % (count + 1)
+        amounts, (zone, names) = weights.to_numpy(float), _zones(of_each.to_numpy())
+    else:
+        site, amounts = np.arange(count), _weights(sites, weights)
+        zone, names = _zones(_zone_of_each(sites, zones))
+    by_zone = csr_array((amounts, (site, zone)), (count + 1, len(names) + 1))
+    by_zone.eliminate_zeros()
+    return by_zone, names
 
 
 def _hashes(labels: np.ndarray) -> np.ndarray:
@@ -112,20 +142,19 @@ class _Summing:
     draws: Draws
     thresholds: np.ndarray
     hashes: np.ndarray
-    weights: np.ndarray
-    zones: np.ndarray
+    weights: csr_array
 
     def __call__(self, means: PeriodMeans) -> _Sums:
         numbers = self.hashes.searchsorted(_hashes(means.sites.labels))
         weights, valued = self.weights[numbers], ~np.isnan(means.mean)
-        zones, zone = np.unique(self.zones[numbers], return_inverse=True)
+        zones = np.unique(weights.indices)
+        weights = weights[:, zones]
         years = valued.shape[1]
         expected = np.zeros((len(zones), years, 1 + len(self.thresholds)))
         drawn = np.zeros((*expected.shape, len(self.draws.network)))
-        wanted = np.flatnonzero((weights > 0) & valued.any(axis=1))
+        wanted = np.flatnonzero((np.diff(weights.indptr) > 0) & valued.any(axis=1))
         for rows, distribution, values in self.draws.at(means, wanted):
-            members = zone[rows], np.arange(len(rows))
-            adding = csr_array((weights[rows], members), (len(zones), len(rows)))
+            adding = weights[rows].T
             each = np.column_stack([distribution.mean, distribution.exceedance(self.thresholds)])
             expected += (adding @ np.nan_to_num(each).reshape(len(rows), -1)).reshape(
                 expected.shape
@@ -153,7 +182,7 @@ def thresholds_by_output(outputs: list[str], given: Thresholds) -> dict[str, np.
 
 def exposure(
     tiles: Tiles,
-    weights: str | None,
+    weights: str | pd.Series | None,
     zones: str | None,
     thresholds: np.ndarray | None,
     level: float,
@@ -163,16 +192,17 @@ def exposure(
     tiles = with_current_effect(tiles)
     if not (labels := tiles.data.get_index("target").astype(str)).is_unique:
         raise ValueError("Two sites have the same name. Give each its own.")
-    weight, (zone, names) = _weights(tiles.data, weights), _zones(tiles.data, zones)
+    by_zone, names = _weights_by_zone(tiles.data, weights, zones)
     years, limits = _years(tiles), np.ravel([] if thresholds is None else thresholds)
     shape = len(names) + 1, len(years), 1 + len(limits)
     check_memory(DRAWS * int(np.prod(shape)), f"{len(names):,} zones", "Ask for fewer at a time.")
     order = np.argsort(hashes := _hashes(labels.to_numpy()))
     draws = Draws.of(effect_of(tiles.model), years, DRAWS, seed, in_time=False)
-    summing = _Summing(draws, limits, hashes[order], weight[order], zone[order])
+    summing = _Summing(draws, limits, hashes[order], by_zone[order])
 
     expected, drawn = np.zeros(shape), np.zeros((*shape, DRAWS))
-    valued, applicable = np.zeros((len(tiles), len(years)), bool), np.zeros(len(tiles), bool)
+    weight = by_zone.sum(axis=1)
+    valued, applicable = np.zeros((len(weight), len(years)), bool), np.zeros(len(weight), bool)
     for piece in each_tile(tiles, "year", summing):
         sums = piece.result
         expected[sums.zones] += sums.expected
@@ -186,10 +216,7 @@ def exposure(
             "mean. They count as unjudged, and in no other figure."
         )
     judged = valued & applicable[:, None]
-    counted, unjudged = (
-        np.transpose([np.bincount(zone, weight * mark, len(names) + 1) for mark in marks.T])
-        for marks in (valued, ~judged)
-    )
+    counted, unjudged = (by_zone.T @ marks.astype(float) for marks in (valued, ~judged))
     # The last row has held the sites that are in no zone, and now takes all the others too.
     for totals in expected, drawn, counted, unjudged:
         totals[-1] = totals.sum(axis=0)

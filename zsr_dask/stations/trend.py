@@ -123,7 +123,7 @@ class Trend:
         # The constant stands for the level that the sites' own levels are measured from.
         return np.tensordot(self.variances, _kernels(a, b), 1) + 1e3 * self.variances.sum()
 
-    @cached_property
+    @property
     def _inverse(self) -> np.ndarray:
         return np.linalg.inv(self._prior(self.years, self.years) + self.noise)
 

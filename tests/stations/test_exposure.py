@@ -81,11 +81,12 @@ def test_a_sites_level_lasts_from_month_to_month(model, data):
     assert 0.5 < np.corrcoef(model.draw(site, 500, "month")[:, 0].T)[0, 1] < 1
 
 
-def test_draws_go_together_as_in_a_dense_process(timeless, cells):
+def test_draws_go_together_as_in_a_dense_process(timeless, cells, stations):
     sites, state = cells.isel(target=[0, 1, 30, 200, 399]), timeless._state
     places = state.unlimited.places
     mean, covariance = dense(places.levels, places.points(state.describe(sites), np.full(5, -1)))
-    levels, deviation = np.log(timeless.draw(sites, 5000).values), np.sqrt(covariance.diagonal())
+    levels = np.log(timeless.draw(sites, 5000) / stations.NO2.mean("time").median()).values
+    deviation = np.sqrt(covariance.diagonal())
     assert (abs(levels.mean(axis=0) - mean) < 0.06 * deviation).all()
     assert (abs(np.cov(levels.T) - covariance) < 0.15 * np.outer(deviation, deviation)).all()
 

@@ -105,7 +105,6 @@ BENCHMARKS = {
         maps.ghent_map,
         maps.london_map,
         maps.london_days,
-        maps.annual_map,
         maps.map_files,
         *exposure.BENCHMARKS,
     ]

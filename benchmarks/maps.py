@@ -1,4 +1,4 @@
-"""Street maps of Ghent and London, a year's map of a region, and what each format costs."""
+"""Street maps of Ghent and London, and what each format costs."""
 
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -14,6 +14,7 @@ import rasterio
 import shapely
 import xarray as xr
 from distributed import Client
+from rasterio.transform import rowcol
 
 import zsr_dask as zsr
 from benchmarks.common import Figures, cluster, peak_megabytes, worker_megabytes
@@ -22,8 +23,6 @@ from benchmarks.places import london_problem, london_stations
 from zsr_dask.cli import app
 from zsr_dask.io.cells import site_positions
 from zsr_dask.training.supplying import with_layers, with_weather
-
-FEATURES = ["temperature", "rain", zsr.Wind("wind_speed", "wind_direction"), zsr.Calendar()]
 
 
 def _processor_seconds(client: Client) -> float:
@@ -60,9 +59,14 @@ def ghent_map(folder: Path, metres: float = 10) -> Figures:
 def _draw(path: Path, picture: Path) -> int:
     """Plot a GeoTIFF of NO2 with its 90% interval, and count its cells."""
     with rasterio.open(path) as file:
-        cells = zsr.grid_sites(tuple(file.bounds), file.res[0], crs=file.crs.to_epsg())
+        cells = zsr.grid_sites(GHENT / "boundary.geojson", file.res[0], crs=file.crs.to_epsg())
+        points = gpd.points_from_xy(*site_positions(cells), crs=4326).to_crs(file.crs)
+        pixels = np.array(rowcol(file.transform, points.x, points.y))
+        # The map leaves out the cells that a layer does not cover.
+        inside = ((pixels.T >= 0) & (pixels.T < file.shape)).all(axis=1)
+        cells, pixels = cells.isel(target=inside), tuple(pixels[:, inside])
         for band, name in enumerate(["prediction", "lower", "upper"], 1):
-            cells[name] = "target", file.read(band).ravel(), {"units": "µg/m³"}
+            cells[name] = "target", file.read(band)[pixels], {"units": "µg/m³"}
     cells = cells.set_coords(["lon", "lat"]).dropna("target").assign_attrs(level=0.9, output="NO2")
     zsr.plot_map(cells).savefig(picture, dpi=110)
     return cells.sizes["target"]
@@ -139,39 +143,6 @@ def london_days(folder: Path, side: float = 250) -> Figures:
         "times as fast for each cell": round(hourly * fast.sizes["target"] / seconds),
         "worst of 200 cells, in days": round(float(errors.max()), 2),
         "worst of 200 cells, in half-widths": round(float(shares.max()), 3),
-    }
-
-
-def annual_map(folder: Path) -> Figures:
-    """AutoDSIL's annual means and intervals at 1,000 and 10,000 cells, on two 2 GB workers."""
-    store, model, path = (str(folder / f"map{ending}") for ending in ("-air.zarr", ".zsr", ".tif"))
-    stations = zsr.synthetic_network(n_targets=40, days=365)
-    if not Path(store).exists():
-        zsr.write_store(stations, store)
-    features = [*FEATURES, zsr.NetworkReadings()]
-    zsr.AutoDSIL().fit(zsr.Problem(stations, "NO2", features, ["lon", "lat", "setting"])).save(
-        model
-    )
-    seconds, megabytes = [], []
-    for north in 40.2, 40.65:
-        with cluster(2, "2GB") as client:
-            words = ["predict", model, path, "--overwrite", "--weather", store]
-            words += ["--grid", f"-3.95,40.15,-3.45,{north}", "--resolution", "0.005"]
-            words += ["--side", "setting=urban", "--period", "year", "--level", "0.9"]
-            workers, start = set(client.nthreads()), _processor_seconds(client)
-            app([*words, "--scheduler", client.scheduler.address], standalone_mode=False)
-            seconds.append(_processor_seconds(client) - start)
-            megabytes.append(worker_megabytes(client))
-            assert set(client.nthreads()) == workers, "A worker was restarted."
-    with rasterio.open(path) as file:
-        cells = int(np.isfinite(file.read(1)).sum())
-    return {
-        "cells with an annual mean": cells,
-        "processor seconds": round(seconds[1]),
-        "processor time for ten times the cells": round(seconds[1] / seconds[0], 1),
-        "peak megabytes of a worker": round(megabytes[1]),
-        "worker memory for ten times the cells": round(megabytes[1] / megabytes[0], 2),
-        "peak megabytes of the command, with the scheduler": round(peak_megabytes()),
     }
 
 

@@ -63,7 +63,7 @@ def _draw(path: Path, picture: Path) -> int:
         points = gpd.points_from_xy(*site_positions(cells), crs=4326).to_crs(file.crs)
         pixels = np.array(rowcol(file.transform, points.x, points.y))
         # The map leaves out the cells that a layer does not cover.
-        inside = ((pixels.T >= 0) & (pixels.T < file.shape)).all(axis=1)
+        inside = (pixels >= 0).all(axis=0) & (pixels[0] < file.height) & (pixels[1] < file.width)
         cells, pixels = cells.isel(target=inside), tuple(pixels[:, inside])
         for band, name in enumerate(["prediction", "lower", "upper"], 1):
             cells[name] = "target", file.read(band)[pixels], {"units": "µg/m³"}

@@ -45,6 +45,15 @@ def _kernels(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return np.exp(-apart) * np.array([np.full(apart.shape, years / 2), years**2 * (1 + apart)])
 
 
+def _shared_by_months(years: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """An annual cycle's covariance, and what makes a year's anomalies sum to 0, per unit variance.
+
+    The second keeps a whole year's level as it was measured.
+    """
+    angles = 2 * np.pi * (years[:, None] - years)
+    return np.cos(angles) + np.cos(2 * angles) / 4, (years[:, None] // 1 == years // 1) / 12
+
+
 class Sample(NamedTuple):
     """Some training rows: their readings, responses, stations and times.
 
@@ -66,8 +75,9 @@ class Trend:
     Attributes
     ----------
     years, values, noise : each training month's time in years since 1970, its measured level, and
-        the covariance of those levels' errors
+        the variance of that level's own error, its anomaly included
     variances : of the random walk and of the slope
+    cycle, anomaly : the variances of the annual cycle that is left, and of a month's anomaly
     usual : the stations' mean reading where the level is 0
     seen, unseen : the times of year that training saw, and the deviation of a season far from them
     in_readings : whether the network's readings already bring this level into the response
@@ -79,6 +89,8 @@ class Trend:
     values: np.ndarray
     noise: np.ndarray
     variances: np.ndarray
+    cycle: float
+    anomaly: float
     usual: float
     seen: np.ndarray
     unseen: float
@@ -101,18 +113,17 @@ class Trend:
         days = np.unique(sample.clock // max(step, 24), return_index=True)[1]
         recorded = np.bincount(month[days], minlength=len(months)) * max(step, 24) / MONTH
         recorded = recorded.clip(0.01, 1)
-        # Months' anomalies sum to nothing over a year, so a whole year's level is as measured.
-        anomalies = np.diag(1 / recorded) - (months[:, None] // 12 == months // 12) / 12
-        angles = 2 * np.pi * (years[:, None] - years)
-        known = (priors.LEFT_CYCLE * spread) ** 2 * (np.cos(angles) + np.cos(2 * angles) / 4)
-        known += np.diag(errors.var() * (1 - share) / counts + 1e-6 * spread**2)
+        cycles, centring = _shared_by_months(years)
+        anomalies, cycle = np.diag(1 / recorded) - centring, (priors.LEFT_CYCLE * spread) ** 2
+        sampling = errors.var() * (1 - share) / counts + 1e-6 * spread**2
+        known = cycle * cycles + np.diag(sampling)
         kernels = np.array([*_kernels(years, years), anomalies])
         variances = _posterior_variances(kernels, known, values, spread)
         level = np.average(np.exp(values), weights=counts) if ratio else 1.0
         unseen = spread * (priors.UNSEEN_WITH_READINGS if readings else priors.UNSEEN_SEASON)
-        noise, seen = known + variances[2] * anomalies, seasons_of(sample.clock)
-        usual = float(sample.y.mean() / level)
-        return cls(years, values, noise, variances[:2], usual, seen, unseen, readings)
+        noise, seen = sampling + variances[2] / recorded, seasons_of(sample.clock)
+        usual, shared = float(sample.y.mean() / level), (float(cycle), float(variances[2]))
+        return cls(years, values, noise, variances[:2], *shared, usual, seen, unseen, readings)
 
     @cached_property
     def covers_a_year(self) -> bool:
@@ -125,7 +136,9 @@ class Trend:
 
     @property
     def _inverse(self) -> np.ndarray:
-        return np.linalg.inv(self._prior(self.years, self.years) + self.noise)
+        cycles, centring = _shared_by_months(self.years)
+        errors = np.diag(self.noise) + self.cycle * cycles - self.anomaly * centring
+        return np.linalg.inv(self._prior(self.years, self.years) + errors)
 
     def of_years(self, clock: np.ndarray, column: int, otherwise: float) -> np.ndarray:
         """A column of `measured_years` at each time."""

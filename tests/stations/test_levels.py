@@ -151,3 +151,14 @@ def test_a_measured_site_at_0_0_is_refused_by_name(sites):
     lost.loc["s004", ["lon", "lat"]] = 0
     with pytest.raises(ValueError, match="'s004' are at"):
         of_table(lost, "lon", "lat")
+
+
+def test_one_unusual_site_among_many_does_not_break_the_fit(monkeypatch):
+    monkeypatch.setattr("zsr_dask.stations.covariance._MOST_SITES", 24)
+    east, north, noise = np.random.default_rng(0).random((3, 100))
+    table = pd.DataFrame({"lon": 4 + east, "lat": 51 + north, "NO2": 20 + 10 * east + noise})
+    for unusual in range(4):
+        table["kind"] = np.where(table.index == unusual, "garden", "street")
+        problem = zsr.Problem(table[:90], "NO2", side=["lon", "lat", "kind"])
+        found = zsr.AutoDSIL().fit(problem, progress=False).predict_interval(table[90:])
+        np.testing.assert_allclose(found.prediction, table.NO2[90:], atol=2)

@@ -292,9 +292,11 @@ def learn_covariance(
         current = replace(current, parameters=current.parameters + shortened * move)
         velocity = shortened * slowed
         slopes += (step >= _FIRST_STEPS // 2) * linear_slopes
-        if step + 1 == _FIRST_STEPS and (size := np.std(points.descriptors @ slopes)) > 0:
-            levels = points.descriptors @ slopes / size
-            bounds = np.array([levels.min(), levels.max()])
+        levels = points.descriptors @ slopes
+        # The sites that are used may all be alike, where only a few of many differ.
+        if step + 1 == _FIRST_STEPS and np.ptp(levels) > 1e-9 * np.abs(levels).max():
+            size = levels.std()
+            bounds = np.array([levels.min(), levels.max()]) / size
             current = replace(current, expected=slopes / size, bounds=bounds)
         if step >= _FIRST_STEPS + _SETTLING_STEPS:
             kept.append(current.parameters)

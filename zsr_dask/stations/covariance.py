@@ -17,6 +17,7 @@ from scipy.special import softmax
 
 from zsr_dask._archive import archived
 from zsr_dask.data.sites import median_distance
+from zsr_dask.kernels.features import varies
 from zsr_dask.stations import priors
 
 TERMS = list(priors.VARIANCES)
@@ -292,12 +293,12 @@ def learn_covariance(
         current = replace(current, parameters=current.parameters + shortened * move)
         velocity = shortened * slowed
         slopes += (step >= _FIRST_STEPS // 2) * linear_slopes
-        levels = points.descriptors @ slopes
-        # The sites that are used may all be alike, where only a few of many differ.
-        if step + 1 == _FIRST_STEPS and np.ptp(levels) > 1e-9 * np.abs(levels).max():
-            size = levels.std()
-            bounds = np.array([levels.min(), levels.max()]) / size
-            current = replace(current, expected=slopes / size, bounds=bounds)
+        if step + 1 == _FIRST_STEPS:
+            levels = points.descriptors @ slopes
+            # The sites that are used may all be alike, where only a few of many differ.
+            if varies(levels.mean(), levels.var()):
+                bounds = np.array([levels.min(), levels.max()]) / levels.std()
+                current = replace(current, expected=slopes / levels.std(), bounds=bounds)
         if step >= _FIRST_STEPS + _SETTLING_STEPS:
             kept.append(current.parameters)
     from_each = min(-(-draws // chains), _KEPT_STEPS)

@@ -43,7 +43,7 @@ def stored(s3, data):
 
 
 def outcome(action):
-    with dask.config.set({"zsr.s3-timeout": 0.6}), pytest.raises((OSError, ValueError)) as caught:
+    with pytest.raises((OSError, ValueError)) as caught:
         action()
     return explain(caught.value)
 
@@ -65,7 +65,8 @@ def test_a_server_that_stays_busy_is_worth_a_retry_and_is_not_damage(
         ),
     ]:
         proxy.fault = lambda *request, fails=fails: fault if fails(*request) else None
-        exit_code, message = outcome(action)
+        with dask.config.set({"zsr.s3-timeout": 0.6}):
+            exit_code, message = outcome(action)
         assert (exit_code, "damaged" in message) == (3, False), message
 
 

@@ -43,13 +43,15 @@ operator:
 job:
   # The text of an experiment: --set-file job.experiment=no2.toml. Empty for a cluster alone.
   experiment: ""
-  # An s3:// folder for model.zsr, predictions.zarr and checkpoints/.
+  # Whether that is the file of an assessment, for `zsr assess`. Its layers must be on S3 too.
+  assess: false
+  # An s3:// folder for model.zsr, predictions.zarr and checkpoints/, or for the assessment.
   output: ""
   # Arguments of `zsr ingest --append`, which then runs first: files, store, options.
   ingest: []
-  # Whether to cross-validate before the final fit.
+  # Whether to cross-validate before the final fit. An assessment always does.
   evaluate: true
-  # A cron schedule, in UTC, on which to ingest and fit again.
+  # A cron schedule, in UTC, on which to ingest, and to fit or assess again.
   schedule: ""
   # A run still unfinished after this long is stopped. The next one resumes from its checkpoint.
   deadlineHours: 24

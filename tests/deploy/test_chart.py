@@ -116,6 +116,14 @@ def test_evaluation_can_be_left_out():
     assert [step["name"] for step in containers(pod_template(job))] == ["doctor", "fit"]
 
 
+@pytest.mark.parametrize("kind", ["Job", "CronJob"])
+def test_an_assessment_takes_the_place_of_evaluating_and_fitting(kind):
+    job = JOB | {"assess": True, "schedule": "@yearly"}
+    doctor, assess = containers(pod_template(one(render({"job": job}), kind)))
+    assert (doctor["name"], assess["name"]) == ("doctor", "assess")
+    assert assess["args"][-1] == job["output"].rstrip("/")
+
+
 def _mounted_secret(manifests):
     volumes = pod_template(one(manifests, "Deployment", "worker"))["spec"]["volumes"]
     return next(volume["secret"]["secretName"] for volume in volumes if "secret" in volume)

@@ -59,12 +59,16 @@ template:
       {{- include "zsr.step" (list $ "ingest" (prepend . "--append")) | nindent 6 }}
       {{- end }}
       {{- include "zsr.step" (list $ "doctor" (list $file $checkpoints (print "--output=" $output))) | nindent 6 }}
-      {{- if last . }}
+      {{- if and (last .) (not $job.assess) }}
       {{- $predictions := print "--predictions=" $output "/predictions.zarr" }}
       {{- include "zsr.step" (list $ "evaluate" (append $resumable $predictions)) | nindent 6 }}
       {{- end }}
     containers:
+      {{- if $job.assess }}
+      {{- include "zsr.step" (list $ "assess" (list $file $output)) | nindent 6 }}
+      {{- else }}
       {{- include "zsr.step" (list $ "fit" (append $resumable (print $output "/model.zsr"))) | nindent 6 }}
+      {{- end }}
 {{- end }}
 
 {{/* A Job cannot be changed, so a changed one gets a new name. */}}

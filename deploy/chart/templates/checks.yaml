@@ -22,6 +22,6 @@
 {{- if not (regexMatch "(?i)store[\"']?\\s*=\\s*[\"']+s3://" $job.experiment) }}
 {{- fail "job.experiment must be the text of an experiment whose store is an s3:// URL. Pass the file with --set-file job.experiment=FILE." }}
 {{- end }}
-{{- else if or $job.schedule $job.ingest $job.output }}
+{{- else if or $job.schedule $job.ingest $job.output $job.assess }}
 {{- fail "The job has no experiment. Pass one with --set-file job.experiment=FILE." }}
 {{- end }}

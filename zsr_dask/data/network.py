@@ -18,9 +18,10 @@ from zsr_dask._archive import archived
 from zsr_dask._checks import check_choice, check_count, listing, warn
 from zsr_dask.cluster.executor import Executor
 from zsr_dask.data.features import Columns, Feature
+from zsr_dask.data.learned import LearnedFeature
 from zsr_dask.data.loading import scan_features
 from zsr_dask.data.plausible import code_error, is_customary
-from zsr_dask.data.problem import LearnedFeature, Problem, as_grid, over_grid
+from zsr_dask.data.problem import Problem, as_grid, over_grid
 from zsr_dask.data.sites import (
     DIMS,
     EARTH_RADIUS_KM,

@@ -1,11 +1,10 @@
-"""A problem: a Dataset with the roles of its variables, and what is fitted afresh in each fold."""
+"""A problem: a Dataset with the roles of its variables."""
 
 import os
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import dataclass, field, replace
-from functools import cached_property, singledispatch
+from functools import cached_property
 from typing import Any, TypeAlias, cast
 
 import dask.array as da
@@ -20,6 +19,7 @@ from zsr_dask._checks import check_timezone, listed, listing
 from zsr_dask.cluster.checkpoint import Text
 from zsr_dask.cluster.executor import Executor
 from zsr_dask.data.features import Calendar, Columns, Feature, Variable
+from zsr_dask.data.learned import LearnedFeature, LearnedSide, SideMap, in_fold
 from zsr_dask.data.omitting import without_faults
 from zsr_dask.data.periods import resolution
 from zsr_dask.data.quantities import quantity_kind
@@ -36,92 +36,6 @@ from zsr_dask.data.sites import (
     usual_coordinates,
 )
 from zsr_dask.data.units import check_units
-
-
-@singledispatch
-def in_fold(given: Any) -> Any:
-    """What an item of `features`, `side` or `weights` stands for inside a fold.
-
-    The embeddings register their estimators here.
-    """
-    return given
-
-
-class _Learned:
-    @property
-    def site_sources(self) -> tuple[str, ...]:
-        """The variables over `target` that it reads."""
-        return ()
-
-    def check(self, problem: "Problem") -> None:
-        """Refuse a problem that no fold of it could be fitted on."""
-
-
-class LearnedFeature(_Learned, Feature):
-    """A feature that stands for another, which each training set makes for itself.
-
-    `learn` is given the training set as a problem of its own, so it cannot see a test output. What
-    it returns is kept in the model: an `@archived` dataclass of plain values and arrays.
-    """
-
-    @abstractmethod
-    def learn(self, training: "Problem", executor: Executor) -> Feature:
-        """The fitted feature. `training` has the problem's other features, but no learned one."""
-
-    def derive(self, columns: Columns, time: pd.Index) -> list[np.ndarray]:
-        raise ValueError(f"{self} is fitted along with a model, so it has no values of its own.")
-
-
-class SideMap(ABC):
-    """Fitted side information, for any target."""
-
-    @property
-    def dropped(self) -> tuple[str, ...]:
-        """The problem's side information that the model does without."""
-        return ()
-
-    @abstractmethod
-    def describe(self, data: xr.Dataset, executor: Executor) -> dict[str, np.ndarray]:
-        """Columns of side information, as `read_side` gives them. No output may be read."""
-
-
-class LearnedSide(_Learned, ABC):
-    """Side information that each training set makes for itself."""
-
-    @abstractmethod
-    def learn(self, training: "Problem", executor: Executor) -> SideMap:
-        """As `LearnedFeature.learn`."""
-
-
-class SampleWeights(ABC):
-    """Weights that make each training set resemble the sites to be predicted."""
-
-    @abstractmethod
-    def learn(
-        self,
-        training: "Problem",
-        rows: np.ndarray,
-        sites: "Problem | None",
-        names: list[str],
-        executor: Executor,
-    ) -> "Weigher":
-        """The weights for a model whose feature columns are `names`.
-
-        `rows` counts each training target's rows. Of `sites`, only the features may be read.
-        """
-
-
-class Weigher(ABC):
-    """Fitted sample weights."""
-
-    @abstractmethod
-    def __call__(self, x: np.ndarray) -> np.ndarray:
-        """The weight of each row of features."""
-
-    @property
-    @abstractmethod
-    def identity(self) -> np.ndarray:
-        """Numbers that tell these weights from others in a checkpoint."""
 
 
 def with_targets(data: xr.Dataset) -> xr.Dataset:

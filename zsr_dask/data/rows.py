@@ -17,6 +17,7 @@ from zsr_dask.cluster.checkpoint import Checkpoint, digest
 from zsr_dask.cluster.executor import Executor, LocalExecutor, progress_bar
 from zsr_dask.cluster.passes import Batch, BatchCache
 from zsr_dask.data.features import RunningMeans, Variable
+from zsr_dask.data.learned import SampleWeights, Weigher
 from zsr_dask.data.loading import Source, TimeAxis, problem_batches, scan_variables
 from zsr_dask.data.plausible import (
     NOT_CODES,
@@ -27,15 +28,7 @@ from zsr_dask.data.plausible import (
     is_customary,
     pooled_extremes,
 )
-from zsr_dask.data.problem import (
-    Fold,
-    Inputs,
-    Problem,
-    SampleWeights,
-    Weigher,
-    as_seen_by,
-    learn_inputs,
-)
+from zsr_dask.data.problem import Fold, Inputs, Problem, as_seen_by, learn_inputs
 from zsr_dask.data.sites import DIMS, SideEncoder, Sites
 from zsr_dask.kernels.features import Scaling
 from zsr_dask.solvers.blocks import Arrays, Cells, Moments, RowBlock, join, measure

@@ -14,16 +14,16 @@ from zsr_dask._archive import archived
 from zsr_dask._checks import check_count, listing
 from zsr_dask.cluster.executor import Executor
 from zsr_dask.data.features import Columns, Feature
-from zsr_dask.data.loading import sample_features, scan_features
-from zsr_dask.data.problem import (
+from zsr_dask.data.learned import (
     LearnedFeature,
     LearnedSide,
-    Problem,
     SampleWeights,
     SideMap,
     Weigher,
     in_fold,
 )
+from zsr_dask.data.loading import sample_features, scan_features
+from zsr_dask.data.problem import Problem
 from zsr_dask.data.sites import SideEncoder
 from zsr_dask.embeddings.bags import MeanEmbedder, label_order, sample_size
 from zsr_dask.embeddings.dependence import BAHSIC

@@ -11,7 +11,8 @@ from zsr_dask._archive import archived, migration
 from zsr_dask._checks import listing, warn
 from zsr_dask.cluster.executor import Executor
 from zsr_dask.data.features import Feature
-from zsr_dask.data.problem import Problem, SideMap
+from zsr_dask.data.learned import SideMap
+from zsr_dask.data.problem import Problem
 from zsr_dask.embeddings.in_folds import (
     covers_other_seasons,
     principal_components,

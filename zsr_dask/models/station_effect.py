@@ -9,8 +9,9 @@ from sklearn.base import clone
 from zsr_dask._checks import check_count, check_level
 from zsr_dask.data.features import Feature
 from zsr_dask.data.law import LimitChoice, pollutants_in
+from zsr_dask.data.learned import SampleWeights
 from zsr_dask.data.periods import Thresholds
-from zsr_dask.data.problem import Problem, SampleWeights, SiteInput, as_dataset, as_grid
+from zsr_dask.data.problem import Problem, SiteInput, as_dataset, as_grid
 from zsr_dask.data.rows import TrainingSet
 from zsr_dask.models.wrapper import as_estimator
 from zsr_dask.solvers.blocks import Program

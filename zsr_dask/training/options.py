@@ -19,7 +19,8 @@ from zsr_dask._checks import (
 from zsr_dask.cluster.checkpoint import Checkpoint
 from zsr_dask.cluster.executor import Executor
 from zsr_dask.data.features import Feature
-from zsr_dask.data.problem import Fold, Problem, SampleWeights, in_fold, with_features
+from zsr_dask.data.learned import SampleWeights, in_fold
+from zsr_dask.data.problem import Fold, Problem, with_features
 from zsr_dask.data.rows import RowSource, TrainingSet
 from zsr_dask.kernels.functions import KERNELS
 from zsr_dask.solvers.blocks import (

@@ -12,10 +12,10 @@ from typing import Self
 import numpy as np
 
 from zsr_dask._archive import archived
+from zsr_dask.data.learned import Weigher
 from zsr_dask.data.network import KRIGED_COLUMN
 from zsr_dask.data.periods import Periods
 from zsr_dask.data.plausible import Limits, unseen_annual_cycle
-from zsr_dask.data.problem import Weigher
 from zsr_dask.data.rows import TrainingSet
 from zsr_dask.data.sites import Sites
 from zsr_dask.kernels.features import thinning

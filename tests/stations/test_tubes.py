@@ -6,9 +6,11 @@ import pytest
 import xarray as xr
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from scipy.signal import lfilter
 
 import zsr_dask as zsr
 from tests.stations.towns import annual, fit, monthly, split, town
+from zsr_dask.stations.effect import effect_of
 from zsr_dask.stations.errors import Persistence
 
 pytestmark = pytest.mark.filterwarnings("ignore:Outside the area")
@@ -187,6 +189,77 @@ def test_a_stations_name_is_enough_for_its_tubes(model):
     assert model.update(sites, tubes, readings=STATIONS).summary().biases.bias[0] > 18
     with pytest.raises(ValueError, match="'s000', 's001' have nothing to be compared with"):
         model.update(sites.drop_vars("NO2"), tubes)
+
+
+def test_tubes_carry_on_the_record_of_a_station_that_closed():
+    running = (STATIONS.target != "s000") | (STATIONS.time.dt.month < 7)
+    stations = STATIONS.assign(NO2=STATIONS.NO2.where(running))
+    model, later = fit(stations), STATIONS.isel(target=[0], time=slice(181, None))
+    tubes = monthly(later, 1.15)
+    for sites, readings in (later.drop_vars("NO2"), None), (BARE, stations):
+        told = model.update(sites, tubes, readings=readings)
+        assert told.predict(later).mean().item() == pytest.approx(tubes.NO2.mean(), rel=0.05)
+
+
+@pytest.mark.parametrize("readings", [None, STATIONS])
+def test_a_table_that_has_grown_teaches_what_it_would_have_at_once(model, readings, tmp_path):
+    hung = DATA.isel(target=slice(2, 8))
+    hung = hung.assign_coords(target=["A", *hung.target.values[1:]])
+    sites, tubes = hung.drop_vars("NO2"), monthly(hung, 1.2)
+    tubes["NO2"] *= np.random.default_rng(0).normal(1, 0.07, len(tubes))
+    earlier = tubes[(tubes.start < "2018-07") & (tubes.target != "s007")]
+    model.update(sites, earlier, readings=readings).save(tmp_path / "model.zsr")
+    tubes.to_csv(tmp_path / "tubes.csv", index=False, float_format="%.8g")
+    grown = zsr.load_model(tmp_path / "model.zsr").update(sites, tubes, readings=readings)
+    at_once, at = model.update(sites, tubes, readings=readings), OTHERS.isel(target=[0, 3, 30])
+    for told in grown, grown.update(sites, tmp_path / "tubes.csv"):
+        pd.testing.assert_frame_equal(told.summary().biases, at_once.summary().biases, rtol=1e-3)
+        pd.testing.assert_frame_equal(annual(told, at), annual(at_once, at), rtol=1e-3)
+
+
+def test_a_table_that_agrees_with_another_by_chance_keeps_its_own_bias(updated):
+    site = TUBED.isel(target=[0])
+    tubes = monthly(site).assign(NO2=lambda table: table.NO2 * [1, *[1.1] * 11])
+    assert len(updated.update(site, tubes).summary().biases) == 2
+
+
+def test_a_site_whose_means_are_all_left_out_stays_a_new_one(model):
+    sites = TUBED.isel(target=slice(2))
+    tubes = monthly(sites)
+    tubes.loc[tubes.target == "s004", ["start", "end"]] += pd.Timedelta("730D")
+    for _ in range(2):
+        with pytest.warns(UserWarning, match="left out.*s004"):
+            model = model.update(sites.drop_vars("NO2"), tubes)
+    table = annual(model, sites)
+    assert (table.upper / table.lower > 1.1).tolist() == [True, False]
+
+
+def test_a_campaigns_seasons_are_those_of_a_dense_regression_on_its_readings():
+    rng, angle = np.random.default_rng(0), np.arange(365) * 2 * np.pi / 365
+    seasons = rng.normal(0, 0.6, (46, 2)) @ [np.sin(angle), np.cos(angle)]
+    passing = lfilter([1], [1, -0.8], rng.normal(size=(46, 365)))
+    values = 2 * DATA.wind.values + rng.normal(10, 3, (46, 1)) + seasons + passing
+    stations, sites = split(DATA.assign(temperature=(DATA.NO2.dims, values)), 20)
+    model, site = fit(stations, y="temperature"), sites.isel(target=[0])
+    effect, given, parts = effect_of(model._state), model._state.at(site, None), []
+
+    def keep_parts(columns):
+        rows = model._state.fit.clipped(columns.rows(slice(1)))
+        parts.extend([*effect.parts(rows, effect.trend), rows.clock])
+        return np.zeros((1, 1))
+
+    given.map(keep_parts, 1)
+    response, basis, clock = parts
+    (usual,), (prior,) = effect.shapes.at(given.sites, np.array([-1]))
+    deviation = np.median(effect.places.evidence.measurements.deviation)
+    errors = deviation**2 * effect.persistence.correlation(clock[:, None] - clock)
+    design = np.column_stack([np.ones(365), basis])
+    weighted = np.linalg.solve(errors, design).T
+    precision = weighted @ design + np.pad(np.linalg.inv(prior), (1, 0))
+    surprise = site.temperature.values[0] - response - basis @ usual
+    expected = np.linalg.solve(precision, weighted @ surprise)[1:3]
+    found = effect_of(model.update(site)._state).posterior(given.sites).shape[0] - usual
+    assert np.linalg.norm(found[:2] - expected) < 0.07 * np.linalg.norm(expected)
 
 
 def test_three_dry_days_make_no_desert():

@@ -43,13 +43,14 @@ class Compared(NamedTuple):
     table : `site`, `table`, `start`, `end`, `value` and `stated`, with the `response` and the
         `deviation` in that time, and the time `steps` that the mean is of
     basis : the means of the shape's functions
-    spans : what has been learned from, as in `MeasuredSites`
-    likelihoods : for readings, the sites' numbers and what `Basis.likelihood` gives
+    spans : the readings that have been learned from, as in `MeasuredSites`
+    likelihoods : for readings, the sites' numbers and what they say of the shapes' other
+        coefficients than the seasons
     """
 
     table: pd.DataFrame
     basis: np.ndarray
-    spans: np.ndarray
+    spans: np.ndarray = np.empty((0, 4))
     likelihoods: tuple[np.ndarray, ...] = ()
 
 
@@ -140,13 +141,30 @@ def of_readings(
         _stretches(number, clock[hours > 0], step)
         for number, hours in zip(numbers, used, strict=True)
     ]
-    likelihoods = numbers, information.reshape(len(numbers), size, size), evidence
+    likelihoods = numbers, *_without_seasons(effect, information, evidence)
     return Compared(
         table.assign(stated=uncertainty * table["value"].abs()),
         compared[kept, len(_COLUMNS) :],
         np.vstack(spans),
         tuple(part[taught] for part in likelihoods),
     )
+
+
+def _without_seasons(
+    effect: EffectFit, information: np.ndarray, evidence: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Shapes' likelihoods, with the seasonal coefficients integrated out over the stations' prior.
+
+    The monthly means teach the seasons, which would otherwise count the same readings twice.
+    """
+    seasons, shapes = slice(effect.basis.seasons), effect.shapes
+    information = information.reshape(*evidence.shape, evidence.shape[1])
+    both, precision = np.dstack([information, evidence]), np.diag(1 / shapes.between[seasons])
+    both[:, seasons, -1] += precision @ shapes.usual[seasons]
+    seasonal = information[:, seasons, seasons] + precision
+    both -= information[..., seasons] @ np.linalg.solve(seasonal, both[:, seasons])
+    both[:, seasons] = both[..., seasons] = 0
+    return both[..., :-1], both[..., -1]
 
 
 def _stretches(number: int, clock: np.ndarray, step: float) -> np.ndarray:
@@ -163,12 +181,16 @@ def of_means(
     numbers: np.ndarray,
     table: pd.DataFrame,
     network: xr.Dataset | None,
+    some_known: bool,
 ) -> Compared:
-    """A table's means beside the model, at the sites of `data`, which have these numbers."""
+    """A table's means beside the model. The sites of `data` have these numbers.
+
+    `some_known` says that others of the table's means have been learned from already.
+    """
     effect, table = _effect(model), table.reset_index(drop=True)
     step = effect.persistence.step
     compared = np.zeros((len(table), len(_COLUMNS) + effect.shapes.usual.size))
-    if "time" in data.dims:
+    if "time" in data.dims and len(numbers):
         compared = _at_sites(model, data, numbers, table, network)[0]
     table = table.join(pd.DataFrame(compared[:, : len(_COLUMNS)], columns=_COLUMNS))
     lengths = (table["end"] - table["start"]) / step
@@ -181,10 +203,9 @@ def of_means(
         compared[unweathered, len(_COLUMNS) :] = seasons
     kept = table["response"].notna().to_numpy()
     labels = effect.places.measured.sites.labels
-    _tell_unused(np.unique(labels[table["site"][~kept]]), kept.any())
+    _tell_unused(np.unique(labels[table["site"][~kept]]), some_known or kept.any())
     table = table.assign(steps=lengths, by_network=unweathered)[kept]
-    spans = table[["site", "start", "end", "value"]].to_numpy(float)
-    return Compared(table, compared[kept, len(_COLUMNS) :], spans)
+    return Compared(table, compared[kept, len(_COLUMNS) :])
 
 
 def _seasons(effect: EffectFit, table: pd.DataFrame) -> np.ndarray:
@@ -249,7 +270,7 @@ def _at_sites(
     width = split + (0 if readings is None else size**2 + size + readings.shape[1])
     assert isinstance(model.fit, Limited)
     results = np.asarray(given.map(partial(_compare_each, model.fit, records, split, width), width))
-    compared = np.empty((len(table), len(_COLUMNS) + size))
+    compared = np.zeros((len(table), len(_COLUMNS) + size))
     for site_rows, result in zip(rows, results[:, :split], strict=True):
         compared[site_rows] = result.reshape(-1, compared.shape[1])[: len(site_rows)]
     return compared, results[:, split:]

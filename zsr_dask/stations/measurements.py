@@ -5,7 +5,7 @@ Each is the site's level, plus its table's bias, plus errors that only that site
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -21,6 +21,8 @@ from zsr_dask.stations.errors import Persistence
 
 # The `table` of readings, which have no bias in common.
 READINGS = -1
+# The columns of `MeasuredSites.tubes`.
+TUBES = ["site", "start", "end", "value", "table", "stated", "monitor"]
 
 
 @archived("MeasuredSites")
@@ -28,14 +30,20 @@ READINGS = -1
 class MeasuredSites:
     """The sites that have been measured, of which the first `stations` were trained on.
 
-    Instruments at one place share a number in `places`. Each row of `spans` has a site's number,
-    the start and end of something that it has learned from, and that mean, or NaN for readings.
+    Attributes
+    ----------
+    places : a number that instruments at one place share
+    spans : rows of a site's number, the start and end of readings that it has learned from, and
+        their lone value or NaN
+    tubes : a row of `TUBES` for each mean that has been learned from. A tube that hangs at a
+        station has the station's number, and any mean of the monitor that it was set beside
     """
 
     sites: Sites
     places: np.ndarray
     stations: int
     spans: np.ndarray
+    tubes: np.ndarray = field(default_factory=lambda: np.empty((0, len(TUBES))))
 
     def __len__(self) -> int:
         return len(self.sites)
@@ -71,7 +79,7 @@ class MeasuredSites:
         parts = zip(vars(self.sites).values(), vars(sites[new]).values(), strict=True)
         places = np.append(self.places, self.places.max() + 1 + added)
         joined = Sites(*map(np.concatenate, parts))
-        return MeasuredSites(joined, places, self.stations, self.spans), numbers
+        return replace(self, sites=joined, places=places), numbers
 
 
 @archived("Measurements")

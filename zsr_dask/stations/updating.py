@@ -19,7 +19,7 @@ from zsr_dask.stations import campaigns, priors
 from zsr_dask.stations.campaigns import Compared
 from zsr_dask.stations.description import Description
 from zsr_dask.stations.effect import Effect, EffectFit, effect_of
-from zsr_dask.stations.measurements import READINGS, MeasuredSites, Measurements
+from zsr_dask.stations.measurements import READINGS, TUBES, MeasuredSites, Measurements
 from zsr_dask.stations.places import Evidence, Places
 from zsr_dask.stations.trend import MONTH, YEAR, Trend
 from zsr_dask.training.fitted import FittedModel
@@ -86,7 +86,7 @@ def teach(
     described = table["site"] >= 0
     measured, numbers = np.unique(table["site"][described], return_inverse=True)
     table.loc[described, "site"] = numbers
-    return _with_means(model, data.isel(target=measured), table, network) if len(measured) else None
+    return _with_means(model, data.isel(target=measured), table, network) if len(table) else None
 
 
 def _rows_of(
@@ -173,51 +173,83 @@ def _with_readings(
         return None
     model, numbers = _with_sites(model, data := data.isel(target=new))
     compared = campaigns.of_readings(model, data, numbers, network, uncertainty)
-    return compared and _taught(model, compared, np.empty((0, 3)))
+    return compared and _taught(model, compared)
 
 
 def _with_means(
     model: FittedModel, data: xr.Dataset, table: pd.DataFrame, network: xr.Dataset | None
 ) -> Taught | None:
-    effect = effect_of(model)
+    effect, is_tube = effect_of(model), table["table"] >= 0
     measured, numbers = effect.places.measured, _numbered(model, data)
-    site = table["site"].to_numpy()
-    given = table.assign(site=numbers[site])[["site", "start", "end", "value"]]
-    new = ~pd.MultiIndex.from_frame(given.astype(float)).isin([*map(tuple, measured.spans)])
     named = (numbers >= 0) & (numbers < measured.stations)
-    at_station = named[site] | (site < 0)
-    new &= ~at_station | (table["table"] >= 0).to_numpy()
-    if not (new & ~at_station).any():
-        return None
     beside = np.where(named, numbers, _station_at(measured, _sites(model, data)))
-    stations = np.where(site < 0, table["station"], beside[site])
-    table["station"] = np.where(table["table"] >= 0, stations, -1)
-    biases, used_up = _biases(model, table, network)
-    if (alone := site < 0).any() and not used_up[alone].any():
-        raise ValueError(
-            f"The tubes at {listing(np.unique(measured.sites.labels[stations[alone]]))} have "
-            "nothing to be compared with. Give that time's readings as readings=, or list those "
-            "stations among the sites."
-        )
+    # A site of -1 reads the entry that is appended.
+    number, station = (np.append(part, -1)[table["site"]] for part in (numbers, beside))
+    station = np.where(is_tube, np.where(table["site"] < 0, table["station"], station), -1)
+    table = table.assign(station=station)
+    known, tables = _recognised(effect.places.evidence, _by_station(table.assign(site=number)))
+    new = ~known & (is_tube | (number < 0) | (number >= measured.stations))
+    if not new.any():
+        return Taught(model, effect.places.evidence) if is_tube.any() else None
+    table = table.assign(table=tables)[new]
+    table = table.assign(monitor=_monitors(model, table, network), idle=_idle(effect, table))
+
+    # A tube that is set beside a monitor shows its table's bias, and nothing of the site.
+    used_up = paired = table["monitor"].notna()
     if isinstance(effect, EffectFit) and effect.trend:
         # Beyond the record, a tube at a station also shows how the network's level has moved.
-        used_up &= ~effect.trend.beyond((table["start"] + table["end"]).to_numpy() / 2)
-    used_up |= alone
-    table = table[new & ~used_up].copy()
+        used_up = paired & ~effect.trend.beyond((table["start"] + table["end"]).to_numpy() / 2)
+    alone = (table["site"] < 0) & ~table["idle"]
+    if alone.any() and not paired[alone].any() and not known.any():
+        labels = np.unique(measured.sites.labels[table["station"][alone]])
+        raise ValueError(
+            f"The tubes at {listing(labels)} have nothing to be compared with. Give that time's "
+            "readings as readings=, or list those stations among the sites."
+        )
+    model, table = _with_biases(model, table), table[~(used_up | alone)]
     if table.empty:
-        return None
-    present, site = np.unique(table["site"], return_inverse=True)
+        return Taught(model, effect_of(model).places.evidence)
+    present = np.unique(table["site"][table["site"] >= 0])
     model, numbers = _with_sites(model, data := data.isel(target=present))
-    table["site"] = numbers[site]
-    table["table"] += (table["table"] >= 0) * len(effect.places.evidence.biases)
+    sites = table["site"].map(dict(zip(present, numbers, strict=True))).fillna(table["station"])
+    table = table.assign(site=sites.astype(int))
     if isinstance(effect, EffectFit):
-        return _taught(model, campaigns.of_means(model, data, numbers, table, network), biases)
+        return _taught(model, campaigns.of_means(model, data, numbers, table, network, known.any()))
     # With no passing errors, only a tube's own error can part it from the station that it hangs at.
     least = priors.TUBE_ERROR * (table["value"] if effect.ratio else effect.places.evidence.spread)
     stated = np.maximum(table["stated"], least * (table["site"] == table["station"]))
     table = table.assign(response=effect.usual, deviation=0.0, steps=1.0, stated=stated)
-    spans = table[["site", "start", "end", "value"]].to_numpy(float)
-    return _taught(model, Compared(table, np.empty((len(table), 0)), spans), biases)
+    spans = table[table["table"] < 0][TUBES[:4]].to_numpy(float)
+    return _taught(model, Compared(table, np.empty((len(table), 0)), spans))
+
+
+def _by_station(table: pd.DataFrame) -> pd.DataFrame:
+    """The table with each tube that hangs at a station under the station's number."""
+    return table.assign(site=table["station"].where(table["station"] >= 0, table["site"]))
+
+
+def _recognised(evidence: Evidence, table: pd.DataFrame) -> tuple[np.ndarray, pd.Series]:
+    """Which means have been learned from, and the number in the model of each one's table.
+
+    A table continues a known one, and so shares its bias and its scatter, if they agree in most
+    of the spans that both have. Two tables may well agree in a few by chance.
+    """
+    measured, span = evidence.measured, TUBES[:3]
+    learned = pd.concat(
+        [pd.DataFrame(measured.spans, columns=TUBES[:4]), pd.DataFrame(measured.tubes, None, TUBES)]
+    )
+    given = table[TUBES[:5]].astype(float).assign(row=range(len(table)))
+    pairs = given.merge(learned[TUBES[:5]], on=span, suffixes=("", "_learned"))
+    # A table that has been saved as text may have lost its last digits.
+    pairs["same"] = np.isclose(pairs["value"], pairs["value_learned"], rtol=1e-6, atol=0)
+    known = np.isin(given["row"], pairs["row"][pairs["same"]])
+    both = ["table", "table_learned"]
+    agreed = pairs.groupby([*both, *span])["same"].any().groupby(both).agg(["sum", "mean"])
+    continued = agreed[agreed["mean"] > 0.5].sort_values("sum", kind="stable").index
+    numbers = dict(continued.tolist()) | {READINGS: READINGS}
+    others = [number for number in table["table"][~known].unique() if number not in numbers]
+    numbers |= {number: len(evidence.biases) + place for place, number in enumerate(others)}
+    return known, table["table"].map(numbers).fillna(READINGS).astype(int)
 
 
 def _station_at(measured: MeasuredSites, sites: Sites) -> np.ndarray:
@@ -234,68 +266,109 @@ def _station_at(measured: MeasuredSites, sites: Sites) -> np.ndarray:
     return numbers
 
 
-def _biases(
-    model: FittedModel, table: pd.DataFrame, network: xr.Dataset | None
-) -> tuple[np.ndarray, np.ndarray]:
-    """Each table's row of `Evidence.biases`, and which means were used up in finding it.
-
-    A tube at a station is set beside the monitor's own readings where there are any. Otherwise it
-    stays a measurement of that place, and the process of levels finds the bias.
-    """
-    effect, at_station = effect_of(model), table["station"].to_numpy() >= 0
-    tubes = table[at_station].assign(monitor=np.nan)
+def _monitors(model: FittedModel, table: pd.DataFrame, network: xr.Dataset | None) -> pd.Series:
+    """The mean of the monitor that each tube hangs at, or NaN if they cannot be compared."""
+    effect, tubes = effect_of(model), table[table["station"] >= 0]
+    monitors = pd.Series(np.nan, table.index)
     if isinstance(effect, EffectFit):
         means, span = campaigns.station_means(model, network, effect.persistence.step, tubes)
-        tubes["monitor"] = means[tubes["station"], span]
-    usable = tubes["monitor"].notna() & (
-        (tubes[["monitor", "value"]] > 0).all(axis=1) | (not effect.ratio)
-    )
-    unit = effect.places.evidence.unit
-    biases = np.zeros((table["table"].max() + 1, 3))
-    for number, rows in tubes.groupby("table"):
-        precision, evidence = (priors.BIAS * unit) ** -2, 0.0
-        if len(paired := rows[usable[rows.index]]):
-            differences, variances = _against_monitors(paired, effect.ratio, unit)
-            precision, evidence = precision + (1 / variances).sum(), (differences / variances).sum()
-        biases[number] = evidence / precision, precision**-0.5, rows["site"].nunique()
-    at_station[at_station] = usable
-    return biases, at_station
+        monitors[tubes.index] = means[tubes["station"], span]
+    return monitors.where((monitors > 0) & (table["value"] > 0)) if effect.ratio else monitors
+
+
+def _idle(effect: Effect, table: pd.DataFrame) -> pd.Series:
+    """Which tubes hung at a station after it had closed, or before it opened.
+
+    A record that starts or ends with the network's may well run on beyond it.
+    """
+    records = effect.places.evidence.measurements[: effect.places.measured.stations]
+    opened = np.where(records.start > records.start.min() + MONTH, records.start, -np.inf)
+    closed = np.where(records.end < records.end.max() - MONTH, records.end, np.inf)
+    middle, station = (table["start"] + table["end"]) / 2, table["station"]
+    return (station >= 0) & ~middle.between(opened[station], closed[station])
+
+
+def _with_biases(model: FittedModel, table: pd.DataFrame) -> FittedModel:
+    """The model with what these new means say of their tables' biases.
+
+    A tube at a running station is set beside the monitor's own readings where there are any.
+    Otherwise it stays a measurement of that place, and the process of levels finds the bias.
+    """
+    places, paired = effect_of(model).places, table["monitor"].notna()
+    evidence, unit = places.evidence, places.evidence.unit
+    measured = _with_tubes(evidence.measured, table[paired])
+    pairs = pd.DataFrame(measured.tubes, columns=TUBES).dropna(subset="monitor")
+    added = max(table["table"].max() + 1 - len(evidence.biases), 0)
+    biases = np.vstack([evidence.biases, np.zeros((added, 3))])
+    for number, rows in table[paired | ((table["station"] >= 0) & ~table["idle"])].groupby("table"):
+        precision, total = (priors.BIAS * unit) ** -2, 0.0
+        if len(tubes := pairs[pairs["table"] == number]):
+            differences, variances = _against_monitors(tubes, evidence.ratio, unit)
+            precision, total = precision + (1 / variances).sum(), (differences / variances).sum()
+        count = max(rows.groupby(["site", "station"]).ngroups, biases[number, 2])
+        biases[number] = total / precision, precision**-0.5, count
+    evidence = replace(evidence, measured=measured, biases=biases)
+    return _with_effect(model, places=replace(places, evidence=evidence))
+
+
+def _with_tubes(measured: MeasuredSites, table: pd.DataFrame) -> MeasuredSites:
+    tubes = _by_station(table)[TUBES].to_numpy(float)
+    return replace(measured, tubes=np.vstack([measured.tubes, tubes]))
 
 
 def _against_monitors(tubes: pd.DataFrame, ratio: bool, unit: float) -> tuple[pd.Series, pd.Series]:
     """For each station: how much higher its tubes read, as a level, and the variance of that."""
-    stations = tubes.groupby("station")
+    stations = tubes.groupby("site")
     sums, counts = stations[["value", "monitor", "stated"]].sum(), stations.size()
     if ratio:
         each, whole = (np.log(part["value"] / part["monitor"]) for part in (tubes, sums))
     else:
         each, whole = tubes["value"] - tubes["monitor"], (sums["value"] - sums["monitor"]) / counts
-    squares = ((each - each.groupby(tubes["station"]).transform("mean")) ** 2).sum()
+    squares = ((each - each.groupby(tubes["site"]).transform("mean")) ** 2).sum()
     scatter = (squares + (priors.TUBE_ERROR * unit) ** 2) / (len(tubes) - len(sums) + 1)
     variances = scatter / counts + (sums["stated"] / (sums["value"] if ratio else counts)) ** 2
     # Stations may disagree by more than their months explain.
     return whole, variances + max(np.nan_to_num(whole.var()) - variances.mean(), 0)
 
 
-def _taught(model: FittedModel, compared: Compared, biases: np.ndarray) -> Taught:
+def _taught(model: FittedModel, compared: Compared) -> Taught:
     effect = effect_of(model)
     evidence, table = effect.places.evidence, compared.table
-    places = evidence.measured.places.copy()
+    measured, shapes, rows = evidence.measured, evidence.shapes, evidence.measurements
+    places = measured.places.copy()
     if "station" in table:
         beside = table[table["station"] >= 0]
         places[beside["site"]] = places[beside["station"]]
-    spans = np.vstack([evidence.measured.spans, compared.spans])
-    shapes = evidence.shapes
+        measured = _with_tubes(measured, table[(table["table"] >= 0) & table["monitor"].isna()])
     evidence = replace(
         evidence,
-        measured=replace(evidence.measured, places=places, spans=spans),
-        measurements=Measurements.joined(evidence.measurements, _pooled(effect, compared)),
-        biases=np.vstack([evidence.biases, biases]),
+        measured=replace(
+            measured, places=places, spans=np.vstack([measured.spans, compared.spans])
+        ),
+        measurements=Measurements.joined(rows, _pooled(effect, compared)) if len(table) else rows,
         shapes=shapes.including(*compared.likelihoods)
         if shapes and compared.likelihoods
         else shapes,
     )
-    return Taught(model, evidence)
+    return Taught(model, _without_unmeasured(evidence))
+
+
+def _without_unmeasured(evidence: Evidence) -> Evidence:
+    """Without the sites whose measurements were all left out, which therefore stay new ones."""
+    measured, rows, shapes = evidence.measured, evidence.measurements, evidence.shapes
+    kept = np.unique(rows.site)
+    spans, tubes = (
+        np.column_stack([kept.searchsorted(part[:, 0]), part[:, 1:]])
+        for part in (measured.spans, measured.tubes)
+    )
+    return replace(
+        evidence,
+        measured=MeasuredSites(
+            measured.sites[kept], measured.places[kept], measured.stations, spans, tubes
+        ),
+        measurements=replace(rows, site=kept.searchsorted(rows.site)),
+        shapes=shapes and replace(shapes, sites=kept.searchsorted(shapes.sites)),
+    )
 
 
 def _pooled(effect: Effect, compared: Compared) -> Measurements:

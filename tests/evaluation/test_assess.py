@@ -17,6 +17,8 @@ import zsr_dask as zsr
 from zsr_dask.cli import app
 from zsr_dask.cli.experiment import read_assessment
 from zsr_dask.evaluation.assessing import _whole_stations
+from zsr_dask.evaluation.steps import Steps
+from zsr_dask.io import layers
 
 pytest_plugins = ["tests.s3_server"]
 
@@ -143,6 +145,28 @@ def test_districts_keep_their_own_people_however_small_or_far_they_are(town, unr
     np.testing.assert_allclose(found.above[people.index], [1000, 5000, 500, 0], rtol=1e-6)
     assert found.unjudged["Far"] == pytest.approx(9000)
     assert found.unjudged["Tiny"] == 0
+
+
+def test_a_rerun_warns_again_and_deletes_only_what_it_wrote(town, monkeypatch):
+    def assess(outputs):
+        problem = zsr.Problem(town.assign(A=town.NO2, B=town.NO2), outputs, side=["lon", "lat"])
+        given = {"people": zsr.Layer("census.gpkg", weight="people"), "zones": zones}
+        with pytest.warns(UserWarning, match="hold 1,000 of the 4,000"):
+            zsr.assess(problem, "out", area=census([1, 1])[:1], resolution=2000, **given, cv=cv)
+
+    zones, cv, read = zsr.Layer("census.gpkg", value="district"), zsr.ZeroShotKFold(2), []
+    reader = layers.read_frame
+    monkeypatch.setattr(layers, "read_frame", lambda *given: read.append(1) or reader(*given))
+    monkeypatch.setattr("zsr_dask.evaluation.assessing._page", lambda *_: b"")
+    assess(["A", "B"])
+    assert len(read) == 2
+    Path("out/A/sites.csv").write_text("mine")
+    assess(["B"])
+    assert [path.name for path in Path("out/A").iterdir()] == ["sites.csv"]
+    with pytest.raises(FileExistsError, match=r"A/sites\.csv"):
+        zsr.assess(zsr.Problem(town.assign(A=town.NO2), "A"), "out")
+    Steps("out", []).make_way([])
+    assert {path.name for path in Path("out").iterdir()} == {"A", "work"}
 
 
 def test_the_default_folds_count_only_stations_with_readings():

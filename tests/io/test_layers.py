@@ -275,6 +275,16 @@ def test_points_and_pixels_are_counted_in_cells_and_at_sites(tmp_path):
     np.testing.assert_allclose(quarters[:4], [0.25, 0.25, 0.5, 0.5])
 
 
+def test_pixels_and_polygons_are_shared_between_the_zones_of_one_cell(tmp_path):
+    pixels = raster(tmp_path / "a.tif", np.full((2, 2), 250, "i2"))
+    square = frame([shapely.box(-100, -100, 100, 100)], n=[1000])
+    strips = frame(shapely.box([-200, -40], -200, [-40, 60], 200), name=["west", "middle"])
+    cell, zones = cells_of(-100, -100, 100, 100, 200), zsr.Layer(strips, value="name")
+    for layer in zsr.Layer(pixels), zsr.Layer(square, weight="n"):
+        counts = zsr.count_in_cells(cell, layer, zones).groupby("zone").sum()
+        np.testing.assert_allclose(counts[["west", "middle", "in no zone"]], [300, 500, 200], 1e-6)
+
+
 def test_an_experiment_describes_its_stations(small_store, small_network, tmp_path):
     points = gpd.points_from_xy(
         [*small_network.lon.values[:2], 0], [*small_network.lat.values[:2], 0]

@@ -10,10 +10,10 @@ import xarray as xr
 from zsr_dask.cluster.checkpoint import digest
 from zsr_dask.evaluation.steps import Steps
 from zsr_dask.io.cells import grid_sites, site_positions
-from zsr_dask.io.counts import count_in_cells, read_zones, zone_names
+from zsr_dask.io.counts import Amounts, share_out, zone_names
 from zsr_dask.io.gis import WGS84, layer_crs, read_crs, read_layer
-from zsr_dask.io.layer_files import Shapes
-from zsr_dask.io.layers import Layer, degrees_of, read_content
+from zsr_dask.io.layer_files import Raster, Shapes
+from zsr_dask.io.layers import degrees_of
 from zsr_dask.io.rasters import maps_library
 
 # The model may read side information that is named "people" or "zone".
@@ -26,7 +26,11 @@ _MARGIN = 0.05
 
 
 def cells_of(
-    area: Any, resolution: float | None, crs: Any, stations: xr.Dataset, layers: list[Layer]
+    area: Any,
+    resolution: float | None,
+    crs: Any,
+    stations: xr.Dataset,
+    layers: list[Shapes | Raster | None],
 ) -> xr.Dataset:
     """The cells of `area`, or else of the first of `layers` with polygons, or around the stations.
 
@@ -34,8 +38,7 @@ def cells_of(
     """
     geopandas, shapely = maps_library("geopandas"), maps_library("shapely")
     if area is None:
-        contents = (read_content(layer) for layer in layers)
-        shapes = (c for c in contents if isinstance(c, Shapes) and c.kind == "polygons")
+        shapes = (c for c in layers if isinstance(c, Shapes) and c.kind == "polygons")
         area = next((c.shapes.set_crs(c.crs) for c in shapes), None)
     if area is None:
         points = geopandas.GeoSeries.from_xy(*site_positions(stations), crs=WGS84)
@@ -66,17 +69,15 @@ def sites_digest(sites: xr.Dataset) -> str:
     return digest(names, *(np.asarray(sites[name]) for name in names))
 
 
-def count_people(cells: xr.Dataset, people: Layer, zones: Layer | None, steps: Steps) -> pd.Series:
+def count_people(
+    cells: xr.Dataset, people: Amounts, zones: Shapes | None, steps: Steps
+) -> pd.Series:
     """The people of each cell and zone. With no `zones`, every zone's name is missing."""
-    outlines = zones and read_zones(zones).digest
-    needs = sites_digest(cells), read_content(people, amounts=True).digest, outlines
+    needs = sites_digest(cells), people.content.digest, zones and zones.digest
 
     def count() -> pd.DataFrame:
-        if zones:
-            counts = count_in_cells(cells, people, zones)
-        else:
-            counts = count_in_cells(cells, people).to_series()
-        return counts.rename("people").reset_index()
+        counts = share_out(cells, people, zones)
+        return (counts if zones else counts.to_series()).rename("people").reset_index()
 
     table = steps.table("counting people", needs, count)
     if not table["people"].any():
@@ -91,6 +92,6 @@ def with_people(cells: xr.Dataset, people: pd.Series) -> xr.Dataset:
     return cells.assign({PEOPLE: ("target", counts.to_numpy())})
 
 
-def with_zones(cells: xr.Dataset, zones: Layer) -> xr.Dataset:
+def with_zones(cells: xr.Dataset, zones: Shapes) -> xr.Dataset:
     """The cells with the variable `ZONE`: the name of the zone that holds each one's centre."""
-    return cells.assign({ZONE: ("target", zone_names(read_zones(zones), degrees_of(cells)))})
+    return cells.assign({ZONE: ("target", zone_names(zones, degrees_of(cells)))})

@@ -3,7 +3,7 @@
 import os
 import re
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
@@ -16,7 +16,6 @@ from distributed import Client
 
 from zsr_dask._archive import PathLike, write_whole
 from zsr_dask._checks import check_choice, check_level, listing, unknown_name, warn
-from zsr_dask._files import filesystem, remove
 from zsr_dask.cluster.executor import current_client
 from zsr_dask.data.law import ChosenLimits, LimitChoice, choose_limits, find_pollutant, stated_units
 from zsr_dask.data.periods import YEAR_COVERAGE, Periods, lacks, step_of
@@ -24,18 +23,20 @@ from zsr_dask.data.problem import Problem, SiteInput
 from zsr_dask.data.sites import usual_coordinates
 from zsr_dask.evaluation.area import cells_of, count_people, with_people, with_zones
 from zsr_dask.evaluation.assessment_job import Job, Method, Places, Tubes
-from zsr_dask.evaluation.steps import Steps
+from zsr_dask.evaluation.steps import Steps, read_bytes
+from zsr_dask.io.counts import read_amounts, read_zones
 from zsr_dask.io.export import write_predictions, write_table
 from zsr_dask.io.layers import Layer
 from zsr_dask.io.sites import read_sites
 from zsr_dask.models.auto import AutoDSIL
-from zsr_dask.report.findings import Assessment
+from zsr_dask.report.findings import TABLES, Assessment
 from zsr_dask.training.estimator import Estimator
 from zsr_dask.training.folds import Splitter, ZeroShotKFold, check_splitter
 from zsr_dask.training.search import GridSpec, SearchStrategy
 from zsr_dask.training.supplying import with_layers
 
 REPORT = "report.html"
+_MODEL, _MAP = "model.zsr", "map.tif"
 _FOLDS = 5
 
 
@@ -127,18 +128,20 @@ def assess(
         warnings.filterwarnings("ignore", "Outside the area of applicability")
         reading: Any = {"crs": crs, "encoding": encoding}
         supplied = partial(_with_assumed, problem=problem, assumed=assume or {})
+        census, outlines = people and read_amounts(people), zones and read_zones(zones)
         cells = None
         if usual_coordinates(problem.data)[1] or any(x is not None for x in (area, people, zones)):
-            outlines = [layer for layer in (zones, people) if layer]
-            cells = supplied(cells_of(area, resolution, crs, problem.data, outlines), "map's cells")
-            cells = with_zones(cells, zones) if zones else cells
+            layers = [outlines, census.content if census else None]
+            cells = supplied(cells_of(area, resolution, crs, problem.data, layers), "map's cells")
+            cells = with_zones(cells, outlines) if outlines else cells
         if sites is not None:
             sites = read_sites(sites, **reading).drop_dims("time", errors="ignore")
             sites = with_layers(supplied(sites, "sites"), problem._inputs)
-        steps = Steps(folder, [REPORT, *subfolders.values()])
+        names = [_MODEL, _MAP, *(f"{name}.csv" for name in TABLES)]
+        steps = Steps(folder, [REPORT, *(f"{y}/{n}" for y in subfolders.values() for n in names)])
         residents = None
-        if people and cells is not None:
-            residents = count_people(cells, people, zones, steps)
+        if census and cells is not None:
+            residents = count_people(cells, census, outlines, steps)
             cells = with_people(cells, residents)
         means = None
         if tubes is not None:
@@ -156,23 +159,24 @@ def assess(
         for job in (job for job in jobs if job.tubes_refusal):
             warn(f"{job.y} is assessed without tubes. {job.tubes_refusal}")
         assessments = {job.y: job.assessment() for job in jobs}
-        for y, assessment in assessments.items():
-            _write(assessment, f"{folder}/{subfolders[y]}")
+        writers = {
+            f"{subfolders[y]}/{name}": write
+            for y, assessment in assessments.items()
+            for name, write in _writers(assessment).items()
+        }
+        steps.make_way([REPORT, *writers])
+        for name, write in writers.items():
+            write(f"{folder}/{name}")
         page = steps.run(
             "writing the report",
             [job.needs_of_all for job in jobs],
             partial(_page, jobs, list(assessments.values())),
             lambda content, path: write_whole(path, content),
-            _read_bytes,
+            read_bytes,
         )
         write_whole(f"{folder}/{REPORT}", page)
         steps.forget_unused()
     return assessments if problem._several else assessments[problem._outputs[0]]
-
-
-def _read_bytes(path: PathLike) -> bytes:
-    files, name = filesystem(path)
-    return files.cat_file(name)
 
 
 def _year_of(problem: Problem, year: int | None) -> tuple[int | None, slice]:
@@ -244,18 +248,13 @@ def _with_assumed(
     return sites
 
 
-def _write(assessment: Assessment, folder: str) -> None:
-    """Write one output's files, and delete those that an earlier run wrote and this one lacks."""
-    assessment.model.save(f"{folder}/model.zsr")
-    if assessment.map is None:
-        remove(*filesystem(f"{folder}/map.tif"))
-    else:
-        write_predictions(assessment.map, f"{folder}/map.tif", overwrite=True)
-    for name, table in assessment._tables().items():
-        if table is None:
-            remove(*filesystem(f"{folder}/{name}.csv"))
-        else:
-            write_table(table, f"{folder}/{name}.csv")
+def _writers(assessment: Assessment) -> dict[str, Callable[[str], object]]:
+    """The names of one output's files, and what writes each to a path."""
+    writers: dict[str, Callable[[str], object]] = {_MODEL: assessment.model.save}
+    if assessment.map is not None:
+        writers[_MAP] = partial(write_predictions, assessment.map, overwrite=True)
+    tables = assessment._tables().items()
+    return writers | {f"{name}.csv": partial(write_table, table) for name, table in tables}
 
 
 def _page(jobs: Sequence[Job], assessments: Sequence[Assessment]) -> bytes:

@@ -34,11 +34,21 @@ _COVERED = 0.99
 # The cells beyond a grid that are searched for such amounts, and the cuts along a cell's side
 # with which a pixel is shared out.
 _MARGIN, _CUTS = 5, 10
+# The cuts along a cell's side that keep pixels apart, where zones meet in that cell.
+_ZONE_CUTS = 32
 # For scattered sites a layer is cut into this many squares along its longer side.
 _SQUARES, _WIDEST_METRES = 500, 3e6
 
 # Amounts, and their positions in cells' sides from the grid's south-west corner.
 Pieces = Iterator[tuple[np.ndarray, np.ndarray]]
+
+
+class Amounts(NamedTuple):
+    """What a layer of amounts holds, the layer's name, and that of its amounts."""
+
+    content: Shapes | Raster
+    layer: str
+    name: str
 
 
 class _Shared(NamedTuple):
@@ -87,30 +97,42 @@ def count_in_cells(cells: Any, layer: Layer, zones: Layer | None = None) -> Any:
     >>> count_in_cells(grid_sites((4, 51, 4.04, 51.02), 0.02), census).values.round()
     array([400., 200.])
     """
+    amounts = read_amounts(layer)
+    return share_out(read_sites(cells, side=[]), amounts, zones and read_zones(zones))
+
+
+def read_amounts(layer: Layer) -> Amounts:
+    """The contents of a layer that `count_in_cells` can count."""
     if not isinstance(layer, Layer) or layer.classes:
         raise ValueError("Give one Layer with no classes, such as Layer(path, weight='people').")
-    sites, content = read_sites(cells, side=[]), read_content(layer, amounts=True)
+    content = read_content(layer, amounts=True)
     name = layer_name(layer, content)
     if content.kind == "lines" or (content.kind == "polygons" and not layer.weight):
         raise ValueError(
             f"The layer {name!r} must be points, a raster, or polygons with their amounts named, "
             "as in weight='people'."
         )
-    outlines = zones and read_zones(zones)
-    grid = Cells.named(sites)
-    shared = _in_cells(grid, content) if grid else _at_nearest(degrees_of(sites), content)
+    return Amounts(content, name, layer.weight if isinstance(layer.weight, str) else name)
+
+
+def share_out(sites: xr.Dataset, amounts: Amounts, zones: Shapes | None) -> Any:
+    """`count_in_cells`, from layers that have been read."""
+    (content, layer, name), grid = amounts, Cells.named(sites)
+    if grid:
+        shared = _in_cells(grid, content, zones)
+    else:
+        shared = _at_nearest(degrees_of(sites), content, zones)
     counts = np.bincount(shared.sites, shared.amounts, sites.sizes["target"])
     if content.total and not counts.any():
-        raise ValueError(f"Nothing of the layer {name!r} lies in these cells. Check their area.")
+        raise ValueError(f"Nothing of the layer {layer!r} lies in these cells. Check their area.")
     if counts.sum() < 0.999 * content.total:
         warn(
             f"The cells hold {counts.sum():,.0f} of the {content.total:,.0f} in the layer "
-            f"{name!r}. The rest lies outside them."
+            f"{layer!r}. The rest lies outside them."
         )
-    name = layer.weight if isinstance(layer.weight, str) else name
-    if not outlines:
+    if not zones:
         return xr.DataArray(counts, {"target": sites["target"].values}, name=name)
-    zone = zone_names(outlines, reproject(shared.xy, shared.crs, WGS84))
+    zone = zone_names(zones, reproject(shared.xy, shared.crs, WGS84))
     split = pd.Series(shared.amounts, name=name).groupby([shared.sites, zone]).sum()
     numbers, zone = (split.index.get_level_values(level) for level in (0, 1))
     levels = [sites.get_index("target")[numbers], zone]
@@ -148,13 +170,13 @@ def _together(pieces: Pieces) -> tuple[np.ndarray, np.ndarray]:
     return xy[amounts != 0], amounts[amounts != 0]
 
 
-def _in_cells(grid: Cells, content: Shapes | Raster) -> _Shared:
+def _in_cells(grid: Cells, content: Shapes | Raster, zones: Shapes | None) -> _Shared:
     (height, width), sides = grid.shape, np.array([grid.width, grid.height])
     size, corner = np.array([width, height]), np.array([grid.west, grid.north - height * sides[1]])
     squares = np.column_stack([grid.columns, height - 1 - grid.rows])
     numbering = np.array([1, width + 4 * _MARGIN])
     crs, start = read_crs(grid.crs), corner - _MARGIN * sides
-    xy, amounts = _together(_pieces(content, crs, start, sides, size + 2 * _MARGIN, _CUTS))
+    xy, amounts = _together(_pieces(content, zones, crs, start, sides, size + 2 * _MARGIN, _CUTS))
     xy -= _MARGIN
     cell = pd.Index(squares @ numbering).get_indexer(np.floor(xy).astype(int) @ numbering)
     if (lost := cell < 0).any() and amounts.sum() >= _COVERED * content.total:
@@ -169,7 +191,7 @@ def _in_cells(grid: Cells, content: Shapes | Raster) -> _Shared:
     return _Shared(cell[kept], amounts[kept], corner + xy[kept] * sides, crs)
 
 
-def _at_nearest(degrees: np.ndarray, content: Shapes | Raster) -> _Shared:
+def _at_nearest(degrees: np.ndarray, content: Shapes | Raster, zones: Shapes | None) -> _Shared:
     zone = max(zones_of(degrees, np.arange(len(degrees))), key=lambda zone: len(zone.sites))
     ((west, south, east, north),) = boxes_in(crs := zone.crs, content.bounds, content.crs)
     if not (span := max(east - west, north - south, 1)) < _WIDEST_METRES:
@@ -181,19 +203,20 @@ def _at_nearest(degrees: np.ndarray, content: Shapes | Raster) -> _Shared:
     corner = np.array([west, south]) - side
     tree = KDTree((reproject(degrees, WGS84, crs) - corner) / side)
     sides, size = np.full(2, side), np.full(2, _SQUARES + 2)
-    xy, amounts = _together(_pieces(content, crs, corner, sides, size, cuts=1))
+    xy, amounts = _together(_pieces(content, zones, crs, corner, sides, size, cuts=1))
     return _Shared(tree.query(xy)[1], amounts, corner + xy * side, crs)
 
 
 def _pieces(
     content: Shapes | Raster,
+    zones: Shapes | None,
     crs: Any,
     corner: np.ndarray,
     sides: np.ndarray,
     size: np.ndarray,
     cuts: int,
 ) -> Pieces:
-    """The layer's part in a grid of `size` columns and rows, cut along the cells' edges."""
+    """The layer's part in a grid of `size` columns and rows, cut along cells and zones."""
     shapely = maps_library("shapely")
     box: Box = (*corner, *(corner + size * sides))
 
@@ -201,16 +224,19 @@ def _pieces(
         middle = (box[0] + box[2]) / 2
         return ((east_of(middle - 180, xy) if crs.is_geographic else xy) - corner) / sides
 
+    outlines = zones.near(box, crs)[1] if zones else np.empty(0, object)
+    outlines = shapely.transform(outlines, in_grid)
     if isinstance(content, Raster):
+        borders = shapely.boundary(outlines)
         spacing = sides.min() * metres_per_unit(crs) / cuts
         with content.opened() as file:
             for centres, _, values, share in content.samples(file, box, crs, spacing):
                 xy = in_grid(centres)
                 kept = ((xy >= 0) & (xy < size)).all(axis=1)
-                cell, _ = pd.factorize(xy[kept].astype(int) @ [1, size[0]])
-                sums = [np.bincount(cell, along) for along in xy[kept].T]
-                middles = np.column_stack(sums) / np.bincount(cell)[:, None]
-                yield middles, np.bincount(cell, values[kept] * share)
+                group = _pixel_groups(xy[kept], size[0], borders)
+                sums = [np.bincount(group, along) for along in xy[kept].T]
+                middles = np.column_stack(sums) / np.bincount(group)[:, None]
+                yield middles, np.bincount(group, values[kept] * share)
         return
     rows, shapes = content.near(box, crs)
     if content.kind == "points":
@@ -220,10 +246,40 @@ def _pieces(
         return
     polygons = shapely.make_valid(shapely.transform(shapes, in_grid))
     amounts = content.weights[rows] * ground_areas(shapes, crs)
+    tree = shapely.STRtree(shapely.make_valid(outlines))
     for polygon, amount in zip(polygons, amounts, strict=True):
         if amount and polygon.area:
-            for xy, areas in _cut(polygon, size):
-                yield xy, areas * (amount / polygon.area)
+            for part in _by_zone(polygon, tree.geometries[np.sort(tree.query(polygon))]):
+                for xy, areas in _cut(part, size):
+                    yield xy, areas * (amount / polygon.area)
+
+
+def _pixel_groups(xy: np.ndarray, width: int, borders: np.ndarray) -> np.ndarray:
+    """A number for each position: that of its cell, or of a small part of one that zones share."""
+    shapely = maps_library("shapely")
+    cell, numbers = pd.factorize(xy.astype(int) @ [1, width])
+    if not len(borders):
+        return cell
+    rows, columns = np.divmod(numbers, width)
+    squares = shapely.STRtree(shapely.box(columns, rows, columns + 1, rows + 1))
+    crossed = np.isin(cell, squares.query(borders, "intersects")[1])
+    part = (xy % 1 * _ZONE_CUTS).astype(int) @ [1, _ZONE_CUTS]
+    return pd.factorize(cell * _ZONE_CUTS**2 + part * crossed)[0]
+
+
+def _by_zone(polygon: Any, zones: np.ndarray) -> Iterator[Any]:
+    """A polygon's part in each of these zones in turn, and what lies in none."""
+    # Two layers' copies of one border differ by rounding.
+    sliver = 1e-6 * polygon.area
+    for zone in zones:
+        part = polygon.intersection(zone)
+        if part.area > polygon.area - sliver:
+            break
+        if part.area > sliver:
+            # The buffer drops any line or point in which the two merely touch.
+            yield part.buffer(0)
+            polygon = polygon.difference(zone)
+    yield polygon
 
 
 def _cut(polygon: Any, size: np.ndarray) -> Pieces:

@@ -10,6 +10,10 @@ import xarray as xr
 from zsr_dask.analysis.assessment import WithTubes
 from zsr_dask.data.law import ChosenLimits
 
+# The fields of an `Assessment` that are written as tables.
+TABLES = ["checks", "monitors", "exposure", "sites", "sites_compliance"]
+TABLES += ["representativeness", "trend", "next_monitors"]
+
 
 def chance_name(threshold: float) -> str:
     """The name of the chance that a site's annual mean is above a threshold."""
@@ -60,14 +64,13 @@ class Assessment:
     _limits: ChosenLimits
     _tubes: WithTubes | None = None
 
-    def _tables(self) -> dict[str, pd.DataFrame | None]:
+    def _tables(self) -> dict[str, pd.DataFrame]:
         """The tables to write, by name, with their labels as columns."""
-        names = ["checks", "monitors", "exposure", "sites", "sites_compliance"]
-        names += ["representativeness", "trend", "next_monitors"]
-        tables = {name: getattr(self, name) for name in names}
+        tables = {name: getattr(self, name) for name in TABLES}
         return {
-            name: None if table is None else table.reset_index(drop=not any(table.index.names))
+            name: table.reset_index(drop=not any(table.index.names))
             for name, table in tables.items()
+            if table is not None
         }
 
     def __repr__(self) -> str:

@@ -5,22 +5,15 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from zsr_dask.cli import exposing
-from zsr_dask.cli.options import (
-    Crs,
-    Encoding,
-    Overwrite,
-    Scheduler,
-    SiteColumn,
-    Workers,
-    check_output,
-)
+from zsr_dask.cli.exposing import CellOptions, SiteOptions
+from zsr_dask.cli.options import Overwrite, check_output, grouped
 
 if TYPE_CHECKING:
     import pandas as pd
 
     from zsr_dask.data.law import LimitChoice
 
+_FOR_A_MODEL = "weather", "readings", "accumulated", "side", "layer", "crs", "encoding"
 _ONE_VARIABLE = "With --pollutant or limits of your own, name the one variable to judge."
 
 
@@ -48,6 +41,7 @@ def read_limits(given: list[str] | None) -> "LimitChoice":
     return rows
 
 
+@grouped
 def compliance(
     store: Annotated[
         str,
@@ -76,21 +70,12 @@ def compliance(
     model: Annotated[
         str | None, typer.Option(help="A saved model, to give each site's chance of a breach.")
     ] = None,
-    weather: exposing.Weather = None,
-    readings: exposing.Readings = None,
-    accumulated: exposing.Accumulated = None,
-    side: exposing.Side = None,
-    layer: exposing.MovedLayers = None,
-    site_column: SiteColumn = "station",
-    crs: Crs = None,
-    encoding: Encoding = None,
+    *,
+    options: SiteOptions,
     table: Annotated[str | None, typer.Option(help="Write every row to this .csv.")] = None,
     overwrite: Overwrite = False,
-    scheduler: Scheduler = None,
-    workers: Workers = None,
 ) -> None:
     """Say which monitors met each limit in each year, or with --model which other sites did."""
-    options = exposing.SiteOptions.among(locals() | {"sites": store})
     import pandas as pd
 
     from zsr_dask.cli.tables import print_table, write_table
@@ -100,11 +85,11 @@ def compliance(
         check_output(table, overwrite, (".csv",))
     chosen = read_limits(limits)
     if model:
-        tables = _of_model(options, variables, chosen, pollutant, units, year)
-    elif any([weather, readings, accumulated, side, layer, crs, encoding]):
+        tables = _of_model(model, store, options, variables, chosen, pollutant, units, year)
+    elif any(getattr(options, name) for name in _FOR_A_MODEL):
         raise ValueError("Weather and the options of a site table are for a model. Give --model.")
     else:
-        tables = _of_monitors(options, variables, chosen, pollutant, units)
+        tables = _of_monitors(store, options, variables, chosen, pollutant, units)
     if year:
         tables = {name: rows[rows["year"] == year] for name, rows in tables.items()}
         if all(rows.empty for rows in tables.values()):
@@ -133,7 +118,8 @@ def compliance(
 
 
 def _of_monitors(
-    options: exposing.SiteOptions,
+    store: str,
+    options: SiteOptions,
     variables: list[str] | None,
     chosen: "LimitChoice",
     pollutant: str | None,
@@ -146,7 +132,7 @@ def _of_monitors(
     from zsr_dask.data.sites import find_variable
     from zsr_dask.io.store import open_store
 
-    data = open_store(store := str(options.sites))
+    data = open_store(store)
     if (pollutant or not isinstance(chosen, str)) and len(variables or ()) != 1:
         raise ValueError(_ONE_VARIABLE)
     names = variables or pollutants_in((name for name in data if data[name].ndim == 2), str(chosen))
@@ -163,7 +149,9 @@ def _of_monitors(
 
 
 def _of_model(
-    options: exposing.SiteOptions,
+    model: str,
+    store: str,
+    options: SiteOptions,
     variables: list[str] | None,
     chosen: "LimitChoice",
     pollutant: str | None,
@@ -176,7 +164,8 @@ def _of_model(
     from zsr_dask.data.law import pollutants_in
 
     # Ozone's count is a mean over a year and the two before it.
-    with options.opened(year and year - 2, year, None, []) as (fitted, sites, given):
+    opened = options.opened(model, store, CellOptions(), year and year - 2, year, None, [])
+    with opened as (fitted, sites, given):
         models, tables = dict(zip(outputs(fitted), fitted._each_output, strict=True)), {}
         if (pollutant or not isinstance(chosen, str)) and len(variables or models) != 1:
             raise ValueError(_ONE_VARIABLE)

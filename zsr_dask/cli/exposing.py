@@ -15,6 +15,7 @@ from zsr_dask.cli.options import (
     SiteColumn,
     Workers,
     check_output,
+    grouped,
 )
 
 if TYPE_CHECKING:
@@ -24,83 +25,88 @@ _Model = Annotated[str, typer.Argument(help="An AutoDSIL or DSIL that `zsr fit` 
 _Sites = Annotated[
     str | None, typer.Argument(help="A site table, a GIS layer or a store, unless --grid is given.")
 ]
-_Grid = Annotated[
-    str | None, typer.Option(help="The cells of WEST,SOUTH,EAST,NORTH, or of a file of polygons.")
-]
-_Resolution = Annotated[
-    float, typer.Option(help="The side of a cell: in metres in a projection, else in degrees.")
-]
 _Weights = Annotated[str | None, typer.Option(help="The column that counts people.")]
 _WeightsFrom = Annotated[
     str | None, typer.Option(help="Polygons, points or a raster of people, to bring to the cells.")
 ]
 _Table = Annotated[str | None, typer.Option(help="Write the whole table to this .csv.")]
-Side = Annotated[
-    list[str] | None, typer.Option(help="NAME=FILE.tif, or NAME=VALUE for every site. Repeatable.")
-]
-_Classes = Annotated[list[str] | None, typer.Option(help="As --side, for a raster of categories.")]
-MovedLayers = Annotated[
-    list[str] | None,
-    typer.Option(help="NAME=FILE, for a layer of the model's that has moved. Repeatable."),
-]
-Weather = Annotated[
-    str | None, typer.Option(help="A store of stations' weather, or a grid's .nc file.")
-]
-Readings = Annotated[str | None, typer.Option(help="The network's store, if --weather is not it.")]
-Accumulated = Annotated[
-    str | None,
-    typer.Option(help="What a grid's totals are over: hour, step, day, forecast or none."),
-]
-Year = Annotated[int | None, typer.Option(help="The one year of the weather to use.")]
+_Year = Annotated[int | None, typer.Option(help="The one year of the weather to use.")]
+
+
+@dataclass(frozen=True)
+class CellOptions:
+    """The options of a map's cells."""
+
+    grid: Annotated[
+        str | None,
+        typer.Option(help="The cells of WEST,SOUTH,EAST,NORTH, or of a file of polygons."),
+    ] = None
+    resolution: Annotated[
+        float, typer.Option(help="The side of a cell: in metres in a projection, else in degrees.")
+    ] = 0.05
+    classes: Annotated[
+        list[str] | None, typer.Option(help="As --side, for a raster of categories.")
+    ] = None
 
 
 @dataclass(frozen=True)
 class SiteOptions:
-    """The options that name a model, its sites and their weather, as those of `zsr predict` do."""
+    """The options that give a model's sites their description and weather, as in `zsr predict`."""
 
-    model: str
-    sites: str | None
-    site_column: str
-    crs: str | None
-    encoding: str | None
-    side: list[str] | None
-    layer: list[str] | None
-    weather: str | None
-    readings: str | None
-    accumulated: str | None
-    scheduler: str | None
-    workers: int | None
-    grid: str | None = None
-    resolution: float = 0.0
-    classes: list[str] | None = None
+    crs: Crs = None
+    site_column: SiteColumn = "station"
+    encoding: Encoding = None
+    side: Annotated[
+        list[str] | None,
+        typer.Option(help="NAME=FILE.tif, or NAME=VALUE for every site. Repeatable."),
+    ] = None
+    layer: Annotated[
+        list[str] | None,
+        typer.Option(help="NAME=FILE, for a layer of the model's that has moved. Repeatable."),
+    ] = None
+    weather: Annotated[
+        str | None, typer.Option(help="A store of stations' weather, or a grid's .nc file.")
+    ] = None
+    readings: Annotated[
+        str | None, typer.Option(help="The network's store, if --weather is not it.")
+    ] = None
+    accumulated: Annotated[
+        str | None,
+        typer.Option(help="What a grid's totals are over: hour, step, day, forecast or none."),
+    ] = None
+    scheduler: Scheduler = None
+    workers: Workers = None
 
-    @classmethod
-    def among(cls, options: dict[str, Any]) -> "SiteOptions":
-        """From all of a command's options."""
-        return cls(**{name: options[name] for name in cls.__annotations__ if name in options})
-
-    def _read(self, fitted: Any, columns: list[str]) -> "xr.Dataset":
+    def _read(
+        self, path: str | None, cells: CellOptions, fitted: Any, columns: list[str]
+    ) -> "xr.Dataset":
         from zsr_dask.cli import predicting
         from zsr_dask.cli.experiment import spelt_as
         from zsr_dask.io.sites import read_sites
 
-        if bool(self.grid) == bool(self.sites):
-            raise ValueError("Give either the sites or --grid.")
-        if self.grid:
-            sites = predicting.read_grid(self.grid, self.resolution, self.crs)
-        else:
-            path = str(self.sites)
+        if cells.grid and not path:
+            sites = predicting.read_grid(cells.grid, cells.resolution, self.crs)
+        elif path and not cells.grid:
             sites = predicting.read_sites(path, self.site_column, fitted, self.crs, self.encoding)
             if wanted := [name for name in columns if name not in sites.variables]:
                 how: Any = {"site_column": self.site_column, "encoding": self.encoding}
                 more = read_sites(path, **how, crs=self.crs, side=wanted, need_positions=False)
                 sites = sites.assign(spelt_as(more, wanted).drop_vars(list(sites), errors="ignore"))
-        side, classes = self.side or [], self.classes or []
-        return predicting.with_side(sites, side, classes, fitted, bool(self.grid))
+        else:
+            raise ValueError("Give either the sites or --grid.")
+        side, classes = self.side or [], cells.classes or []
+        return predicting.with_side(sites, side, classes, fitted, bool(cells.grid))
 
     @contextmanager
     def opened(
-        self, start: object, end: object, period: str | None, columns: list[str]
+        self,
+        model: str,
+        path: str | None,
+        cells: CellOptions,
+        start: object,
+        end: object,
+        period: str | None,
+        columns: list[str],
     ) -> Iterator[tuple[Any, "xr.Dataset", dict[str, Any]]]:
         """The model, the sites with these further columns, and the keywords for its methods.
 
@@ -111,14 +117,14 @@ class SiteOptions:
         from zsr_dask.cli.network import load_with_effect
 
         span = predicting.Span.read(*(None if one is None else str(one) for one in (start, end)))
-        fitted = load_with_effect(self.model)
+        fitted = load_with_effect(model)
         timed = not predicting.is_timeless(fitted)
         if not timed and (self.weather or self.readings or start or end):
             raise ValueError(
                 "The model has one value for each site, and no time. Leave out the weather, the "
                 "readings and any dates."
             )
-        sites = self._read(fitted, columns)
+        sites = self._read(path, cells, fitted, columns)
         given = predicting.open_stores(sites, self.weather, self.readings, fitted)
         given |= {"layers": predicting.read_layers(self.layer), "accumulated": self.accumulated}
         if timed:
@@ -142,6 +148,7 @@ def _with_people(
     return sites.assign({"counted people": people.variable}), "counted people"
 
 
+@grouped
 def draw(
     model: _Model,
     paths: Annotated[
@@ -155,34 +162,24 @@ def draw(
     count: Annotated[int, typer.Option("--count", "-n", min=1, help="How many to draw.")] = 100,
     period: Annotated[str, typer.Option(help="hour, day, max8h, month or year.")] = "year",
     seed: Annotated[int, typer.Option(min=0, help="Another seed gives other draws.")] = 0,
-    grid: _Grid = None,
-    resolution: _Resolution = 0.05,
-    crs: Crs = None,
-    site_column: SiteColumn = "station",
-    encoding: Encoding = None,
-    side: Side = None,
-    classes: _Classes = None,
-    layer: MovedLayers = None,
-    weather: Weather = None,
-    readings: Readings = None,
-    accumulated: Accumulated = None,
+    *,
+    cells: CellOptions,
+    options: SiteOptions,
     start: Annotated[str | None, typer.Option(help="The first year, month or day.")] = None,
     end: Annotated[str | None, typer.Option(help="The last, which is included.")] = None,
     overwrite: Overwrite = False,
-    scheduler: Scheduler = None,
-    workers: Workers = None,
 ) -> None:
     """Draw maps that could each be the true one, to carry their errors into your own sums."""
-    options = SiteOptions.among(locals() | {"sites": paths[0] if len(paths) > 1 else None})
     import xarray as xr
 
     from zsr_dask.cli.predicting import Span
     from zsr_dask.io.export import ENDINGS, check_predictions, write_predictions
 
-    if len(paths) != (1 if grid else 2):
+    if len(paths) != (1 if cells.grid else 2):
         raise ValueError("Give either the sites or --grid, and then the file to write.")
     check_output(output := paths[-1], overwrite, ENDINGS)
-    with options.opened(start, end, period, []) as (fitted, places, given):
+    sites = None if cells.grid else paths[0]
+    with options.opened(model, sites, cells, start, end, period, []) as (fitted, places, given):
         check_predictions(output, places, overwrite=overwrite)
         drawn = fitted.draw(places, count, period, seed, **given)
     if isinstance(drawn, xr.DataArray):
@@ -193,6 +190,7 @@ def draw(
     typer.echo(f"Wrote {count:,} draws at {drawn.sizes['target']:,} sites to {output}.")
 
 
+@grouped
 def exposure(
     model: _Model,
     sites: _Sites = None,
@@ -207,25 +205,14 @@ def exposure(
         typer.Option(help="An annual limit: 20, or with several outputs NO2=20. Repeatable."),
     ] = None,
     level: Annotated[float, typer.Option(help="The intervals' level.")] = 0.9,
-    grid: _Grid = None,
-    resolution: _Resolution = 0.05,
-    crs: Crs = None,
-    site_column: SiteColumn = "station",
-    encoding: Encoding = None,
-    side: Side = None,
-    classes: _Classes = None,
-    layer: MovedLayers = None,
-    weather: Weather = None,
-    readings: Readings = None,
-    accumulated: Accumulated = None,
-    year: Year = None,
+    *,
+    cells: CellOptions,
+    options: SiteOptions,
+    year: _Year = None,
     table: _Table = None,
     overwrite: Overwrite = False,
-    scheduler: Scheduler = None,
-    workers: Workers = None,
 ) -> None:
     """Say what each zone's people breathe in a year, and how many live above a limit."""
-    options = SiteOptions.among(locals())
     from zsr_dask.cli.exceeding import read_thresholds
     from zsr_dask.cli.tables import print_table, write_table
     from zsr_dask.io.counts import count_in_cells
@@ -237,7 +224,11 @@ def exposure(
         raise ValueError("Say which column of --zones-from names the zones, with --zones.")
     thresholds, named = read_thresholds(threshold), [(weights, weights_from), (zones, zones_from)]
     columns = [name for name, path in named if name and not path]
-    with options.opened(year, year, "year", columns) as (fitted, places, given):
+    with options.opened(model, sites, cells, year, year, "year", columns) as (
+        fitted,
+        places,
+        given,
+    ):
         if weights_from and zones_from:
             people = Layer(weights_from, weight=weights)
             split = count_in_cells(places, people, Layer(zones_from, value=zones))
@@ -256,6 +247,7 @@ def exposure(
     write_table(rows, table)
 
 
+@grouped
 def representativeness(
     model: _Model,
     sites: _Sites = None,
@@ -271,29 +263,18 @@ def representativeness(
     output: Annotated[
         str | None, typer.Option(help="Which output to look at, if the model has several.")
     ] = None,
-    grid: _Grid = None,
-    resolution: _Resolution = 0.05,
-    crs: Crs = None,
-    site_column: SiteColumn = "station",
-    encoding: Encoding = None,
-    side: Side = None,
-    classes: _Classes = None,
-    layer: MovedLayers = None,
-    weather: Weather = None,
-    readings: Readings = None,
-    accumulated: Accumulated = None,
-    year: Year = None,
+    *,
+    cells: CellOptions,
+    options: SiteOptions,
+    year: _Year = None,
     table: _Table = None,
     map_file: Annotated[
         str | None,
         typer.Option("--map", help="Write each cell's mean, and how many stations represent it."),
     ] = None,
     overwrite: Overwrite = False,
-    scheduler: Scheduler = None,
-    workers: Workers = None,
 ) -> None:
     """Say how much area and how many people each station represents, and what none does."""
-    options = SiteOptions.among(locals())
     from zsr_dask._checks import check_choice
     from zsr_dask.cli.predicting import outputs
     from zsr_dask.cli.tables import print_table, write_table
@@ -303,7 +284,11 @@ def representativeness(
         if path:
             check_output(path, overwrite, endings)
     columns = [] if weights_from else [weights or "people"]
-    with options.opened(year, year, "year", columns) as (fitted, places, given):
+    with options.opened(model, sites, cells, year, year, "year", columns) as (
+        fitted,
+        places,
+        given,
+    ):
         names = outputs(fitted)
         if output or len(names) > 1:
             check_choice("--output", output, names)
@@ -320,6 +305,6 @@ def representativeness(
     print_table(rows := rows.reset_index())
     write_table(rows, table)
     if map_file:
-        cells = areas[["prediction"]].assign(stations=areas["represents"].sum("station"))
-        write_predictions(cells, map_file, overwrite=overwrite)
+        mapped = areas[["prediction"]].assign(stations=areas["represents"].sum("station"))
+        write_predictions(mapped, map_file, overwrite=overwrite)
         typer.echo(f"Wrote {map_file}.")

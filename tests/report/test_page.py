@@ -15,6 +15,8 @@ import pytest
 import zsr_dask as zsr
 from tests.networks import no2_problem
 from tests.report.browser import chromium, visit
+from zsr_dask.report import style
+from zsr_dask.report.page import Plot, Section, render
 from zsr_dask.report.sections import headline
 
 pytest_plugins = ["tests.s3_server"]
@@ -61,6 +63,37 @@ def test_chromium_shows_it_without_errors_or_requests(written):
 
 def test_names_stay_text_in_plots(written):
     assert {*NAMES[:4], "Observed NO2 ($<i>$)"} <= plot_texts(written[2])
+
+
+@pytest.mark.system
+def test_a_phone_shows_the_opening_map_on_its_first_screen(written, tmp_path):
+    words, plot = "Some words that fill a line or two. " * 3, Plot("Map", "", lambda ax: None, 4.4)
+    opening = Section("In brief", words, (), [("1", words)] * 4, [plot], (), (), [words] * 3, True)
+    chapters = dict.fromkeys(["NO2", "PM10"], (opening, *[Section("A later section")] * 6))
+    page = render(chapters, "Assessment", words, [], written[0]._record, style.picture)
+    (path := tmp_path / "report.html").write_text(page, "utf-8")
+    with chromium() as browser:
+        visit(browser, path, 390)
+        assert (
+            browser.execute_script("return document.images[0].getBoundingClientRect().bottom") < 750
+        )
+
+
+def test_long_names_are_whole_in_plots_and_do_not_overlap():
+    names = [
+        f"Kensington and Chelsea, Cromwell Road, outside number {n} on the north side"
+        for n in range(12)
+    ]
+    drawn = []
+
+    def draw(ax):
+        style.ranked(ax, pd.Series(range(12), names), "Error")
+        drawn.extend(ax.get_yticklabels())
+
+    style.picture(Plot("", "", draw))
+    assert [label.get_text().replace("\n", " ") for label in drawn] == names
+    boxes = [label.get_window_extent() for label in drawn]
+    assert all(box.x0 >= 0 and box.count_overlaps(boxes) == 1 for box in boxes)
 
 
 def test_it_states_the_scores_and_settings_but_no_secret(written):

@@ -121,7 +121,7 @@ def _name_points(ax: Axes, x: pd.Series, y: pd.Series, size: float) -> None:
     for at in firsts:
         for right, up, ha, va in sides:
             note = ax.annotate(
-                style.text(x.index[at], style.LONGEST_NAME),
+                style.text(x.index[at]),
                 (x.iloc[at], y.iloc[at]),
                 (right * (radius + 2), up * (radius + 2)),
                 textcoords="offset points",
@@ -343,7 +343,7 @@ def plot_diagnosis(diagnosis: Diagnosis, site: Any = None, *, ax: Axes | None = 
         table, whence = diagnosis.table[aspects].iloc[diagnosis._furthest_first], "any station"
     else:
         position = 0 if site is None else sites.get_loc(site)
-        table, whence = diagnosis._from(position), style.text(sites[position], 18)
+        table, whence = diagnosis._from(position), style.text(sites[position])
     table, ax = table.iloc[:MOST_ROWS], style.axes(ax)
     values, rows = table.to_numpy(), np.arange(len(table))
     edge = 1.08 * min(values[np.isfinite(values)].max(initial=1.4), _FURTHEST)

@@ -2,9 +2,11 @@
 
 import io
 import os
+import textwrap
 import warnings
 from base64 import b64encode
 from typing import Any, cast
+from weakref import WeakSet
 
 import matplotlib.style
 import pandas as pd
@@ -21,8 +23,12 @@ from zsr_dask.report.page import Plot, one_line, written
 OBSERVED, PREDICTED, MUTED, ALERT = "#22303c", "#1f7fb8", "#a9b4be", "#c8551b"
 # Beyond this many, bars or points cannot each carry a name.
 MOST_NAMES = 24
-# A longer name would leave a plot no room, so only the tables give it whole.
-LONGEST_NAME = 50
+# The characters in a line of a name. More would leave a plot no room.
+_LINE = 30
+# Inches: the height of a line of small type, and what a plot needs besides its rows.
+_LINE_HEIGHT, _AROUND_ROWS = 0.15, 0.9
+# The figures that were made here. A user's own keeps its size.
+_RESIZABLE: WeakSet[Any] = WeakSet()
 
 # Inches. At a phone's width, its text is still about 11 pixels high.
 _WIDTH = 4.6
@@ -47,7 +53,8 @@ def axes(ax: Axes | None) -> Axes:
     if ax is None:
         from matplotlib import pyplot
 
-        ax = pyplot.subplots(layout="constrained")[1]
+        drawn, ax = pyplot.subplots(layout="constrained")
+        _RESIZABLE.add(drawn)
     return ax
 
 
@@ -67,6 +74,7 @@ def picture(plot: Plot) -> str:
     with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from|Matplotlib currently does not")
         drawn, svg = figure(_WIDTH, plot.height), io.BytesIO()
+        _RESIZABLE.add(drawn)
         plot.draw(ax=drawn.subplots())
         # Laid out here, it is drawn once. Left to `savefig`, it would be drawn twice.
         cast(Any, drawn.get_layout_engine()).execute(drawn)
@@ -84,26 +92,25 @@ def by_name(result: CrossValidationRun, table: Any) -> Any:
     return table.rename(summaries.names(result)).rename_axis("station")
 
 
-def text(name: object, most: int = 28) -> str:
-    r"""A user's name as a short label that matplotlib does not read as mathematics.
+def text(name: object, width: int = _LINE) -> str:
+    r"""A user's whole name, in short lines that matplotlib does not read as mathematics.
 
-    >>> print(text("$x$"))
-    \$x\$
+    >>> print(text("$x$ by the river", 10))
+    \$x\$ by the
+    river
     """
-    line = one_line(name)
-    if len(line) > most:
-        # Names often differ only at one end, and it may be either.
-        line = f"{line[: most // 2]}…{line[1 - most // 2 :]}"
-    return line.replace("$", r"\$")
+    return textwrap.fill(one_line(name), width).replace("$", r"\$")
 
 
 def name_rows(ax: Axes, rows: Any, names: Any) -> None:
-    """Label rows with whole names, in small type if any is long."""
-    labels = [text(name, LONGEST_NAME) for name in names]
-    is_long = any(len(label) > LONGEST_NAME / 2 for label in labels)
+    """Label rows with whole names. Long ones get small type, and the figure grows to hold them."""
+    labels = [text(name) for name in names]
     ax.set_yticks(rows, labels)
-    if is_long:
-        ax.tick_params(axis="y", labelsize="x-small")
+    if (lines := 1 + max((label.count("\n") for label in labels), default=0)) > 1:
+        ax.tick_params(axis="y", labelsize="small")
+        if (drawn := cast(Figure, ax.figure)) in _RESIZABLE:
+            needed = _AROUND_ROWS + len(labels) * (lines + 0.3) * _LINE_HEIGHT
+            drawn.set_figheight(max(drawn.get_figheight(), needed))
 
 
 def check_result(result: Any) -> None:

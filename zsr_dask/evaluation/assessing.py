@@ -128,7 +128,8 @@ def assess(
         warnings.filterwarnings("ignore", "Outside the area of applicability")
         reading: Any = {"crs": crs, "encoding": encoding}
         supplied = partial(_with_assumed, problem=problem, assumed=assume or {})
-        census, outlines = people and read_amounts(people), zones and read_zones(zones)
+        census = read_amounts(people) if people else None
+        outlines = read_zones(zones) if zones else None
         cells = None
         if usual_coordinates(problem.data)[1] or any(x is not None for x in (area, people, zones)):
             layers = [outlines, census.content if census else None]

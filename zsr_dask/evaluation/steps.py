@@ -39,7 +39,7 @@ def _noting_warnings() -> Iterator[list[str]]:
             messages.append(str(message))
         show(message, category, *where, **more)
 
-    warnings.showwarning = note  # type: ignore[assignment]
+    warnings.showwarning = note
     try:
         yield messages
     finally:

@@ -98,7 +98,7 @@ def count_in_cells(cells: Any, layer: Layer, zones: Layer | None = None) -> Any:
     array([400., 200.])
     """
     amounts = read_amounts(layer)
-    return share_out(read_sites(cells, side=[]), amounts, zones and read_zones(zones))
+    return share_out(read_sites(cells, side=[]), amounts, read_zones(zones) if zones else None)
 
 
 def read_amounts(layer: Layer) -> Amounts:

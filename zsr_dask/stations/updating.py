@@ -214,7 +214,8 @@ def _with_means(
     sites = table["site"].map(dict(zip(present, numbers, strict=True))).fillna(table["station"])
     table = table.assign(site=sites.astype(int))
     if isinstance(effect, EffectFit):
-        return _taught(model, campaigns.of_means(model, data, numbers, table, network, known.any()))
+        compared = campaigns.of_means(model, data, numbers, table, network, bool(known.any()))
+        return _taught(model, compared)
     # With no passing errors, only a tube's own error can part it from the station that it hangs at.
     least = priors.TUBE_ERROR * (table["value"] if effect.ratio else effect.places.evidence.spread)
     stated = np.maximum(table["stated"], least * (table["site"] == table["station"]))

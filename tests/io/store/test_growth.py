@@ -88,16 +88,36 @@ def test_a_withdrawn_reading_does_not_come_back_from_under_its_correction(
     xr.testing.assert_equal(load(store), data)
 
 
-def test_recent_readings_join_their_chunk_once_there_are_enough(years, store, load):
-    def recent():
-        storage = icechunk.local_filesystem_storage(str(store))
-        session = icechunk.Repository.open(storage).readonly_session("main")
-        return np.isfinite(zarr.open_array(session.store, path="_zsr/recent")[...]).sum()
+def stored_array(store, path):
+    storage = icechunk.local_filesystem_storage(str(store))
+    session = icechunk.Repository.open(storage).readonly_session("main")
+    return zarr.open_array(session.store, path=path)
 
-    for stop, apart in (1000, False), (1200, True), (1400, False):
+
+@pytest.mark.parametrize(
+    "stops", [(1000, 1200, 1400), (2000, 2400, 2600)], ids=["within a chunk", "in the next chunk"]
+)
+def test_recent_readings_join_their_chunk_once_there_are_enough(
+    years, store, load, monkeypatch, stops
+):
+    monkeypatch.setattr(transaction, "SHORTEST_CHUNK", 2000)
+    for stop, apart in zip(stops, [False, True, False], strict=True):
         zsr.write_store(years.isel(time=slice(stop)), store, append=True)
-        assert bool(recent()) == apart
+        assert np.isfinite(stored_array(store, "_zsr/recent")[...]).any() == apart
         xr.testing.assert_equal(load(store), years.isel(time=slice(stop)))
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_zarr_reads_the_chunks_and_finds_none_of_gaps(store, monkeypatch, dtype):
+    monkeypatch.setattr(transaction, "SHORTEST_CHUNK", 4)
+    monkeypatch.setattr(transaction, "LONGEST_CHUNK", 4)
+    values = np.arange(20, dtype=dtype).reshape(2, 10)
+    values[0, 3:8] = np.nan
+    coords = {"target": ["a", "b"], "time": range(10)}
+    zsr.write_store(xr.Dataset({"y": (("target", "time"), values)}, coords), store)
+    array = stored_array(store, "y")
+    np.testing.assert_array_equal(array[...], values, strict=True)
+    assert array.nchunks_initialized == 5
 
 
 def test_lost_recent_readings_are_missed_even_if_they_were_corrections(years, store, load):

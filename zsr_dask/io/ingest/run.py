@@ -23,7 +23,6 @@ from zsr_dask.io.ingest.summary import IngestSummary, IngestWarning, Tally
 from zsr_dask.io.ingest.zones import (
     SeriesKey,
     StrayStampError,
-    merge_stamps,
     period_starts,
     time_axis,
 )
@@ -37,6 +36,7 @@ from zsr_dask.io.store.schema import (
     UNKNOWN,
     OnConflict,
     Schema,
+    merge_stamps,
     to_utc,
     unknown_zone,
     usual_step,

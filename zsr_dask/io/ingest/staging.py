@@ -28,9 +28,9 @@ from zsr_dask.io.ingest.sites import Fact, facts_in, facts_in_title
 from zsr_dask.io.ingest.summary import Tally
 from zsr_dask.io.ingest.times import TimeReader
 from zsr_dask.io.ingest.titles import Title, number_in
-from zsr_dask.io.ingest.zones import UTC, Localiser, Period, Records, SeriesKey, merge_stamps
+from zsr_dask.io.ingest.zones import UTC, Localiser, Period, Records, SeriesKey
 from zsr_dask.io.store.repository import STAGING, is_remote, unseen
-from zsr_dask.io.store.schema import DAY, HOUR, Stamps, is_daily
+from zsr_dask.io.store.schema import DAY, HOUR, Stamps, is_daily, merge_stamps
 
 BATCH_BYTES = 24 * 2**20
 _OBJECT_BYTES = 800

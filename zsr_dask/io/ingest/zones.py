@@ -20,6 +20,7 @@ from zsr_dask.io.store.schema import (
     MAX_STEPS,
     NEVER,
     is_daily,
+    merge_stamps,
     skipped_hour,
     spell,
     to_utc,
@@ -338,12 +339,6 @@ class StrayStampError(ValueError):
     def __init__(self, message: str, stamp: int) -> None:
         super().__init__(f"{spell(stamp)} {message}")
         self.stamp = stamp
-
-
-def merge_stamps(*parts: np.ndarray) -> np.ndarray:
-    """Their sorted union. A stable sort merges sorted runs in linear time."""
-    both = np.sort(np.concatenate(parts), kind="stable")
-    return both[np.diff(both, prepend=both[:1] - 1) > 0]
 
 
 def period_starts(stamps: np.ndarray, step: int, zone: str) -> np.ndarray:

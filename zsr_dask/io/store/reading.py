@@ -69,9 +69,9 @@ class DamagedChunkError(ValueError):
     fault: str
 
 
-def index_of(row: int, start: int, stop: int) -> tuple[Any, ...]:
-    """The index of some columns of one row, in a variable's array."""
-    return (slice(start, stop),) if row == SHARED else (row, slice(start, stop))
+def position_of(row: int, number: int) -> tuple[int, ...]:
+    """The position of one of a row's chunks, in the grid of a variable's array."""
+    return (number,) if row == SHARED else (row, number)
 
 
 def count_readings(values: np.ndarray) -> int:
@@ -190,6 +190,11 @@ class Snapshot:
         counts, recent = self.counts[name][row], self.recent_counts[name][row]
         return (int(counts[number]), int(recent[number])) if number < len(counts) else (0, 0)
 
+    def settled(self, name: str, row: int, number: int) -> int:
+        """The readings that a chunk holds itself: those that are not recent."""
+        count, recent = self.count(name, row, number)
+        return count - recent
+
     def readings_in(self, name: str, row: int) -> int:
         """The readings of a variable in a row. The store may have neither yet."""
         known = name in self.series and row < len(self.targets)
@@ -212,7 +217,7 @@ class Snapshot:
         start, stop = numbers[0] * self.length, min(numbers.stop * self.length, len(self.stamps))
         counts = {number: self.count(name, row, number) for number in numbers}
         if any(due > recent for due, recent in counts.values()):
-            positions = [(number,) if row == SHARED else (row, number) for number in numbers]
+            positions = [position_of(row, number) for number in numbers]
             read = partial(read_row, self._array(name), positions)
             values = self._fetch(name, row, read)[: stop - start]
         else:

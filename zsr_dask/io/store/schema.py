@@ -56,6 +56,14 @@ class Stamps:
         return np.repeat(self.steps, self.repeats).cumsum()
 
 
+def merge_stamps(*parts: np.ndarray) -> np.ndarray:
+    """Their sorted union. A stable sort merges sorted runs in linear time."""
+    both = np.sort(np.concatenate(parts), kind="stable")
+    first = np.ones(len(both), bool)
+    first[1:] = both[1:] != both[:-1]
+    return both[first]
+
+
 def to_utc(
     wall: np.ndarray, zone: str, summer: np.ndarray | bool = True, skipped: str = "NaT"
 ) -> np.ndarray:
@@ -170,7 +178,7 @@ class Schema:
             series[name] = replace(old, attrs=attrs)
         side = _merge_side(self.side, new.side, on_conflict, new.describes_stored)
         stored = to_utc(self.time, new.stored_clock) if new.stored_clock else self.time
-        time = np.union1d(stored[stored != NEVER], new.time)
+        time = merge_stamps(stored[stored != NEVER], new.time)
         attrs = self._attrs_with(new)
         return Schema(side, time, self.dated, series, attrs, stored_clock=new.stored_clock)
 

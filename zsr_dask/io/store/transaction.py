@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple, get_args
 
@@ -16,6 +16,7 @@ from zarr.codecs import BloscCodec, Crc32cCodec
 
 from zsr_dask._checks import check_choice
 from zsr_dask.cluster.executor import Executor, Handle, progress_bar
+from zsr_dask.io.store.chunks import Encoded, encode, send
 from zsr_dask.io.store.reading import (
     COUNTS,
     FORMAT,
@@ -26,14 +27,15 @@ from zsr_dask.io.store.reading import (
     Series,
     Snapshot,
     count_readings,
-    index_of,
     open_snapshot,
+    position_of,
 )
 from zsr_dask.io.store.repository import (
     BRANCH,
     BusyStoreError,
     Draft,
     attempt,
+    is_remote,
     open_repository,
     writing_to,
 )
@@ -56,11 +58,15 @@ SHORTEST_CHUNK, LONGEST_CHUNK = 2**14, 2**16
 RECENT_CHUNK = 8, 16, 128
 # So few readings cost less to copy than to keep apart.
 FEW = 256
-# A chunk takes in its recent readings when they are a quarter of the others, or this many.
+# A chunk takes in its recent readings when they are a quarter of the others, in it or in the chunk
+# before it, or when they are this many.
 _MOST_RECENT = 4096
 # Recent readings pass through the client. A write that could bring it more rewrites chunks.
 _MOST_TO_CLIENT = 2**24
 _THREADS = 8
+# The series that a thread merges in one go. On a disk, handing over each would cost more than
+# merging it. On S3 each has its own thread, since it may have to wait for stored chunks.
+_SERIES_AT_ONCE = 16
 _DATES = {"units": "seconds since 1970-01-01 00:00:00", "calendar": "proleptic_gregorian"}
 
 
@@ -74,6 +80,8 @@ class NewSeries(NamedTuple):
 
 
 Readings = Mapping[str, NewSeries]
+# A series' variable and row, and the sorted columns and the values that a write brings for it.
+_Placed = tuple[str, int, np.ndarray, np.ndarray]
 
 
 class ConflictError(ValueError):
@@ -93,6 +101,7 @@ class Written:
     counts: dict[Chunk, tuple[int, int]] = field(default_factory=dict)
     # Columns and values for the client to put among the recent readings. NaN takes one out.
     recent: dict[Chunk, tuple[np.ndarray, np.ndarray]] = field(default_factory=dict)
+    unsent: Encoded = field(default_factory=dict)  # empty by the time a task returns
     added: int = 0
     repeated: int = 0
     conflicting: int = 0
@@ -138,18 +147,21 @@ class Writer:
         fork = attempt(self.location, session.fork)
         fork.merge(pickle.loads(self.session))
         merger, written = _Merger(self, fork.store), Written()
+        size = 1 if is_remote(self.location) else _SERIES_AT_ONCE
         threads = ThreadPoolExecutor(_THREADS)
         try:
             sending: list[Future[Written]] = []
             for row, readings in rows:  # One row is sent while the next is made.
                 written.rows.append(row)
-                for series in sending:
-                    written.include(series.result())
+                for part in sending:
+                    written.include(part.result())
+                series = list(merger.split(row, readings))
                 sending = [
-                    threads.submit(merger.merge, *each) for each in merger.split(row, readings)
+                    threads.submit(merger.merge, series[start : start + size])
+                    for start in range(0, len(series), size)
                 ]
-            for series in sending:
-                written.include(series.result())
+            for part in sending:
+                written.include(part.result())
         finally:
             threads.shutdown(cancel_futures=True)
         written.session = pickle.dumps(fork)
@@ -157,7 +169,7 @@ class Writer:
 
 
 class _Merger:
-    """Merges new readings with the stored ones in a task, one series at a time."""
+    """Merges new readings with the stored ones in a task."""
 
     def __init__(self, writer: Writer, store: Any) -> None:
         self._writer, self._store = writer, store
@@ -170,8 +182,8 @@ class _Merger:
     def _columns(self, stamps: np.ndarray) -> np.ndarray:
         return self._order[np.searchsorted(self._time, stamps)]
 
-    def split(self, row: int, new: Readings) -> Iterator[tuple[str, int, np.ndarray, np.ndarray]]:
-        """For each series of a row that may change: its name, row, sorted columns and values.
+    def split(self, row: int, new: Readings) -> Iterator[_Placed]:
+        """Each series of a row that may change.
 
         Where the series has stored readings, a gap among the values withdraws one.
         """
@@ -196,31 +208,41 @@ class _Merger:
         if not len(spans):
             return stamps, values
         firsts, lasts = np.sort(spans, axis=0).T
-        inside = np.searchsorted(firsts, self._time, "right") > np.searchsorted(lasts, self._time)
-        empty = np.setdiff1d(self._time[inside], stamps, assume_unique=True)
+        time = self._time[slice(*np.searchsorted(self._time, [firsts[0], lasts[-1] + 1]))]
+        inside = np.searchsorted(firsts, time, "right") > np.searchsorted(lasts, time)
+        empty = np.setdiff1d(time[inside], stamps, assume_unique=True)
         return np.append(stamps, empty), np.append(
             values, np.full(len(empty), np.nan, values.dtype)
         )
 
-    def merge(self, name: str, row: int, columns: np.ndarray, values: np.ndarray) -> Written:
-        """Merge one series' new readings."""
-        written, base, length = Written(), self._base, self._writer.length
+    def merge(self, series: Sequence[_Placed]) -> Written:
+        """Merge some series' new readings, and send the chunks that change."""
+        written = Written()
+        for each in series:
+            self._merge_series(*each, written)
+        if written.unsent:
+            attempt(self._writer.location, partial(send, self._store, written.unsent))
+        return replace(written, unsent={})
+
+    def _merge_series(
+        self, name: str, row: int, columns: np.ndarray, values: np.ndarray, written: Written
+    ) -> None:
+        base, length = self._base, self._writer.length
         if base is None or not base.readings_in(name, row):
-            written.added = count_readings(values)
-            if written.added:
+            if count := count_readings(values):
+                written.added += count
                 self._put_series(name, row, self._laid_out(name, columns, values), written)
-            return written
+            return
         if self._writer.moved:
             held = self._moved(base, name, row)
             columns, values = self._changes(name, row, columns, held[columns], values, written)
             held[columns] = values
             self._put_series(name, row, held, written)
-            return written
+            return
         edges = np.searchsorted(columns, range(0, len(self._stamps) + length, length))
         for number in np.flatnonzero(np.diff(edges)).tolist():
             part = slice(edges[number], edges[number + 1])
             self._merge_chunk(base, (name, row, number), columns[part], values[part], written)
-        return written
 
     def _laid_out(self, name: str, columns: np.ndarray, values: np.ndarray) -> np.ndarray:
         """A whole series, with these values in these sorted columns and gaps in the others."""
@@ -242,9 +264,8 @@ class _Merger:
 
     def _put_series(self, name: str, row: int, held: np.ndarray, written: Written) -> None:
         length = self._writer.length
-        counts = [count_readings(held[start:][:length]) for start in range(0, len(held), length)]
-        self._put(name, row, 0, held, some_empty=not all(counts))
-        written.counts |= {(name, row, number): (count, 0) for number, count in enumerate(counts)}
+        for number, start in enumerate(range(0, len(held), length)):
+            self._put((name, row, number), held[start : start + length], written)
 
     def _merge_chunk(
         self,
@@ -265,7 +286,9 @@ class _Merger:
             return
         if overlaps:
             recent -= int(np.isin(columns, base.read_recent(*chunk)[0]).sum())
-        settled, removed = count - base.count(*chunk)[1], len(values) - count_readings(values)
+        # A chunk that has only just begun will be about as full as the one before it.
+        settled = max(base.settled(name, row, one) for one in (max(number - 1, 0), number))
+        removed = len(values) - count_readings(values)
         count, recent = count + written.added - added - removed, recent + len(columns)
         if (
             not removed  # Among the recent readings, a gap lets the older value show through.
@@ -278,8 +301,7 @@ class _Merger:
             return
         held = self._stored(base, chunk) if held is None else held
         held[columns - start] = values
-        self._put(name, row, start, held, some_empty=not count)
-        written.counts[chunk] = count, 0
+        self._put(chunk, held, written)
         if len(taken_in := base.read_recent(*chunk)[0]):
             written.recent[chunk] = taken_in, np.broadcast_to(np.nan, len(taken_in))
 
@@ -331,17 +353,14 @@ class _Merger:
         error.variable, error.stamp = name, int(stamps[0])
         return error
 
-    def _put(
-        self, name: str, row: int, start: int, values: np.ndarray, some_empty: bool = False
-    ) -> None:
-        def put() -> None:
-            if name not in self._arrays:
-                self._arrays[name] = zarr.open_array(self._store, path=name, zarr_format=3)
-            # zarr leaves out a chunk of gaps, but is slow to find that a chunk is not one.
-            array = self._arrays[name].with_config({"write_empty_chunks": not some_empty})
-            array[index_of(row, start, start + len(values))] = values
-
-        attempt(self._writer.location, put)
+    def _put(self, chunk: Chunk, values: np.ndarray, written: Written) -> None:
+        """Replace a whole chunk, which then has no recent readings."""
+        name, row, number = chunk
+        if name not in self._arrays:
+            open_array = partial(zarr.open_array, self._store, path=name, zarr_format=3)
+            self._arrays[name] = attempt(self._writer.location, open_array)
+        written.unsent |= encode(self._arrays[name], position_of(row, number), values)
+        written.counts[chunk] = count_readings(values), 0
 
 
 @contextmanager

@@ -65,7 +65,11 @@ def test_a_station_keeps_its_position_when_it_gets_open_meteos_weather(file, sto
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [(HOURS, "has lost the rows above"), (f"{NEW_YORK}{HOURS}\n{DAYS}", "line 8 begins a table")],
+    [
+        (HOURS, "has lost the rows above"),
+        (f"{NEW_YORK}{HOURS}\n{HOURS.replace('rain', 'snow')}", "line 8 begins a table"),
+        (f"{NEW_YORK}{DAYS}\n{NEW_YORK.replace('40.71', '42.65')}{HOURS}", "line 9"),
+    ],
 )
 def test_open_meteo_is_refused_where_it_would_be_misread(read, text, message):
     with pytest.raises(ValueError, match=message):

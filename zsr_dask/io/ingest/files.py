@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from pathlib import PurePosixPath
 from typing import IO, TYPE_CHECKING, Any, TypeAlias
 
@@ -27,6 +28,7 @@ from python_calamine import CalamineError, CalamineWorkbook
 from zsr_dask._checks import without_secrets
 from zsr_dask._files import filesystem, lacks_room
 from zsr_dask.io.ingest.netcdf import read_netcdf
+from zsr_dask.io.ingest.sections import MARK, Choice, choose
 from zsr_dask.io.ingest.sheet import (
     BLOCK_CELLS,
     HEAD_LINES,
@@ -170,7 +172,7 @@ def tables(source: Source, request: Request, tally: Tally) -> Iterator[Sheet]:
     others, count = [], 0
     system, path = (source.system, source.path) if source.system else filesystem(source.path)
     opener = partial(system.open, path, "rb")
-    for found in _from_file(source.label, opener, request):
+    for found in _from_file(source.label, opener, request, tally):
         if isinstance(found, Sheet):
             count += 1
             yield found
@@ -183,23 +185,23 @@ def tables(source: Source, request: Request, tally: Tally) -> Iterator[Sheet]:
         tally.warn("skipped", f"A part of a workbook or an archive was not read. {others[0]}")
 
 
-def _from_file(label: str, opener: Opener, request: Request) -> Iterator[Found]:
+def _from_file(label: str, opener: Opener, request: Request, tally: Tally) -> Iterator[Found]:
     name, wanted = PurePosixPath(label).name, request.wanted
     kind = _COMPRESSED.sub("", name.lower())
     if kind != name.lower():
         opener = partial(_decompressed, opener, infer_compression(name))
     found: Iterable[Found]
     if kind.endswith(".zip"):
-        found = _from_archive(label, opener, request)
+        found = _from_archive(label, opener, request, tally)
     elif kind.endswith(_WORKBOOKS):
-        found = read_workbook(label, opener, wanted)
+        found = read_workbook(label, opener, wanted, tally)
     elif kind.endswith(_PARQUET):
         found = [read_parquet(label, opener)]
     elif kind.endswith(_NETCDF) and request.axes:
         found = read_netcdf(label, opener, *request.axes)
     else:
         try:
-            found = [read_delimited(label, opener, wanted, request.encoding)]
+            found = [read_delimited(label, opener, wanted, request.encoding, tally)]
         except NoHeaderError as error:
             found = [error]
     for table in found:
@@ -214,19 +216,30 @@ def _decompressed(opener: Opener, compression: str) -> Iterator[IO[bytes]]:
         yield file
 
 
-def _from_archive(label: str, opener: Opener, request: Request) -> Iterator[Found]:
+def _from_archive(label: str, opener: Opener, request: Request, tally: Tally) -> Iterator[Found]:
     with opener() as raw, zipfile.ZipFile(raw) as archive:
         for member in sorted(filter(_shown, archive.namelist())):
             if _COMPRESSED.sub("", member.lower()).endswith(_TABLES):
-                yield from _from_file(f"{label}/{member}", partial(archive.open, member), request)
+                open_member = partial(archive.open, member)
+                yield from _from_file(f"{label}/{member}", open_member, request, tally)
 
 
-def read_delimited(source: str, opener: Opener, wanted: Wanted, encoding: str) -> Sheet:
+def read_delimited(
+    source: str, opener: Opener, wanted: Wanted, encoding: str, tally: Tally
+) -> Sheet:
     with _text(source, opener, encoding) as file:
         head = [_line(file, source) for _ in range(HEAD_LINES)]
     head[0] = head[0].lstrip("\ufeff")
     _utf8("".join(head), source, 1, encoding)
-    words = {fold(name).partition(" ")[0] for choice in wanted for name in choice}
+    hidden, stop = 0, None
+    if choice := _choose_table(source, opener, encoding, head):
+        choice.report(source, "line", tally)
+        hidden, stop = choice.kept.start - choice.title_lines, choice.kept.stop
+        with _text(source, opener, encoding) as file:
+            top = list(islice(islice(file, choice.kept.start, stop), HEAD_LINES))
+        _utf8("".join(top), source, choice.kept.start + 1, encoding)
+        head = head[: choice.title_lines] + top
+    words = {fold(name).partition(" ")[0] for names in wanted for name in names}
     mentions = re.compile("|".join(map(re.escape, sorted(words)))).search
     separators = {
         number: _separator(head[number : number + 10])
@@ -242,11 +255,11 @@ def read_delimited(source: str, opener: Opener, wanted: Wanted, encoding: str) -
     separator = separators[start]
     reader = _rows(head[start:], separator)
     names = next(reader)
-    skip = start + reader.line_num
+    skip = hidden + start + reader.line_num
     # Rows often end in a separator that the header lacks. The last column takes any surplus.
     width = max(len(names), len(next(reader, [])))
     names += [""] * (width + 1 - len(names))
-    blocks = partial(_blocks, source, opener, encoding, separator, skip, names)
+    blocks = partial(_blocks, source, opener, encoding, separator, skip, stop, names)
     return Sheet(
         source,
         names,
@@ -254,6 +267,14 @@ def read_delimited(source: str, opener: Opener, wanted: Wanted, encoding: str) -
         [next(_rows([line], separator), []) for line in head[:start]],
         separator,
     )
+
+
+def _choose_table(source: str, opener: Opener, encoding: str, head: list[str]) -> Choice | None:
+    """The table to read, if the file is a download from Open-Meteo that has several."""
+    if not (title := next(filter(MARK.search, head), None)):
+        return None
+    with _text(source, opener, encoding) as file:
+        return choose(iter(partial(_line, file, source), ""), _separator([title]))
 
 
 @contextmanager
@@ -306,8 +327,15 @@ def _rows(lines: list[str], separator: str) -> "Reader":
 
 
 def _blocks(
-    source: str, opener: Opener, encoding: str, separator: str, skip: int, names: list[str]
+    source: str,
+    opener: Opener,
+    encoding: str,
+    separator: str,
+    skip: int,
+    stop: int | None,
+    names: list[str],
 ) -> Iterator[Block]:
+    """The rows after the first `skip` lines, up to line `stop` or else to the end."""
     with _text(source, opener, encoding) as file:
         for _ in range(skip):
             file.readline()
@@ -320,8 +348,12 @@ def _blocks(
                 quotes += line.count('"')
                 rest.append(line)
             text = "".join([text, *rest]).removesuffix("\n") + "\n"
-            block = _parse(_utf8(text, source, first, encoding), separator, names, first)
             lines = text.count("\n")
+            if stop is not None and first + lines > stop + 1:
+                if not (lines := stop + 1 - first):
+                    return
+                text = "\n".join(text.split("\n", lines)[:lines]) + "\n"
+            block = _parse(_utf8(text, source, first, encoding), separator, names, first)
             if len(block.lines) != lines:
                 _renumber(block, source, separator)
             yield block
@@ -384,7 +416,7 @@ def _renumber(block: Block, source: str, separator: str) -> None:
             )
 
 
-def read_workbook(label: str, opener: Opener, wanted: Wanted) -> Iterator[Sheet | NoHeaderError]:
+def read_workbook(label: str, opener: Opener, wanted: Wanted, tally: Tally) -> Iterator[Found]:
     with opener() as raw:
         if raw.seek(0, os.SEEK_END) > MAX_WORKBOOK_BYTES:
             raise ValueError(f"{label} is over {MAX_WORKBOOK_BYTES >> 20} MB. Save it as CSV.")
@@ -394,14 +426,24 @@ def read_workbook(label: str, opener: Opener, wanted: Wanted) -> Iterator[Sheet 
         source = f"{label}, sheet {name!r}"
         rows = book.get_sheet_by_name(name).to_python(skip_empty_area=False)
         head = [[_cell_text(cell) for cell in row] for row in rows[:HEAD_LINES]]
+        hidden, lines = 0, (_as_line(row) for row in rows)
+        if any(MARK.search(" ".join(row)) for row in head) and (choice := choose(lines, "\t")):
+            choice.report(source, "row", tally)
+            hidden, rows = choice.kept.start - choice.title_lines, rows[: choice.kept.stop]
+            top = rows[choice.kept.start :][:HEAD_LINES]
+            head = head[: choice.title_lines] + [list(map(_cell_text, row)) for row in top]
         start = pick_header(enumerate(head), wanted)
         if start is not None:
-            blocks = partial(_workbook_blocks, rows, start + 1)
+            blocks = partial(_workbook_blocks, rows, hidden + start + 1)
             holders = [name] if len(book.sheet_names) > 1 and name[:5] != "Sheet" else []
             title = head[:start]
             yield Sheet(source, head[start], blocks, title, line_word="row", holders=holders)
         elif rows:
             yield no_header(source, head, wanted)
+
+
+def _as_line(row: list[Any]) -> str:
+    return "\t".join(" ".join(_cell_text(cell).split()) for cell in row)
 
 
 def _cell_text(cell: Any) -> str:

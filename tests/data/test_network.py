@@ -8,6 +8,7 @@ from sklearn.metrics.pairwise import haversine_distances
 
 import zsr_dask as zsr
 from tests.networks import FEATURES, SIDE, no_computing
+from zsr_dask.data.sites import positions
 from zsr_dask.solvers.kriging import inverse_distance, krige
 
 EVERYTHING = [*FEATURES, zsr.Lags("temperature"), zsr.NetworkReadings()]
@@ -60,6 +61,18 @@ def test_kriging_solves_its_system_for_the_neighbours_present(seed):
         variance = covariance[5, 5] - 2 * weights @ covariance[5, at] + weights @ between @ weights
         neutral = weights @ ((values[at] - levels) / gains)
         assert estimates == pytest.approx([weights @ values[at], neutral, variance])
+
+
+def test_the_stations_weights_give_the_estimates_of_an_hour_with_no_gap():
+    data = zsr.synthetic_network(n_targets=40, days=2)
+    stations, sites = data.isel(target=slice(28)), data.isel(target=slice(28, None), time=[0])
+    problem = zsr.Problem(stations, "NO2", [zsr.NetworkReadings(n_neighbors=24)], ["traffic"])
+    network = zsr.DSIL(loss="squared", side_scale=1.0).fit(problem)._state.inputs.network
+    readings = stations.isel(time=[0]).fillna(20.0)
+    columns = network.attach(sites, readings)
+    weights = network.weights(positions(sites, ["lon", "lat"]), network.side_of(sites)).toarray()
+    for name, part in zip(network.names, np.hsplit(weights, 2), strict=True):
+        np.testing.assert_allclose(part @ readings.NO2.values, columns[name])
 
 
 def test_a_long_record_in_single_precision_gives_each_hour_its_own_estimate():

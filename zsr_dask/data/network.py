@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 from dask.task_spec import DataNode, Task, TaskRef
+from scipy.sparse import csr_array
 from scipy.spatial import KDTree
 from scipy.spatial.distance import cdist
 
@@ -342,6 +343,28 @@ class Network(Feature):
         return [mean, kriged, neutral, np.sqrt(left.clip(1e-6) * unit), neutral_mean][
             : len(self.sources)
         ]
+
+    def weights(self, places: np.ndarray, side: np.ndarray) -> csr_array:
+        """The nearest stations' weights at some sites, in an hour when all have a reading.
+
+        It has a column for each station's weight by inverse distance, and then by kriging.
+        """
+        assert self.kriging
+        count, most = len(self.targets), min(_KRIGED, len(self.targets))
+        near = np.sort(KDTree(self.places).query(places, [*range(1, most + 1)])[1])
+        weights, unit = np.empty((len(near), 2, most)), self.kriging.covariance.variance or 1
+        # Sites with the same neighbours share one kriging system.
+        for sites in pd.DataFrame(near).groupby([*range(most)]).indices.values():
+            stations = self.places[few := near[sites[0]]], self.kriging.side[few]
+            inverse = distances(places[sites], stations[0], self.geographic).clip(1e-6) ** -2
+            system = np.pad(self.covariance(stations, stations) / unit, (0, 1), constant_values=1)
+            np.fill_diagonal(system, np.append(np.ones(most), 0))
+            to_sites = self.covariance((places[sites], side[sites]), stations) / unit
+            solution = np.linalg.inv(system)[:, :most]
+            weights[sites, 0] = inverse / inverse.sum(axis=1, keepdims=True)
+            weights[sites, 1] = to_sites @ solution[:most] + solution[most]
+        columns, starts = np.hstack([near, near + count]), 2 * most * np.arange(len(near) + 1)
+        return csr_array((weights.ravel(), columns.ravel(), starts), (len(near), 2 * count))
 
     def _themselves(self, labels: pd.Index, places: np.ndarray) -> np.ndarray:
         """The training target that each site is, or -1. Numbered sites share labels by chance."""

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 import xarray as xr
+from scipy.sparse import csr_array
 from scipy.spatial import KDTree
 from sklearn.metrics.pairwise import euclidean_distances
 
@@ -43,6 +44,9 @@ _CANDIDATES, _ROUND, _MOST_KNOTS = 4096, 48, 1500
 _TIMES, _STRIP = 192, 2**19
 # Of the stations' spacing. Kriging jumps at 0.01, where a site begins to share a station's place.
 _BESIDE_A_STATION = 0.0101
+# How far apart two cells are for each unit of squared difference in the stations' weights, in mean
+# distances between the knots. It is large, so that the weights explain all that they can.
+_BY_WEIGHTS = 50
 # The columns of a period's means, which those of the shape's functions follow.
 _RESPONSE, _SPREAD, _WIDENING, _SQUARED_WIDENING, _BASIS = range(5)
 
@@ -125,23 +129,28 @@ class _Averaging:
 
 
 class _Coordinates(NamedTuple):
-    """Where cells lie, for interpolation: in space, and in whatever else their hours depend on."""
+    """Where cells lie, for interpolation: in space, and in whatever else their hours depend on.
+
+    `weights` are those of `Network.weights`. The means are nearly linear in them, even beside a
+    station, where they change too fast for any lattice.
+    """
 
     space: np.ndarray
     side: np.ndarray
+    weights: csr_array
 
     @classmethod
     def of(cls, model: FittedModel, sites: Sites, data: xr.Dataset) -> "_Coordinates":
         """In km. Side information counts for as much distance as it does in kriging."""
-        network, side = model.inputs.network, np.empty((len(sites), 0))
-        if network and (kriging := network.kriging):
-            reach = kriging.covariance.reaches[0] / (1 if network.geographic else 1000)
-            weights = reach * np.sqrt(kriging.covariance.unlike[kriging.groups]) / kriging.scale
-            side = network.side_of(data) * weights
-        return cls(sites.located, side)
+        if not ((network := model.inputs.network) and (kriging := network.kriging)):
+            return cls(sites.located, np.empty((len(sites), 0)), csr_array((len(sites), 1)))
+        reach = kriging.covariance.reaches[0] / (1 if network.geographic else 1000)
+        lengths = reach * np.sqrt(kriging.covariance.unlike[kriging.groups]) / kriging.scale
+        side = network.side_of(data)
+        return cls(sites.located, side * lengths, network.weights(sites.positions, side))
 
     def take(self, which: Any) -> "_Coordinates":
-        return _Coordinates(self.space[which], self.side[which])
+        return _Coordinates(self.space[which], self.side[which], self.weights[which])
 
     def distances(self, other: "_Coordinates") -> np.ndarray:
         """The distance in space, plus that in space and side information together."""
@@ -165,11 +174,11 @@ class _Strip(NamedTuple):
 
 @dataclass(frozen=True)
 class Lattice:
-    """The means at the knots, as a linear radial basis function through them.
+    """The means at the knots, as a linear radial basis function and a term in stations' weights.
 
     Attributes
     ----------
-    weights, constant : the interpolant's coefficients, over (knot, period × column)
+    by_knot, by_station, constant : the coefficients of both, with a last axis of period × column
     complete : over (knot, period), whether enough of the period has its weather and readings
     departures : how g and b vary within each period, as `_Averaging.departures` gives them
     most_lift : a cell goes hour by hour if the floor lifts its mean by more deviations than this
@@ -177,7 +186,8 @@ class Lattice:
 
     averaging: _Averaging
     knots: _Coordinates
-    weights: np.ndarray
+    by_knot: np.ndarray
+    by_station: np.ndarray
     constant: np.ndarray
     complete: np.ndarray
     departures: np.ndarray
@@ -195,17 +205,20 @@ class Lattice:
             nearest = np.where(complete[:, period], apart, np.inf).argmin(axis=1)
             filled[:, period] = means[nearest, period]
         # Two knots at one point must still leave something to invert.
-        np.fill_diagonal(apart, -1e-6 * (apart.mean() or 1))
-        system = np.pad(apart, (0, 1), constant_values=1)
+        np.fill_diagonal(apart, -1e-6 * (unit := apart.mean() or 1))
+        # `by_knot` sums to 0, so of the weights' squared differences only the products count.
+        weighted = -2 * _BY_WEIGHTS * unit * knots.weights.T
+        system = np.pad(apart + (knots.weights @ weighted).toarray(), (0, 1), constant_values=1)
         system[-1, -1] = 0
         solved = np.linalg.solve(system, np.pad(filled.reshape(len(apart), -1), [(0, 1), (0, 0)]))
-        doubt = averaging.doubt()
-        return cls(averaging, knots, solved[:-1], solved[-1], complete, departures, doubt)
+        coefficients = solved[:-1], weighted @ solved[:-1], solved[-1]
+        return cls(averaging, knots, *coefficients, complete, departures, averaging.doubt())
 
     def _interpolated(self, cells: _Coordinates) -> tuple[np.ndarray, np.ndarray]:
         """The means over (cell, period, column), and which cells lie at the edge of a gap."""
         apart = cells.distances(self.knots)
-        means = (apart @ self.weights + self.constant).reshape(len(apart), len(self.doubt), -1)
+        means = apart @ self.by_knot + cells.weights @ self.by_station + self.constant
+        means = means.reshape(len(apart), len(self.doubt), -1)
         complete = self.complete[None]
         if (self.complete != self.complete[0]).any():
             complete = self.complete[np.argpartition(apart, 3, axis=1)[:, :4]]
@@ -266,7 +279,7 @@ class Lattice:
         if not len(numbers):
             return
         whole = effect.posterior(sites[numbers])
-        width = len(self.doubt) * max(self.departures.shape[1:]) + len(self.weights)
+        width = len(self.doubt) * max(self.departures.shape[1:]) + len(self.by_knot)
         for start in range(0, len(numbers), size := max(_STRIP // width, 1)):
             rows = np.arange(start, min(start + size, len(numbers)))
             means, at_edge = self._interpolated(cells.take(numbers[rows]))
@@ -475,7 +488,7 @@ class _Answering:
 
     @property
     def digest(self) -> str:
-        return digest(self.lattice.weights.astype("f4"), self.lattice.most_lift)
+        return digest(self.lattice.by_knot.astype("f4"), self.lattice.most_lift)
 
     def __call__(self, sites: Sites, data: xr.Dataset) -> tuple[np.ndarray, np.ndarray]:
         done, answers = np.zeros(len(sites), bool), np.empty((len(sites), self.question.width))

@@ -41,6 +41,12 @@ def test_a_table_gives_results_over_its_sites_alone(model, sites, tmp_path):
     xr.testing.assert_allclose(loaded.predict(new.to_xarray()), found.prediction)
 
 
+@pytest.mark.parametrize("values", [(2.0, 16.0), (1.0, 30.0)])
+def test_two_sites_that_differ_widely_do_not_put_others_above_both(sites, values):
+    model = of_table(sites[:2].assign(NO2=values), "lon", "lat")
+    assert values[0] < model.predict(sites[2:]).median() < values[1]
+
+
 def test_a_table_takes_no_feature_that_needs_times(sites):
     with pytest.raises(ValueError, match="one value for each site"):
         zsr.Problem(sites, "NO2", [zsr.Calendar()])

@@ -248,6 +248,7 @@ def learn_covariance(
     spread: float,
     bandwidth: float | None = None,
     outlying: np.ndarray | None = None,
+    ratio: bool = False,
 ) -> Covariance:
     """Draws from the parameters' posterior, by Langevin dynamics with fixed random numbers.
 
@@ -256,6 +257,7 @@ def learn_covariance(
     points, values, noise : each measurement's site, its value and the variance of its own error
     shared_errors : over (measurement, error): the deviations of errors that several share
     spread, bandwidth, outlying : as for `prior_of` and `Covariance`
+    ratio : whether the values are logarithms of an amount
     """
     across, used = median_distance(points.positions), _some_sites(points)
     own_range = min(priors.OWN_RANGE, priors.OWN_RANGE_SHARE * (across or np.inf))
@@ -282,6 +284,11 @@ def learn_covariance(
         # back until the own term can follow the level, and must then earn its place.
         centre = mean - 4 * (step < _FIRST_STEPS + 2) * near
         gradient -= (current.parameters - centre) @ precision
+        if ratio:
+            variances = current.variances / priors.SUMMED_VARIANCE
+            pull, terms = variances * variances.sum(axis=1, keepdims=True), np.arange(len(TERMS))
+            gradient[:, terms] -= pull
+            curvature[terms, terms] += 2 * pull.mean(axis=0)
         information += (curvature - information) / min(step + 1, 3)
         # Each direction moves in units of its own doubt, and never far in one step.
         root = np.linalg.cholesky(precision + information + 0.3 * np.eye(len(mean)))

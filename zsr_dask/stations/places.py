@@ -165,9 +165,8 @@ class Places:
         outlying = np.zeros(len(measured))
         outlying[site] = _outlying(values, evidence.spread) * evidence.ratio
         seen = values, noise, patterns[group, 1:]
-        covariance = learn_covariance(
-            points, description.groups, *seen, evidence.spread, evidence.bandwidth, outlying
-        )
+        prior = evidence.spread, evidence.bandwidth, outlying, evidence.ratio
+        covariance = learn_covariance(points, description.groups, *seen, *prior)
         return cls(evidence, scatter, description, Process.of(covariance, points, *seen))
 
     @property

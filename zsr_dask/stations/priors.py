@@ -24,6 +24,9 @@ VARIANCES = {
     "instrument": Prior(0.03, 1.2),
 }
 SHARED_FACTOR = Prior(1.0, 1.2)
+# For an amount, the prior also has a half-normal factor of this deviation in the terms' summed
+# variance. Under log-normal priors alone, the mean of exp(level) would be infinite.
+SUMMED_VARIANCE = 1.0
 # The smooth term's length, in standard deviations of the descriptors.
 LENGTH = Prior(2.0, 0.5)
 # The two ranges of position, as shares of the median distance between sites.

@@ -61,6 +61,16 @@ def test_a_map_agrees_with_the_hours(model, cells, stations, hourly, caplog, mon
     np.testing.assert_allclose(fast.probability, chances, atol=0.03)
 
 
+def test_lazy_weather_is_read_once(model, cells, stations):
+    reads = []
+    lazy = stations.wind_speed.chunk(target=4)
+    counted = lazy.data.map_blocks(lambda part: reads.append(1) or part, meta=np.empty((0, 0)))
+    weather = stations.assign(wind_speed=lazy.copy(data=counted))
+    found = model.predict(cells, period="month", weather=weather)
+    assert len(reads) == 2
+    xr.testing.assert_allclose(found, model.predict(cells, period="month", weather=stations))
+
+
 def test_counts_of_days_agree_with_the_hours(model, cells, stations, hourly):
     fast = model.expected_exceedances(cells, 30, "day", weather=stations)
     exact = model.expected_exceedances(hourly, 30, "day", readings=stations)

@@ -26,13 +26,20 @@ from zsr_dask.training.fitted import (
     site_coordinates,
 )
 from zsr_dask.training.predictor import Predictor
-from zsr_dask.training.supplying import check_covered, missing_layers, with_weather
+from zsr_dask.training.supplying import (
+    check_covered,
+    describing_weather,
+    missing_layers,
+    with_weather,
+)
 
 if TYPE_CHECKING:
     from zsr_dask.io.layers import RecordedLayers
 
 # The most sites in a tile, the most values of theirs, and the sites that go hour by hour together.
 TILE, _TILE_VALUES, _BATCH = 2**15, 2**22, 2**10
+# Of the workers' memory, for the stations' weather, and again for their readings.
+_KEPT_SHARE = 0.1
 # The sites whose results tell one map's checkpoint from another's.
 _WITNESSES = 8
 
@@ -101,17 +108,25 @@ class Tiles:
         data, covered = self._layers.added_to(data, progress=False)
         return numbers[covered], data
 
+    @cached_property
+    def _stations(self) -> list[xr.Dataset | None]:
+        """The weather and the readings, read once for all the cells that need their hours."""
+        inputs = self.model.inputs
+        weather = [*inputs.sources, *describing_weather(inputs)]
+        return [_kept(self.weather, weather), _kept(self.readings, [inputs.y])]
+
     def at(self, numbers: np.ndarray, described: xr.Dataset) -> SiteData:
         """The model at some sites, with all their hours."""
         data = self.data.isel(target=numbers)
         data = data.assign({k: one.variable for k, one in described.items() if k not in data})
-        if self.weather is not None:
+        weather, readings = self._stations
+        if weather is not None:
             accumulated = self.options.get("accumulated")
-            data = with_weather(data, self.weather, self.model.inputs, accumulated)
+            data = with_weather(data, weather, self.model.inputs, accumulated)
         if not any(variable.chunks for variable in data.variables.values()):
             # One lazy variable is enough to hand the hours to the workers.
             data = data.assign(lazy=xr.Variable("target", numbers).chunk())
-        return self.model.at(data, self.readings, quiet=True)
+        return self.model.at(data, readings, quiet=True)
 
     @cached_property
     def sample(self) -> SiteData:
@@ -253,6 +268,19 @@ class TiledSiteData(SiteData):
         numbers, rows = self.tiles.answer(question)
         coords = site_coordinates(self.tiles.data.isel(target=numbers), rows[:, -1] > 0)
         return rows[:, :-1].reshape(-1, *question.shape), coords
+
+
+def _kept(stations: xr.Dataset | None, names: list[Any]) -> xr.Dataset | None:
+    """The stations with these variables held in the workers' memory, if there is room."""
+    if stations is None or "target" not in stations.dims:
+        return stations
+    lazy = {name: one.variable for name, one in stations.items() if name in names and one.chunks}
+    with open_executor(None) as executor:
+        room = _KEPT_SHARE * executor.capacity.memory * executor.capacity.workers
+    if not lazy or (series := xr.Dataset(lazy)).nbytes > room:
+        return stations
+    chunks = {dim: size for dim, size in (("target", 32), ("time", -1)) if dim in series.dims}
+    return stations.assign(series.chunk(chunks).persist(scheduler=current_client(None) or "sync"))
 
 
 def computed(function: SiteFunction, width: int, at: SiteData) -> np.ndarray:

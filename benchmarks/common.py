@@ -112,8 +112,10 @@ def pin_to(core: int) -> None:
 
 
 @contextmanager
-def cluster(workers: int, memory: str = "auto", pin: bool = False) -> Iterator[Client]:
-    """Workers of one thread. Pinning keeps a lone worker's I/O threads off the other cores."""
+def cluster(
+    workers: int, memory: str = "auto", pin: bool = False, threads: int = 1
+) -> Iterator[Client]:
+    """Worker processes. Pinning keeps a lone worker's I/O threads off the other cores."""
 
     def import_all() -> None:
         # The package loads its parts when they are first used, which no timing should include.
@@ -122,7 +124,7 @@ def cluster(workers: int, memory: str = "auto", pin: bool = False) -> Iterator[C
 
     with Client(
         n_workers=workers,
-        threads_per_worker=1,
+        threads_per_worker=threads,
         memory_limit=memory,
         host="127.0.0.1",
         dashboard_address="127.0.0.1:0",

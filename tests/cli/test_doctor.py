@@ -68,6 +68,22 @@ def test_workers_too_small_to_read(experiment):
     assert re.match(r"FAIL A worker needs about .* has 500\.00 MiB", found["memory"])
 
 
+def needed_mebibytes(client, path):
+    code, found = doctor(client, path)
+    assert code == 0
+    return int(re.search(r"needs about (\d+) MiB", found["memory"])[1])
+
+
+def test_an_assessment_needs_only_its_store_and_its_layers_count(client, tmp_path):
+    city, path = zsr.synthetic_city(n_stations=4), tmp_path / "city.toml"
+    zsr.write_store(city.readings.isel(time=slice(48)), tmp_path / "readings.zarr")
+    city.roads.loc[city.roads.index.repeat(100)].to_file(tmp_path / "roads.gpkg")
+    path.write_text('store = "readings.zarr"\n')
+    alone = needed_mebibytes(client, path)
+    path.write_text('store = "readings.zarr"\nresolution = 50\n[[layers]]\nsource = "roads.gpkg"')
+    assert needed_mebibytes(client, path) > alone > 1000
+
+
 def test_an_output_that_is_a_file(client, experiment):
     code, found = doctor(client, "--output", experiment())
     assert (code, found["output"][:4]) == (1, "FAIL")

@@ -6,13 +6,16 @@ import dask
 import numpy as np
 import pandas as pd
 import pytest
+from dask.sizeof import sizeof
 from distributed.protocol.pickle import dumps
+from hypothesis import given
+from hypothesis import strategies as st
 
 import zsr_dask as zsr
 from tests.networks import no2_problem
 from zsr_dask.cluster import executor as memory
-from zsr_dask.cluster.executor import open_executor
-from zsr_dask.data.loading import _Loader
+from zsr_dask.cluster.executor import Capacity, LocalExecutor, least_memory, open_executor
+from zsr_dask.data.loading import _Loader, problem_batches
 
 
 def test_spreading_is_chosen_logged_and_gives_the_same_fit(small_store, client, caplog):
@@ -47,6 +50,20 @@ def test_one_reading_of_a_batch_serves_every_fold_and_path(small_network, monkey
 
     assert count({"C": [0.01, 1]}, "1GB") == 5
     assert count({"side_scale": [0.5, 0.7, 1, 1.5, 2, 3]}, 0) < 2 * count(None, 0)
+
+
+@given(st.integers(1, 16), st.integers(0, 2**28), st.floats(1, 20))
+def test_kept_data_leaves_a_worker_room_to_work(threads, batch, times_the_least):
+    least = least_memory(threads, batch)
+    capacity = Capacity(3, 3 * threads, int(times_the_least * least))
+    assert 0.8 * least + capacity.spare(batch) == pytest.approx(0.9 * capacity.memory)
+
+
+def test_a_batch_weighs_what_it_was_expected_to(small_network):
+    problem = zsr.Problem(small_network.fillna(20), "NO2", [zsr.RunningMeans("wind_speed")])
+    groups = np.zeros(len(problem.time), int)
+    for batch in problem_batches(problem, groups, LocalExecutor()):
+        assert sum(map(sizeof, batch.load(*batch.needs))) == pytest.approx(batch.nbytes, rel=0.01)
 
 
 def test_no_rows_travel_in_tasks_or_to_the_client(client, tmp_path, monkeypatch):

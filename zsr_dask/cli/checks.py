@@ -1,6 +1,7 @@
 """The checks of `zsr doctor`. Each returns what it found, or raises what is wrong."""
 
 import asyncio
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,22 +16,21 @@ from zsr_dask._checks import listing
 from zsr_dask._files import filesystem, names_in
 from zsr_dask.cli.exits import explain
 from zsr_dask.cli.experiment import Experiment
-from zsr_dask.cluster.executor import check_versions, check_visible, open_executor
+from zsr_dask.cluster.executor import check_versions, check_visible, least_memory, open_executor
 from zsr_dask.data.loading import problem_batches
 from zsr_dask.data.problem import Fold, Problem
 from zsr_dask.data.rows import RowSource, TimeGroups
+from zsr_dask.io.layer_files import Shapes
+from zsr_dask.io.layers import RecordedLayers
 from zsr_dask.io.store import open_store
 from zsr_dask.io.store.repository import is_remote, locate
 from zsr_dask.training.fitting import plan_task
 from zsr_dask.training.options import posed, sample_weights
 from zsr_dask.training.search import SearchStrategy, describe
 
-# An idle worker with the package imported.
-_IDLE_BYTES = 300 * 2**20
-# A thread that reads a batch holds it as raw columns, as features and as blocks.
-_COPIES = 3
-# Dask pauses a worker at 80% of its memory, and kept rows take up to 30%.
-_FREE_SHARE = 0.5
+# For a map, a worker holds about this many bytes for each measured site, and for each shape and
+# point of the layers, which it has as they came, unpacked, and projected.
+_SITE_BYTES, _SHAPE_BYTES, _POINT_BYTES = 32_000, 1_200, 100
 _ANSWER_SECONDS = 60
 
 
@@ -71,18 +71,20 @@ def writable(client: Client, folder: str) -> str:
 
 def memory(client: Client, experiment: Experiment) -> str:
     """Reads the rows once: what a solver needs depends on how many are complete."""
-    problem, grid = experiment.problem, SearchStrategy(experiment.model, experiment.grid)
-    groups = TimeGroups(len(problem.time)).labels
+    grid = SearchStrategy(experiment.model, experiment.grid)
+    problem = posed(experiment.problem, grid.candidates)
+    groups, threads = TimeGroups(len(problem.time)).labels, max(client.nthreads().values())
     with open_executor(client) as runner:
         sizes = [batch.nbytes for batch in problem_batches(problem, groups, runner)]
-        has, threads = runner.capacity.memory, min(max(client.nthreads().values()), len(sizes))
-        needs = int((_IDLE_BYTES + threads * _COPIES * max(sizes)) / _FREE_SHARE)
+        has, needs = runner.capacity.memory, least_memory(threads, max(sizes), _map_bytes(problem))
+        # Rounded up, so that workers of the size that is printed pass.
+        figure = f"worker needs about {math.ceil(needs / 2**20)} MiB to fit and to map"
         if needs > has:
             raise ValueError(
-                f"A worker needs about {format_bytes(needs)} to read these rows, and the smallest "
-                f"has {format_bytes(has)}. Give each worker more memory or fewer threads."
+                f"A {figure}, and the smallest has {format_bytes(has)}. Give each worker more "
+                "memory or fewer threads."
             )
-        rows = RowSource(posed(problem, grid.candidates), [], runner, keep=False)
+        rows = RowSource(problem, [], runner, keep=False)
         whole = [(problem._outputs[0], Fold.everything(problem))]
         ((everything, _),) = rows.split(whole, sample_weights(grid.candidates))
         for position in grid.usable:
@@ -90,9 +92,20 @@ def memory(client: Client, experiment: Experiment) -> str:
                 point = grid.points[position]
                 raise ValueError(f"With {describe(point)}: {route}" if point else str(route))
     return (
-        f"{rows.n_rows:,} rows take {format_bytes(sum(sizes))}; a worker needs about "
-        f"{format_bytes(needs)} to read them and has {format_bytes(has)}; the solver fits"
+        f"{rows.n_rows:,} rows take {format_bytes(sum(sizes))}; a {figure}, and has "
+        f"{format_bytes(has)}; the solver fits"
     )
+
+
+def _map_bytes(problem: Problem) -> int:
+    """What a worker holds of a map's model and layers, whichever tile it is on."""
+    nbytes = _SITE_BYTES * len(problem.targets)
+    if problem._inputs.layers:
+        for plan in RecordedLayers.read(problem._inputs.layers, problem.data).plans:
+            if isinstance(plan.content, Shapes):
+                points = plan.content.shapes.count_coordinates()
+                nbytes += _SHAPE_BYTES * len(points) + _POINT_BYTES * int(points.sum())
+    return nbytes
 
 
 def _on_every_worker(

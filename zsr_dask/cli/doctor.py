@@ -11,7 +11,10 @@ from zsr_dask.cli.options import CheckpointFolder, Scheduler, Workers
 
 def doctor(
     experiment: Annotated[
-        Path | None, typer.Argument(help="Also check this experiment's store and memory.")
+        Path | None,
+        typer.Argument(
+            help="Also check the store and the memory of this experiment or assessment."
+        ),
     ] = None,
     output: Annotated[
         str | None, typer.Option(help="Also check that this folder or s3:// URL is writable.")
@@ -24,9 +27,9 @@ def doctor(
     from zsr_dask.cli import checks
     from zsr_dask.cli.connect import connect
     from zsr_dask.cli.exits import CHECK_FAILED, UNREACHABLE, explain
-    from zsr_dask.cli.experiment import read_experiment
+    from zsr_dask.cli.experiment import read_either
 
-    given = read_experiment(experiment, checkpoint) if experiment else None
+    given = read_either(experiment, checkpoint) if experiment else None
     with connect(scheduler, workers) as client:
 
         def passes(name: str, check: Callable[..., str], *args: Any) -> bool:

@@ -152,6 +152,20 @@ progress_log = logging.getLogger("zsr_dask.cluster.progress")
 # A task's result to come. It may be an argument of another task, alone or in a list.
 Handle = Any
 
+# What a worker holds before any work: the libraries, and freed memory that it keeps for reuse.
+_IDLE_BYTES = 550 * 2**20
+# What a thread works in. AutoDSIL's subsample and a map's tiles are sized to fit it, and a batch of
+# rows is held this many times over: as raw columns, as features, as blocks and as a pass sees it.
+_THREAD_BYTES, _BATCH_COPIES = 300 * 2**20, 4
+# Shares of a worker's memory. Dask kills it at 95%. Some data is kept however small it is.
+_USABLE, _LEAST_SPARE = 0.9, 0.1
+
+
+def least_memory(threads: float, batch: int = 0, held: int = 0) -> int:
+    """The bytes that a worker needs, for batches of rows of this size or to hold a model."""
+    working = _IDLE_BYTES + held + threads * max(_THREAD_BYTES, _BATCH_COPIES * batch)
+    return int(working / (_USABLE - _LEAST_SPARE))
+
 
 @dataclass(frozen=True)
 class Capacity:
@@ -160,6 +174,11 @@ class Capacity:
     workers: int
     threads: int
     memory: int
+
+    def spare(self, batch: int = 0) -> int:
+        """The bytes in which a worker can keep data, while it works on batches of this size."""
+        beyond = max(self.memory - least_memory(self.threads / self.workers, batch), 0)
+        return int(_USABLE * beyond + _LEAST_SPARE * (self.memory - beyond))
 
 
 class Executor(ABC):

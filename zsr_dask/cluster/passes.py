@@ -127,6 +127,7 @@ class BatchCache:
     def __init__(self, executor: Executor, batches: Sequence[Batch]) -> None:
         self.executor, self.batches = executor, batches
         self.nbytes = sum(batch.nbytes for batch in batches)
+        self.spare = executor.capacity.spare(max((batch.nbytes for batch in batches), default=0))
         self._kept: dict[int, Handle] | None = None
 
     def keep(self) -> None:
@@ -135,7 +136,8 @@ class BatchCache:
             return
         capacity = self.executor.capacity
         limit = dask.config.get("zsr.cache-limit", None)
-        each = int(_CACHE_SHARE * capacity.memory) if limit is None else parse_bytes(limit)
+        usual = min(int(_CACHE_SHARE * capacity.memory), self.spare)
+        each = usual if limit is None else parse_bytes(limit)
         room, self._kept, group = each * capacity.workers, {}, uuid4().hex
         for number, batch in enumerate(self.batches):
             # Rows from the client's memory have no store to be read from, so they are sent once.

@@ -150,7 +150,8 @@ def problem_batches(
         if whole:
             series = range(first + len(outputs) * own.start, first + len(outputs) * own.stop)
             load = _Loader(source, labels, outputs, first, kept)
-            batches.append(Batch(load, series, int(whole * _target_bytes(problem)), held, needs))
+            nbytes = whole * _target_bytes(problem, len(problem._inputs.extra_names))
+            batches.append(Batch(load, series, int(nbytes), held, needs))
     return batches
 
 
@@ -188,8 +189,9 @@ def _variables(problem: Problem) -> dict[str, xr.Variable]:
     return {name: over_grid(problem.data.variables[name]) for name in names}
 
 
-def _target_bytes(problem: Problem) -> int:
-    return len(problem.time) * (len(problem.feature_names) + 2) * 8 * max(1, len(problem._outputs))
+def _target_bytes(problem: Problem, extras: int = 0) -> int:
+    columns = len(problem.feature_names) + 2 + extras
+    return len(problem.time) * columns * 8 * max(1, len(problem._outputs))
 
 
 def _readers(

@@ -117,6 +117,10 @@ class NetworkReadings(LearnedFeature):
     def names(self) -> tuple[str, ...]:
         return "network_idw", KRIGED_COLUMN
 
+    @property
+    def extra_names(self) -> tuple[str, ...]:
+        return _EXTRA_COLUMNS
+
     def learn(self, training: Problem, executor: Executor) -> Feature:
         network = self._positions(training)
         table = {
@@ -190,6 +194,10 @@ class InverseDistance(NetworkReadings):
     @property
     def names(self) -> tuple[str, ...]:
         return (f"network_idw_{self.power:g}",)
+
+    @property
+    def extra_names(self) -> tuple[str, ...]:
+        return ()
 
 
 @archived("Kriging")

@@ -42,7 +42,7 @@ class RowBlock:
 
     def __sizeof__(self) -> int:
         # Dask weighs results by this when it places tasks and spills to disk.
-        return self.values.nbytes
+        return self.values.nbytes + (0 if self.extra is None else self.extra.nbytes)
 
     @property
     def y(self) -> np.ndarray:

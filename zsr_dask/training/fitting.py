@@ -173,7 +173,8 @@ def _should_spread(cache: BatchCache, fits: int) -> bool:
     capacity, size = cache.executor.capacity, format_bytes(cache.nbytes)
     # A worker would hold every batch, and each of its threads a copy of one fold.
     copies = 1 + capacity.threads / capacity.workers
-    if cache.kept(range(len(cache.batches))) is None or copies * cache.nbytes > capacity.memory / 2:
+    room = min(capacity.memory / 2, cache.spare)
+    if cache.kept(range(len(cache.batches))) is None or copies * cache.nbytes > room:
         why = f"{size} of rows is more than one worker should hold"
     elif fits < capacity.threads and cache.nbytes > _SMALL_BYTES:
         why = f"{fits} fits at a time would leave some of {capacity.threads} threads idle"

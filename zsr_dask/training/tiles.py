@@ -38,8 +38,6 @@ if TYPE_CHECKING:
 
 # The most sites in a tile, the most values of theirs, and the sites that go hour by hour together.
 TILE, _TILE_VALUES, _BATCH = 2**15, 2**22, 2**10
-# Of the workers' memory, for the stations' weather, and again for their readings.
-_KEPT_SHARE = 0.1
 # The sites whose results tell one map's checkpoint from another's.
 _WITNESSES = 8
 
@@ -159,7 +157,9 @@ class Tiles:
         """
         folder = self.options.get("checkpoint") if name else None
         kept = None if folder is None else Checkpoint(folder, {"kind of work": ["maps"]})
-        most = min(TILE if quick else _BATCH, max(_TILE_VALUES // width, 1))
+        # A site's description is copied more often than its result.
+        values = max(width, 2 * self.model.side.shape[1])
+        most = min(TILE if quick else _BATCH, max(_TILE_VALUES // values, 1))
         tiles = dict(enumerate(_split(self.located, np.arange(len(self)), most)))
         covered, applicable = np.zeros(len(self), bool), np.ones(len(self), bool)
         unseen: dict[str, np.ndarray] = {}
@@ -276,7 +276,8 @@ def _kept(stations: xr.Dataset | None, names: list[Any]) -> xr.Dataset | None:
         return stations
     lazy = {name: one.variable for name, one in stations.items() if name in names and one.chunks}
     with open_executor(None) as executor:
-        room = _KEPT_SHARE * executor.capacity.memory * executor.capacity.workers
+        # The weather and the readings have half each.
+        room = executor.capacity.spare() * executor.capacity.workers / 2
     if not lazy or (series := xr.Dataset(lazy)).nbytes > room:
         return stations
     chunks = {dim: size for dim, size in (("target", 32), ("time", -1)) if dim in series.dims}

@@ -93,24 +93,26 @@ class Kernel:
         # BLAS rounds the last rows of a matrix in another way. In blocks of one shape, a row's
         # result does not depend on the rows that it is computed with.
         step = _TILE * max(1, _CACHED // (_TILE * len(b)))
-        padded = np.zeros((-(-len(a) // step), step, len(right)), np.float32)
-        padded.reshape(-1, len(right))[: len(a)] = left
-        right, products = right.astype(np.float32), np.empty((*padded.shape[:2], *coef.shape[1:]))
+        padded = np.zeros((-(-len(a) // step) * step, len(right)), np.float32, order="F")
+        padded[: len(a)], right = left, right.astype(np.float32)
+        products = np.empty((len(padded) // step, step, *coef.shape[1:]))
         single, double = np.empty((step, len(b)), np.float32), np.empty((step, len(b)))
-        for block, product in zip(padded, products, strict=True):
+        for number, product in enumerate(products):
+            block = padded[number * step : (number + 1) * step]
             double[...] = self._from_products(np.matmul(block, right, out=single))
             np.matmul(double, coef, out=product)
         return products.reshape(-1, *coef.shape[1:])[: len(a)]
 
     def _factors(self, a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Two matrices whose product is −d² / 2 for rbf, and 3 d² for matern."""
-        a, b = a / self.bandwidth, b / self.bandwidth
         # Centring keeps it accurate far from the origin.
         center = b.mean(axis=0)
-        a, b = a - center, b - center
-        left = np.column_stack([a, np.einsum("ij,ij->i", a, a), np.ones(len(a), a.dtype)])
+        left = np.ones_like(a, np.result_type(a, center), shape=(len(a), a.shape[1] + 2))
+        a, b = np.subtract(a, center, out=left[:, :-2]), b - center
+        np.einsum("ij,ij->i", a, a, out=left[:, -2])
         right = np.column_stack([-2 * b, np.ones(len(b), b.dtype), np.einsum("ij,ij->i", b, b)])
-        return left, np.multiply(-0.5 if self.name == "rbf" else 3.0, right.T, order="C")
+        factor = (-0.5 if self.name == "rbf" else 3.0) / self.bandwidth**2
+        return left, np.multiply(factor, right.T, order="C")
 
     def _from_products(self, values: np.ndarray) -> np.ndarray:
         """Turn the products of `_factors` into the kernel's values, in place."""

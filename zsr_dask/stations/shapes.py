@@ -48,7 +48,7 @@ class Basis:
     def raw(self, response: np.ndarray, x: np.ndarray, clock: np.ndarray | None) -> np.ndarray:
         """The constant and the functions, before they are made uncorrelated."""
         first = 2 + self.seasons + self.rooted
-        values = np.ones((len(x), first + len(self.columns)))
+        values = np.ones((len(x), first + len(self.columns)), order="F")
         if self.seasons:
             angle = None if clock is None else 2 * np.pi / YEAR * clock
             values[:, 1:3] = 0 if angle is None else np.column_stack([np.sin(angle), np.cos(angle)])

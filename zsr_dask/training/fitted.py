@@ -56,7 +56,8 @@ class SiteColumns:
         for row, column in zip(values, self.columns, strict=True):
             row[...] = np.broadcast_to(column, shape)[sites, times]
         complete = ~np.isnan(values.sum(axis=0)) & counted
-        values, (targets, at) = values[:, complete], complete.nonzero()
+        values, (targets, at) = values.reshape(len(values), complete.size), complete.nonzero()
+        values = values if complete.all() else values.compress(complete.ravel(), axis=1)
         extra = values[self.count :] if len(values) > self.count else None
         return Rows(
             values[: self.count].T, chosen, targets, extra, steps[at], self.clock[steps[at]]

@@ -22,20 +22,22 @@ _CHECKSUM_BYTES = 4
 Encoded = dict[str, bytes | None]
 
 
-def read_row(array: zarr.Array, positions: Sequence[tuple[int, ...]]) -> np.ndarray:
+def read_row(array: zarr.Array, positions: Sequence[tuple[int, ...] | None]) -> np.ndarray:
     """The values of the chunks at these positions in the array's grid, end to end.
 
-    A chunk that is not there gives gaps. One that is damaged raises ValueError.
+    A chunk that is not there gives gaps, and so does None. One that is damaged raises ValueError.
     """
-    keys = [_key(array, position) for position in positions]
+    keys = [_key(array, position) for position in positions if position]
 
     async def fetch() -> list[Any]:
         prototype = default_buffer_prototype()
         return await asyncio.gather(*(array.store.get(key, prototype) for key in keys))
 
-    values = np.empty((len(keys), array.chunks[-1]), array.dtype)
+    values = np.empty((len(positions), array.chunks[-1]), array.dtype)
     # In fsspec's event loop, since a notebook's thread has one running already.
-    for chunk, stored in zip(values, sync(get_loop(), fetch), strict=True):
+    fetched = iter(sync(get_loop(), fetch))
+    for chunk, position in zip(values, positions, strict=True):
+        stored = next(fetched) if position else None
         chunk[:] = np.nan if stored is None else _decoded(stored.as_numpy_array(), values.dtype)
     return values.ravel()
 

@@ -217,7 +217,10 @@ class Snapshot:
         start, stop = numbers[0] * self.length, min(numbers.stop * self.length, len(self.stamps))
         counts = {number: self.count(name, row, number) for number in numbers}
         if any(due > recent for due, recent in counts.values()):
-            positions = [position_of(row, number) for number in numbers]
+            positions = [
+                position_of(row, number) if due > recent else None
+                for number, (due, recent) in counts.items()
+            ]
             read = partial(read_row, self._array(name), positions)
             values = self._fetch(name, row, read)[: stop - start]
         else:

@@ -5,6 +5,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 
 import dask
 import psutil
@@ -115,6 +116,32 @@ def test_sigterm_ends_the_command_with_143():
                 assert command.wait(300) == 143
         finally:
             command.kill()
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no process groups")
+@pytest.mark.system
+def test_ctrl_c_while_local_workers_start_prints_no_traceback():
+    program = (
+        "import signal, time; from zsr_dask.cli.connect import connect\n"
+        "signal.signal(signal.SIGINT, signal.default_int_handler)\n"
+        "try:\n"
+        "    with connect(None, 1): time.sleep(300)\n"
+        "except KeyboardInterrupt: print('interrupted')"
+    )
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "start_new_session": True}
+    with psutil.Popen([sys.executable, "-c", program], text=True, **options) as command:
+        try:
+            # One child is multiprocessing's resource tracker.
+            while len(command.children()) < 2:
+                assert command.poll() is None
+                time.sleep(0.02)
+            os.killpg(command.pid, signal.SIGINT)
+            printed = command.communicate(timeout=300)[0]
+        finally:
+            if command.poll() is None:
+                os.killpg(command.pid, signal.SIGKILL)
+    assert "interrupted" in printed
+    assert "Traceback" not in printed
 
 
 @pytest.mark.system

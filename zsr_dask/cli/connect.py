@@ -2,22 +2,23 @@
 
 import asyncio
 import logging
+import multiprocessing
+import signal
 import ssl
+import sys
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import dask
 from dask.utils import parse_timedelta
-from distributed import Client, LocalCluster, Security
+from distributed import Client, LocalCluster, Security, Worker
 from distributed.comm.core import CommClosedError
 
 logger = logging.getLogger(__name__)
 
 # Below this, starting the workers takes about as long as they would save.
 _SMALL_BYTES = 64 * 10**6
-# A terminal sends Ctrl-C to the workers too, and each would print a traceback. The command closes
-# them.
-_IGNORE_CTRL_C = "import signal; signal.signal(signal.SIGINT, signal.SIG_IGN)"
 _TLS_SETTINGS = "DASK_DISTRIBUTED__COMM__TLS__CA_FILE, ...__CLIENT__CERT and ...__CLIENT__KEY"
 
 
@@ -35,9 +36,7 @@ def connect_for(nbytes: int, scheduler: str | None, workers: int | None) -> Iter
 @contextmanager
 def connect(scheduler: str | None, workers: int | None) -> Iterator[Client]:
     """A client of the named scheduler, or of a new local cluster."""
-    # Dask's threads log a lost connection with tracebacks, even after the client has closed.
-    for name in "client", "batched", "core", "utils":
-        logging.getLogger(f"distributed.{name}").addFilter(_is_no_lost_connection)
+    _hide_lost_connections()
     if scheduler is not None:
         seconds = parse_timedelta(dask.config.get("zsr.connect-timeout", "10s"))
         with _remote_client(scheduler, seconds) as client:
@@ -51,19 +50,54 @@ def connect(scheduler: str | None, workers: int | None) -> Iterator[Client]:
                     raise CommClosedError from error
                 raise
         return
-    # A Dask port runs any code sent to it, so every listener stays on loopback.
-    with (
-        LocalCluster(
-            n_workers=workers,
-            threads_per_worker=1,
-            host="127.0.0.1",
-            dashboard_address="127.0.0.1:0",
-            silence_logs=logging.ERROR,
-            preload=[*dask.config.get("distributed.worker.preload"), _IGNORE_CTRL_C],
-        ) as cluster,
-        Client(cluster) as client,
-    ):
+    with ExitStack() as running:
+        with _ctrl_c_put_off():
+            # A Dask port runs any code sent to it, so every listener stays on loopback.
+            cluster = LocalCluster(
+                n_workers=workers,
+                threads_per_worker=1,
+                host="127.0.0.1",
+                dashboard_address="127.0.0.1:0",
+                silence_logs=logging.ERROR,
+                preload=[*dask.config.get("distributed.worker.preload"), __name__],
+            )
+            client = running.enter_context(Client(running.enter_context(cluster)))
         yield client
+
+
+def dask_setup(worker: Worker) -> None:
+    """Prepare a local worker. A terminal sends it Ctrl-C too, but the command will close it."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    _hide_lost_connections()
+
+
+@contextmanager
+def _ctrl_c_put_off() -> Iterator[None]:
+    """Act on Ctrl-C only afterwards, and keep it from the processes that start meanwhile.
+
+    A cluster that is half started cannot close without tracebacks.
+    """
+    if sys.platform == "win32" or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    # The first lock starts multiprocessing's resource tracker, which unblocks the signal.
+    multiprocessing.get_context("spawn").Lock()
+    pressed: list[int] = []
+    handler = signal.signal(signal.SIGINT, lambda number, _: pressed.append(number))
+    blocked = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
+        signal.signal(signal.SIGINT, handler)
+    if pressed:
+        signal.raise_signal(signal.SIGINT)
+
+
+def _hide_lost_connections() -> None:
+    # Dask's threads log a lost connection with tracebacks, even after the client has closed.
+    for name in "client", "batched", "core", "utils", "worker":
+        logging.getLogger(f"distributed.{name}").addFilter(_is_no_lost_connection)
 
 
 def _is_no_lost_connection(record: logging.LogRecord) -> bool:

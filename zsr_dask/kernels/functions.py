@@ -105,14 +105,15 @@ class Kernel:
 
     def _factors(self, a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Two matrices whose product is −d² / 2 for rbf, and 3 d² for matern."""
+        b = b / self.bandwidth
+        left = np.ones_like(a, np.result_type(a, b), shape=(len(a), a.shape[1] + 2))
+        a = np.divide(a, self.bandwidth, out=left[:, :-2])
         # Centring keeps it accurate far from the origin.
         center = b.mean(axis=0)
-        left = np.ones_like(a, np.result_type(a, center), shape=(len(a), a.shape[1] + 2))
-        a, b = np.subtract(a, center, out=left[:, :-2]), b - center
+        a, b = np.subtract(a, center, out=a), b - center
         np.einsum("ij,ij->i", a, a, out=left[:, -2])
         right = np.column_stack([-2 * b, np.ones(len(b), b.dtype), np.einsum("ij,ij->i", b, b)])
-        factor = (-0.5 if self.name == "rbf" else 3.0) / self.bandwidth**2
-        return left, np.multiply(factor, right.T, order="C")
+        return left, np.multiply(-0.5 if self.name == "rbf" else 3.0, right.T, order="C")
 
     def _from_products(self, values: np.ndarray) -> np.ndarray:
         """Turn the products of `_factors` into the kernel's values, in place."""

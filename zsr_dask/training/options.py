@@ -150,7 +150,7 @@ class Trainable(BaseEstimator):
 
     @property
     def _sample_weights(self) -> SampleWeights | None:
-        found = in_fold(self.weights)
+        found = None if self.weights is None else in_fold(self.weights)
         return found if isinstance(found, SampleWeights) else None
 
     @property

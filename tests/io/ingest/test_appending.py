@@ -98,3 +98,16 @@ def test_a_cluster_gives_the_same_store_and_the_same_errors(read, client):
     xr.testing.assert_identical(read(*files, client=client), read(*files))
     with pytest.raises(ValueError, match="line 3, column 'NO2'"):
         read(*files, ROWS.replace(",2\n", ",x\n"), client=client)
+
+
+@pytest.mark.parametrize("other", ["NO2", "O3"])
+def test_a_conflict_names_the_file_and_line_of_its_own_station(tmp_path, other):
+    def write(station, variable, value):
+        text = f"station,time,{variable}\n{station},2021-01-01 00:00,1\n"
+        (tmp_path / f"{station}.csv").write_text(f"{text}{station},2021-01-01 01:00,{value}\n")
+
+    write("A", "NO2", 2), write("B", other, 2)
+    ingest(tmp_path / "*.csv", tmp_path / "store", timezone="UTC")
+    write("A", "NO2", 3)
+    with pytest.raises(ValueError, match=r"A\.csv, line 3: New readings of 'NO2' at 'A'"):
+        ingest(tmp_path / "*.csv", tmp_path / "store", append=True)

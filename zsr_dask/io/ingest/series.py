@@ -3,7 +3,6 @@
 Codes become gaps, duplicates are settled, and the readings are averaged if a step is asked for.
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -121,17 +120,11 @@ def write_stations(
 ) -> tuple[Written, Tally]:
     """Write each station to its row of the store, holding one station in memory at a time."""
     tally = Tally()
-    current: list[Piece] = []
-
-    def rows() -> Iterator[tuple[int, Readings]]:
-        for row, pieces in stations:
-            current[:] = pieces
-            yield row, _readings(current, rules, tally)
-
     try:
-        return writer.write(rows()), tally
+        rows = ((row, _readings(pieces, rules, tally)) for row, pieces in stations)
+        return writer.write(rows), tally
     except ConflictError as error:
-        pieces = [piece for piece in current if error.variable in piece.names]
+        pieces = [piece for piece in dict(stations)[error.row] if error.variable in piece.names]
         raise ValueError(f"{place_of(pieces, error.stamp)}: {error}") from None
 
 

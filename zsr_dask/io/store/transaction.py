@@ -88,6 +88,7 @@ class ConflictError(ValueError):
     """A new reading differs from the stored one."""
 
     variable: str
+    row: int
     stamp: int
 
 
@@ -350,7 +351,7 @@ class _Merger:
             f"New readings of {name!r}{owner} conflict with the store: {shown}. Nothing was "
             "written. Pass on_conflict='replace' to correct the store, or 'keep' to leave it."
         )
-        error.variable, error.stamp = name, int(stamps[0])
+        error.variable, error.row, error.stamp = name, row, int(stamps[0])
         return error
 
     def _put(self, chunk: Chunk, values: np.ndarray, written: Written) -> None:

@@ -2,6 +2,7 @@
 
 import logging
 import re
+import sys
 from pathlib import Path
 
 import fsspec
@@ -165,8 +166,25 @@ def test_a_rerun_warns_again_and_deletes_only_what_it_wrote(town, monkeypatch):
     assert [path.name for path in Path("out/A").iterdir()] == ["sites.csv"]
     with pytest.raises(FileExistsError, match=r"A/sites\.csv"):
         zsr.assess(zsr.Problem(town.assign(A=town.NO2), "A"), "out")
-    Steps("out", []).make_way([])
+    Steps("out", Path("out/work/assessment.txt").read_text().splitlines()[1:]).make_way([])
     assert {path.name for path in Path("out").iterdir()} == {"A", "work"}
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="links need a privilege there")
+def test_nothing_is_deleted_through_a_link_or_for_being_listed(tmp_path):
+    folder, archive = tmp_path / "out", tmp_path / "archive"
+    listed = ["moved/map.tif", "thesis", "notes.txt", "B/map.tif", "C/map.tif"]
+    Steps(str(folder), []).make_way(listed)
+    kept = [archive / "map.tif", folder / "notes.txt", folder / "work/notes.txt"]
+    kept += [folder / "thesis/one.txt", folder / "B/map.tif/one.txt"]
+    for path in *kept, folder / "C/map.tif":
+        path.parent.mkdir(exist_ok=True, parents=True)
+        path.write_text("mine")
+    (folder / "moved").symlink_to(archive)
+    (steps := Steps(str(folder), ["A/map.tif"])).make_way(["A/map.tif"])
+    steps.forget_unused()
+    assert all(path.exists() for path in kept)
+    assert not (folder / "C").exists()
 
 
 def test_the_default_folds_count_only_stations_with_readings():

@@ -1,9 +1,11 @@
 """The finished steps of an assessment, each kept under a digest of all that it depends on."""
 
 import logging
+import re
 import warnings
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, TypeVar
 
 import pandas as pd
@@ -20,6 +22,7 @@ logger = logging.getLogger(__name__)
 
 Kept = TypeVar("Kept")
 _WORK, _MARK, _KIND = "work", "assessment.txt", "checkpoint"
+_STEP = re.compile(r"[a-z-]+-[0-9a-f]{32}\b")
 _HEADING = "zsr assess resumes from this folder. It wrote these files in the one above:"
 
 
@@ -54,6 +57,7 @@ class Steps:
         self._root, self._folder = folder, f"{folder}/{_WORK}"
         check_folder(mark := f"{self._folder}/{_MARK}")
         self._present, self._used = names_in(self._folder), {_MARK}
+        self._names = {path.rpartition("/")[2] for path in outputs}
         self._written: set[str] = set()
         if _MARK in self._present:
             self._written = set(read_bytes(mark).decode().splitlines()[1:])
@@ -76,10 +80,18 @@ class Steps:
             found |= {f"{name}/{file}" for file in names_in(f"{self._root}/{name}")}
         return found & paths
 
+    def _may_delete(self, path: str) -> bool:
+        """Whether it is a plain file, with a name that assessments write, and behind no link."""
+        files, whole = filesystem(f"{self._root}/{path}")
+        folder, _, name = path.rpartition("/")
+        linked = any(Path(self._root, part).is_symlink() for part in (path, folder) if part)
+        return name in self._names and files.isfile(whole) and not linked
+
     def make_way(self, outputs: Collection[str]) -> None:
         """Note the files that are about to be written, and delete the others of earlier runs."""
-        outdated = self._existing(self._written - set(outputs))
-        for path in outdated:
+        outdated = set(filter(self._may_delete, self._existing(self._written - set(outputs))))
+        for path in sorted(outdated):
+            logger.info("Deleting %s, which an earlier run wrote.", path)
             remove(*filesystem(f"{self._root}/{path}"))
         for name in {path.rpartition("/")[0] for path in outdated} - {""}:
             if not names_in(subfolder := f"{self._root}/{name}"):
@@ -133,4 +145,5 @@ class Steps:
     def forget_unused(self) -> None:
         """Delete the steps that this run did not ask for, and which are therefore out of date."""
         for name in names_in(self._folder) - self._used:
-            remove(*filesystem(f"{self._folder}/{name}"))
+            if _STEP.match(name):
+                remove(*filesystem(f"{self._folder}/{name}"))

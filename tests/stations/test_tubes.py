@@ -217,6 +217,25 @@ def test_a_table_that_has_grown_teaches_what_it_would_have_at_once(model, readin
         pd.testing.assert_frame_equal(annual(told, at), annual(at_once, at), rtol=1e-3)
 
 
+def test_a_table_may_come_again_rounded_or_with_more_replicates(model):
+    hung, rng = TUBED.isel(target=slice(3)), np.random.default_rng(0)
+    sites, exact, at = hung.drop_vars("NO2"), monthly(hung), hung.isel(target=[0])
+    first, second = (exact.assign(NO2=exact.NO2 * rng.normal(1, 0.07, len(exact))) for _ in "ab")
+    told, both = model.update(sites, first), pd.concat([first, second])
+    rounded = told.update(sites, first.round({"NO2": 1}))
+    pd.testing.assert_frame_equal(annual(rounded, at), annual(told, at))
+    grown, at_once = told.update(sites, both), model.update(sites, both)
+    pd.testing.assert_frame_equal(annual(grown, at), annual(at_once, at), rtol=1e-3)
+
+
+def test_new_tubes_at_a_station_are_not_left_out_in_silence(model):
+    hung = DATA.isel(target=slice(2, 5))
+    sites, tubes = hung.isel(target=[2]).drop_vars("NO2"), monthly(hung, 1.2)
+    told = model.update(sites, tubes[tubes.start < "2018-07"], readings=STATIONS)
+    with pytest.warns(UserWarning, match="'s002'.*left out"):
+        told.update(sites, tubes)
+
+
 def test_a_table_that_agrees_with_another_by_chance_keeps_its_own_bias(updated):
     site = TUBED.isel(target=[0])
     tubes = monthly(site).assign(NO2=lambda table: table.NO2 * [1, *[1.1] * 11])

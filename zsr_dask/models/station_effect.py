@@ -166,8 +166,7 @@ class StationEffect(Estimator):
         taught = new_measurements(
             self, sites, means, readings, weather, uncertainty, dayfirst, encoding
         )
-        states = {str(one._state.inputs.y): one._state for one in self._each_output}
-        tables = {y: updating.held_out_means(states[y], taught[y], level) for y in taught}
+        tables = {y: updating.held_out_means(taught[y], level) for y in taught}
         return (
             pd.concat(tables, names=["output"])
             if hasattr(self, "outputs_")

@@ -9,7 +9,7 @@ import xarray as xr
 from scipy.spatial import KDTree
 from scipy.special import ndtri
 
-from zsr_dask._checks import listing, unknown_name
+from zsr_dask._checks import listing, unknown_name, warn
 from zsr_dask.cluster.executor import one_blas_thread
 from zsr_dask.data.features import hours_of
 from zsr_dask.data.plausible import NOT_CODES
@@ -188,6 +188,7 @@ def _with_means(
     station = np.where(is_tube, np.where(table["site"] < 0, table["station"], station), -1)
     table = table.assign(station=station)
     known, tables = _recognised(effect.places.evidence, _by_station(table.assign(site=number)))
+    model, known = _with_replicates_undone(model, table.assign(site=number, table=tables), known)
     new = ~known & (is_tube | (number < 0) | (number >= measured.stations))
     if not new.any():
         return Taught(model, effect.places.evidence) if is_tube.any() else None
@@ -200,12 +201,16 @@ def _with_means(
         # Beyond the record, a tube at a station also shows how the network's level has moved.
         used_up = paired & ~effect.trend.beyond((table["start"] + table["end"]).to_numpy() / 2)
     alone = (table["site"] < 0) & ~table["idle"]
-    if alone.any() and not paired[alone].any() and not known.any():
+    if alone.any() and not paired[alone].any():
         labels = np.unique(measured.sites.labels[table["station"][alone]])
-        raise ValueError(
+        fault = (
             f"The tubes at {listing(labels)} have nothing to be compared with. Give that time's "
             "readings as readings=, or list those stations among the sites."
         )
+        # A known table may have had such tubes before, and must not be refused for them now.
+        if not known.any():
+            raise ValueError(fault)
+        warn(f"{fault} They are left out.")
     model, table = _with_biases(model, table), table[~(used_up | alone)]
     if table.empty:
         return Taught(model, effect_of(model).places.evidence)
@@ -242,15 +247,38 @@ def _recognised(evidence: Evidence, table: pd.DataFrame) -> tuple[np.ndarray, pd
     given = table[TUBES[:5]].astype(float).assign(row=range(len(table)))
     pairs = given.merge(learned[TUBES[:5]], on=span, suffixes=("", "_learned"))
     # A table that has been saved as text may have lost its last digits.
-    pairs["same"] = np.isclose(pairs["value"], pairs["value_learned"], rtol=1e-6, atol=0)
-    known = np.isin(given["row"], pairs["row"][pairs["same"]])
+    exact = np.isclose(pairs["value"], pairs["value_learned"], rtol=1e-6, atol=0)
+    pairs["same"] = exact | _one_is_rounded(pairs["value"], pairs["value_learned"])
     both = ["table", "table_learned"]
     agreed = pairs.groupby([*both, *span])["same"].any().groupby(both).agg(["sum", "mean"])
     continued = agreed[agreed["mean"] > 0.5].sort_values("sum", kind="stable").index
+    again = exact | (pairs["same"] & pd.MultiIndex.from_frame(pairs[both]).isin(continued))
+    known = np.isin(given["row"], pairs["row"][again])
     numbers = dict(continued.tolist()) | {READINGS: READINGS}
     others = [number for number in table["table"][~known].unique() if number not in numbers]
     numbers |= {number: len(evidence.biases) + place for place, number in enumerate(others)}
     return known, table["table"].map(numbers).fillna(READINGS).astype(int)
+
+
+def _one_is_rounded(a: pd.Series, b: pd.Series) -> np.ndarray:
+    """Which pairs are one number, given to fewer decimals in one of them."""
+    rounded = [(a == b.round(digits)) | (b == a.round(digits)) for digits in range(6)]
+    return np.any(rounded, axis=0) & (a * b > 0)
+
+
+def _with_replicates_undone(
+    model: FittedModel, table: pd.DataFrame, known: np.ndarray
+) -> tuple[FittedModel, np.ndarray]:
+    """Forget each known mean that gains a replicate, so that all of them are pooled together.
+
+    Returns the model, and which of the table's means it still knows.
+    """
+    places, span = effect_of(model).places, ["site", "table", "start", "end"]
+    rows, given = places.evidence.measurements, pd.MultiIndex.from_frame(table[span])
+    learned = pd.MultiIndex.from_arrays([getattr(rows, name) for name in span])
+    again = known & given.isin(given[~known]) & given.isin(learned) & (table["table"] >= 0).values
+    evidence = replace(places.evidence, measurements=rows[~learned.isin(given[again])])
+    return _with_effect(model, places=replace(places, evidence=evidence)), known & ~again
 
 
 def _station_at(measured: MeasuredSites, sites: Sites) -> np.ndarray:
@@ -433,9 +461,9 @@ def _forecast(trend: Trend, clock: np.ndarray) -> np.ndarray:
     return deviations
 
 
-def held_out_means(model: FittedModel, taught: Taught, level: float) -> pd.DataFrame:
+def held_out_means(taught: Taught, level: float) -> pd.DataFrame:
     """The table of `StationEffect.cross_validate_means`, for one output."""
-    evidence, before = taught.evidence, len(effect_of(model).places.evidence.measurements)
+    evidence, before = taught.evidence, len(effect_of(taught.model).places.evidence.measurements)
     rows, measured = evidence.measurements, evidence.measured
     new = (np.arange(len(rows)) >= before) & (rows.site >= measured.stations)
     numbers = np.unique(rows.site[new])

@@ -51,7 +51,8 @@ def _run(*words: object) -> str:
 def on_least_workers(file: Path, command: str, *words: object, threads: int = 1) -> Figures:
     """Ask the doctor, and run a command on two workers of that size."""
     with cluster(1, "8GiB", threads=threads) as client:
-        advice = _run("doctor", file, "--scheduler", client.scheduler.address)
+        kind = ["--assess"] if command == "assess" else []
+        advice = _run("doctor", file, *kind, "--scheduler", client.scheduler.address)
     mebibytes = int(re.findall(r"needs about (\d+) MiB", advice)[0])
     with cluster(2, f"{mebibytes}MiB", threads=threads) as client:
         workers = set(client.nthreads())

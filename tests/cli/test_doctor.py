@@ -68,8 +68,8 @@ def test_workers_too_small_to_read(experiment):
     assert re.match(r"FAIL A worker needs about .* has 500\.00 MiB", found["memory"])
 
 
-def needed_mebibytes(client, path):
-    code, found = doctor(client, path)
+def needed_mebibytes(client, *words):
+    code, found = doctor(client, *words)
     assert code == 0
     return int(re.search(r"needs about (\d+) MiB", found["memory"])[1])
 
@@ -79,7 +79,9 @@ def test_an_assessment_needs_only_its_store_and_its_layers_count(client, tmp_pat
     zsr.write_store(city.readings.isel(time=slice(48)), tmp_path / "readings.zarr")
     city.roads.loc[city.roads.index.repeat(100)].to_file(tmp_path / "roads.gpkg")
     path.write_text('store = "readings.zarr"\n')
-    alone = needed_mebibytes(client, path)
+    alone = needed_mebibytes(client, path, "--assess")
+    with pytest.raises(ValueError, match="y is missing"):
+        doctor(client, path)
     path.write_text('store = "readings.zarr"\nresolution = 50\n[[layers]]\nsource = "roads.gpkg"')
     assert needed_mebibytes(client, path) > alone > 1000
 

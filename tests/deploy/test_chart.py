@@ -121,6 +121,7 @@ def test_an_assessment_takes_the_place_of_evaluating_and_fitting(kind):
     job = JOB | {"assess": True, "schedule": "@yearly"}
     doctor, assess = containers(pod_template(one(render({"job": job}), kind)))
     assert (doctor["name"], assess["name"]) == ("doctor", "assess")
+    assert "--assess" in doctor["args"]
     assert assess["args"][-1] == job["output"].rstrip("/")
 
 

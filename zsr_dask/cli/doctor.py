@@ -19,6 +19,9 @@ def doctor(
     output: Annotated[
         str | None, typer.Option(help="Also check that this folder or s3:// URL is writable.")
     ] = None,
+    assess: Annotated[
+        bool, typer.Option("--assess", help="The file is an assessment's, so it needs no features.")
+    ] = False,
     checkpoint: CheckpointFolder = None,
     scheduler: Scheduler = None,
     workers: Workers = None,
@@ -29,7 +32,7 @@ def doctor(
     from zsr_dask.cli.exits import CHECK_FAILED, UNREACHABLE, explain
     from zsr_dask.cli.experiment import read_either
 
-    given = read_either(experiment, checkpoint) if experiment else None
+    given = read_either(experiment, assess, checkpoint) if experiment else None
     with connect(scheduler, workers) as client:
 
         def passes(name: str, check: Callable[..., str], *args: Any) -> bool:

@@ -72,7 +72,6 @@ _KEYS = [
 _FILES, _LAYERS = ["area", "sites", "tubes", "tube_sites"], ["people", "zones"]
 _VALUES = ["year", "resolution", "assume", "dayfirst", "leave_out_faults", "limits", "level"]
 _ASSESSMENT_KEYS = [*_FILES, *_LAYERS, *_VALUES, "units"]
-_NOT_FOR_ASSESSMENTS = {"models", "inner_cv", "checkpoint", "new_sites"}
 # The first of each kind is the one that a table without a `type` stands for.
 _FEATURES = [Wind, Calendar, Lags, RunningMeans, NetworkReadings, DICA]
 _SIDE = [MeanEmbedder, BAHSIC]
@@ -184,7 +183,8 @@ def read_contest(path: Path) -> Contest:
 def read_assessment(path: Path) -> tuple[Problem, dict[str, Any]]:
     """The problem and the other arguments of `assess`. The file needs only its `store`."""
     with _reading(path) as document:
-        known = [key for key in [*_KEYS, *_ASSESSMENT_KEYS] if key not in _NOT_FOR_ASSESSMENTS]
+        unused = {"models", "inner_cv", "checkpoint", "new_sites"}
+        known = [key for key in [*_KEYS, *_ASSESSMENT_KEYS] if key not in unused]
         given, folder = _named("setting", document, known), path.parent
         problem = _problem(given, folder, with_defaults=True)
         plain = [*_VALUES, "crs", "encoding", "borrow_weather"]
@@ -201,11 +201,11 @@ def read_assessment(path: Path) -> tuple[Problem, dict[str, Any]]:
         return problem, settings | {"cv": _procedure(given, folder)[0]}
 
 
-def read_either(path: Path, checkpoint: str | None = None) -> Experiment:
-    """An experiment, or what an assessment would fit. Only that may leave out y and features."""
+def read_either(path: Path, assess: bool, checkpoint: str | None = None) -> Experiment:
+    """An experiment, or what an assessment would fit, if `assess` or its own settings say so."""
     with _reading(path) as document:
         keys = _named("setting", document, [*_KEYS, *_ASSESSMENT_KEYS]).keys()
-    if keys & _NOT_FOR_ASSESSMENTS or {"y", "features"} <= keys <= {*_KEYS}:
+    if not assess and keys <= {*_KEYS}:
         return read_experiment(path, checkpoint)
     problem, settings = read_assessment(path)
     model, grid = settings.get("model", AutoDSIL()), settings.get("grid")

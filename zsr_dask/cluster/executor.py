@@ -158,13 +158,13 @@ _IDLE_BYTES = 550 * 2**20
 # rows is held this many times over: as raw columns, as features, as blocks and as a pass sees it.
 _THREAD_BYTES, _BATCH_COPIES = 300 * 2**20, 4
 # Shares of a worker's memory. Dask kills it at 95%. Some data is kept however small it is.
-_USABLE, _LEAST_SPARE = 0.9, 0.1
+_USABLE, LEAST_SPARE = 0.9, 0.1
 
 
 def least_memory(threads: float, batch: int = 0, held: int = 0) -> int:
     """The bytes that a worker needs, for batches of rows of this size or to hold a model."""
     working = _IDLE_BYTES + held + threads * max(_THREAD_BYTES, _BATCH_COPIES * batch)
-    return int(working / (_USABLE - _LEAST_SPARE))
+    return int(working / (_USABLE - LEAST_SPARE))
 
 
 @dataclass(frozen=True)
@@ -178,7 +178,7 @@ class Capacity:
     def spare(self, batch: int = 0) -> int:
         """The bytes in which a worker can keep data, while it works on batches of this size."""
         beyond = max(self.memory - least_memory(self.threads / self.workers, batch), 0)
-        return int(_USABLE * beyond + _LEAST_SPARE * (self.memory - beyond))
+        return int(_USABLE * beyond + LEAST_SPARE * (self.memory - beyond))
 
 
 class Executor(ABC):

@@ -15,7 +15,7 @@ from distributed.system import MEMORY_LIMIT
 
 from zsr_dask._archive import PathLike
 from zsr_dask.cluster.checkpoint import Checkpoint, digest
-from zsr_dask.cluster.executor import current_client, open_executor, progress_bar
+from zsr_dask.cluster.executor import LEAST_SPARE, current_client, open_executor, progress_bar
 from zsr_dask.data.sites import Sites, locate
 from zsr_dask.training.fitted import (
     FittedModel,
@@ -276,8 +276,8 @@ def _kept(stations: xr.Dataset | None, names: list[Any]) -> xr.Dataset | None:
         return stations
     lazy = {name: one.variable for name, one in stations.items() if name in names and one.chunks}
     with open_executor(None) as executor:
-        # The weather and the readings have half each.
-        room = executor.capacity.spare() * executor.capacity.workers / 2
+        # The weather and the readings have half each. The layers may need all the rest.
+        room = LEAST_SPARE * executor.capacity.memory * executor.capacity.workers / 2
     if not lazy or (series := xr.Dataset(lazy)).nbytes > room:
         return stations
     chunks = {dim: size for dim, size in (("target", 32), ("time", -1)) if dim in series.dims}

@@ -58,7 +58,7 @@ template:
       {{- with $job.ingest }}
       {{- include "zsr.step" (list $ "ingest" (prepend . "--append")) | nindent 6 }}
       {{- end }}
-      {{- include "zsr.step" (list $ "doctor" (list $file $checkpoints (print "--output=" $output))) | nindent 6 }}
+      {{- include "zsr.step" (list $ "doctor" (list $file (ternary "--assess" $checkpoints $job.assess) (print "--output=" $output))) | nindent 6 }}
       {{- if and (last .) (not $job.assess) }}
       {{- $predictions := print "--predictions=" $output "/predictions.zarr" }}
       {{- include "zsr.step" (list $ "evaluate" (append $resumable $predictions)) | nindent 6 }}

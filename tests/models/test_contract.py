@@ -57,8 +57,12 @@ def predict(model, site=SITE):
     return model.predict(site, readings=STATIONS if isinstance(model, zsr.IDW) else None)
 
 
-@cache
 def fitted(name, y="NO2"):
+    return _fitted(name, y)  # A cache would take the default and "NO2" for different calls.
+
+
+@cache
+def _fitted(name, y):
     outputs = OUTPUTS if y == "both" else y
     return clone(MODELS[name]).fit(problem(outputs), progress=False)
 

@@ -106,17 +106,23 @@ def test_nothing_is_learned_twice(model, data, sites):
     xr.testing.assert_allclose(*(updated.update(one).predict(sites) for one in (overlapping, rest)))
 
 
-@pytest.mark.parametrize("stated", [np.nan, 0.1])
+def scatter(model, sites, table):
+    """The level is off by the tubes' mean error, so it is the errors about it that count."""
+    return (model.update(sites, table).predict(sites) - sites.NO2).std("time").mean()
+
+
+@pytest.fixture(scope="module", params=[np.nan, 0.1])
+def exact_tubes(request, model, sites):
+    """Weekly means, with or without a stated uncertainty, and the scatter that they leave."""
+    table = tubes(sites, "7D").assign(uncertainty=request.param)
+    return table, scatter(model, sites, table)
+
+
 @pytest.mark.parametrize("seed", range(3))
-def test_the_tubes_own_errors_are_not_taken_for_a_response(model, sites, seed, stated):
-    table = tubes(sites, "7D").assign(uncertainty=stated)
+def test_the_tubes_own_errors_are_not_taken_for_a_response(model, sites, seed, exact_tubes):
+    table, exact = exact_tubes
     noisy = table.assign(NO2=table.NO2 * np.random.default_rng(seed).normal(1, 0.15, len(table)))
-    # The level is off by the tubes' mean error, so it is the errors about it that count.
-    exact, found = (
-        (model.update(sites, one).predict(sites) - sites.NO2).std("time").mean()
-        for one in (table, noisy)
-    )
-    assert found < 1.3 * exact
+    assert scatter(model, sites, noisy) < 1.3 * exact
 
 
 def test_an_uncertain_mean_counts_for_less(model, sites):

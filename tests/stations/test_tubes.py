@@ -99,8 +99,9 @@ def test_an_instruments_gain_does_not_average_away(model, kind):
         told = model.update(BARE, monthly(off).assign(**{"uncertainty (%)": 10}))
     else:
         told = model.update(off, uncertainty=0.1)
-    assert annual(told, TUBED).inside.mean() >= 0.8
-    assert error(annual(told, TUBED)) < 0.08
+    table = annual(told, TUBED)
+    assert table.inside.mean() >= 0.8
+    assert error(table) < 0.08
 
 
 def test_flat_months_do_not_flatten_the_days(model):
@@ -212,9 +213,10 @@ def test_a_table_that_has_grown_teaches_what_it_would_have_at_once(model, readin
     tubes.to_csv(tmp_path / "tubes.csv", index=False, float_format="%.8g")
     grown = zsr.load_model(tmp_path / "model.zsr").update(sites, tubes, readings=readings)
     at_once, at = model.update(sites, tubes, readings=readings), OTHERS.isel(target=[0, 3, 30])
+    biases, expected = at_once.summary().biases, annual(at_once, at)
     for told in grown, grown.update(sites, tmp_path / "tubes.csv"):
-        pd.testing.assert_frame_equal(told.summary().biases, at_once.summary().biases, rtol=1e-3)
-        pd.testing.assert_frame_equal(annual(told, at), annual(at_once, at), rtol=1e-3)
+        pd.testing.assert_frame_equal(told.summary().biases, biases, rtol=1e-3)
+        pd.testing.assert_frame_equal(annual(told, at), expected, rtol=1e-3)
 
 
 def test_a_table_may_come_again_rounded_or_with_more_replicates(model):

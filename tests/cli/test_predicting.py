@@ -26,7 +26,7 @@ def folder(tmp_path_factory):
     zsr.write_store(data, folder / "air.zarr")
     features = ["wind_speed", zsr.Lags("temperature", windows=[48])]
     problem = zsr.Problem(data, "NO2", features, ["traffic", "setting", "lon"])
-    zsr.AutoDSIL().fit(problem).save(folder / "no2.zsr")
+    zsr.AutoDSIL(n_components=30).fit(problem).save(folder / "no2.zsr")
     (folder / "sites.csv").write_text(TABLE)
     cells = zsr.grid_sites((-4, 40, -3, 41), 0.1)
     traffic = (20 + 10 * (cells.lon + 3.5)).where(abs(cells.lon + 3.55) > 0.01)

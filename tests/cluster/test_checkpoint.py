@@ -107,12 +107,10 @@ def test_a_store_that_grew_is_other_data(small_network, tmp_path):
         problem = no2_problem(zsr.open_store(tmp_path / "s.zarr"))
         zsr.search(zsr.DSIL(loss="squared"), problem, checkpoint=tmp_path / "kept")
 
-    zsr.write_store(
-        small_network.assign(NO2=small_network.NO2.where(small_network.rain == 0)),
-        tmp_path / "s.zarr",
-    )
+    data = small_network.isel(target=slice(3), time=slice(504))
+    zsr.write_store(data.assign(NO2=data.NO2.where(data.rain == 0)), tmp_path / "s.zarr")
     run()
-    zsr.write_store(small_network, tmp_path / "s.zarr", append=True)
+    zsr.write_store(data, tmp_path / "s.zarr", append=True)
     with pytest.raises(ValueError, match="differs in its data"):
         run()
 

@@ -28,11 +28,17 @@ def sample_problem():
 
 
 @pytest.fixture(scope="module")
-def in_memory(small_network):
-    return zsr.cross_validate(zsr.DSIL(loss="squared"), no2_problem(small_network), GRID)
+def weeks(small_network):
+    """Six weeks, which leaves each training set enough of them for its inner folds."""
+    return small_network.isel(target=slice(6), time=slice(1008))
 
 
-def test_tables_need_no_data_and_rows_need_the_same_data(in_memory, small_network, tmp_path):
+@pytest.fixture(scope="module")
+def in_memory(weeks):
+    return zsr.cross_validate(zsr.DSIL(loss="squared"), no2_problem(weeks), GRID)
+
+
+def test_tables_need_no_data_and_rows_need_the_same_data(in_memory, weeks, tmp_path):
     in_memory.save(path := tmp_path / "result.zsr")
     loaded = zsr.load_result(path)
     pd.testing.assert_frame_equal(loaded.folds, in_memory.folds)
@@ -41,12 +47,12 @@ def test_tables_need_no_data_and_rows_need_the_same_data(in_memory, small_networ
     with pytest.raises(ValueError, match=r"no store.*load_result\(path, data\)"):
         loaded.scores()
 
-    reordered = small_network.isel(target=slice(None, None, -1)).chunk(target=2)
+    reordered = weeks.isel(target=slice(None, None, -1)).chunk(target=2)
     xr.testing.assert_allclose(zsr.load_result(path, reordered).predictions, in_memory.predictions)
     for other, message in [
-        (small_network.assign(rain=small_network.rain + 0.1), "values of 'rain' are not"),
-        (small_network.assign(traffic=small_network.traffic * 2), "values of 'traffic' are not"),
-        (small_network.isel(target=slice(1, None)), "lacks the target 'synthetic-000'"),
+        (weeks.assign(rain=weeks.rain + 0.1), "values of 'rain' are not"),
+        (weeks.assign(traffic=weeks.traffic * 2), "values of 'traffic' are not"),
+        (weeks.isel(target=slice(1, None)), "lacks the target 'synthetic-000'"),
     ]:
         with pytest.raises(ValueError, match=message):
             zsr.load_result(path, other).scores()
@@ -71,8 +77,8 @@ def test_a_result_finds_its_rows_in_a_store_that_grew_or_moved(small_network, tm
     pd.testing.assert_frame_equal(zsr.load_result(path).scores("day"), expected)
 
 
-def test_a_search_keeps_its_model(small_network, tmp_path):
-    found = zsr.search(zsr.DSIL(loss="squared"), no2_problem(small_network), GRID)
+def test_a_search_keeps_its_model(weeks, tmp_path):
+    found = zsr.search(zsr.DSIL(loss="squared"), no2_problem(weeks), GRID)
     found.save(tmp_path / "search.zsr")
     loaded = zsr.load_result(tmp_path / "search.zsr")
     assert (loaded.best_params, loaded.on_edge) == (found.best_params, found.on_edge)
@@ -101,8 +107,8 @@ def test_scikit_learn_models_are_left_out_but_their_report_is_not(tmp_path, unre
         zsr.load_result(path).best_model  # noqa: B018
 
 
-def test_several_outputs_with_network_readings(small_network, tmp_path, unrendered):
-    data = small_network.isel(target=slice(6), time=slice(504)).rename(temperature="<b>")
+def test_several_outputs_with_network_readings(weeks, tmp_path, unrendered):
+    data = weeks.isel(time=slice(504)).rename(temperature="<b>")
     features = ["wind_speed", zsr.NetworkReadings()]
     problem = zsr.Problem(data, ["NO2", "<b>"], features, ["traffic"])
     result = zsr.cross_validate(zsr.DSIL(loss="squared"), problem)

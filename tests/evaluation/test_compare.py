@@ -70,7 +70,7 @@ def test_lists_are_named_for_you():
 
 
 def test_a_checkpoint_redoes_only_what_changed(tmp_path, monkeypatch):
-    models = {"dsil": zsr.DSIL(loss="squared", side_scale=1.0), "ridge": Ridge()}
+    models = {"dsil": zsr.DSIL(loss="squared"), "ridge": Ridge()}
     first = zsr.compare(models, problem(), GRID, checkpoint=tmp_path)
     calls = []
 

@@ -6,7 +6,7 @@ Parameters are held with a row for each draw from their posterior, and kernels h
 """
 
 from dataclasses import dataclass, field, replace
-from functools import reduce
+from functools import cached_property, reduce
 from operator import iadd
 from typing import Any
 
@@ -81,18 +81,18 @@ class Covariance:
     def __getitem__(self, draws: Any) -> "Covariance":
         return replace(self, parameters=self.parameters[draws])
 
-    @property
+    @cached_property
     def variances(self) -> np.ndarray:
         """Over (draw, term)."""
         return np.exp(self.parameters[:, : len(TERMS)])
 
-    @property
+    @cached_property
     def relevances(self) -> np.ndarray:
         """Over (draw, descriptor). Each draw's sum to 1."""
         logs = self.parameters[:, _RELEVANCES:]
         return softmax(logs, axis=1) if logs.size else logs
 
-    @property
+    @cached_property
     def lengths(self) -> np.ndarray:
         """Over (draw, 3): the smooth term's length, and the far and the near range."""
         return np.exp(self.parameters[:, _LENGTH:_GROWTH])

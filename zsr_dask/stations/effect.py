@@ -324,6 +324,9 @@ class EffectFit(Effect):
 def _spans(rows: Rows, periods: Periods, step: float) -> tuple[np.ndarray, np.ndarray]:
     """When each period's rows start and end. A period with none gets some other period's."""
     assert rows.clock is not None
-    times = pd.Series(rows.clock).groupby(periods.codes[rows.times]).agg(["min", "max"])
-    first, last = times.reindex(range(len(periods)), method="nearest").to_numpy().T
-    return first, last + step
+    first, last = np.full((2, len(periods)), [[np.inf], [-np.inf]])
+    np.minimum.at(first, codes := periods.codes[rows.times], rows.clock)
+    np.maximum.at(last, codes, rows.clock)
+    present = np.flatnonzero(first <= last)
+    nearest = present[np.searchsorted((present[1:] + present[:-1]) / 2, range(len(first)), "right")]
+    return first[nearest], last[nearest] + step

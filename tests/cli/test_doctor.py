@@ -86,6 +86,12 @@ def test_an_assessment_needs_only_its_store_and_its_layers_count(client, tmp_pat
     assert needed_mebibytes(client, path) > alone > 1000
 
 
+def test_the_readings_may_be_a_netcdf_file(client, experiment, small_network, tmp_path):
+    small_network.isel(time=slice(48)).to_netcdf(path := tmp_path / "readings.nc")
+    code, found = doctor(client, experiment(store=path.as_posix()))
+    assert (code, found["store"]) == (0, f"ok every worker reads {path}")
+
+
 def test_an_output_that_is_a_file(client, experiment):
     code, found = doctor(client, "--output", experiment())
     assert (code, found["output"][:4]) == (1, "FAIL")

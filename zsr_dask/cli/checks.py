@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
+import cloudpickle
 from dask.utils import format_bytes
 from distributed import Client
 
@@ -22,7 +23,6 @@ from zsr_dask.data.problem import Fold, Problem
 from zsr_dask.data.rows import RowSource, TimeGroups
 from zsr_dask.io.layer_files import Shapes
 from zsr_dask.io.layers import RecordedLayers
-from zsr_dask.io.store import open_store
 from zsr_dask.io.store.repository import is_remote, locate
 from zsr_dask.training.fitting import plan_task
 from zsr_dask.training.options import posed, sample_weights
@@ -52,7 +52,10 @@ def readable(client: Client, problem: Problem) -> str:
     if (location := problem.data.encoding.get("source")) is None:
         return "the table is read here, and sent to the workers"
     check_visible(client, location)
-    _on_every_worker(client, f"read {location}", _read, location, problem._inputs.y)
+    # One value will do, and the same tasks read it as read the rows.
+    output = problem.data.variables[problem._outputs[0]]
+    first = cloudpickle.dumps(output[(slice(1),) * output.ndim])
+    _on_every_worker(client, f"read {location}", _read, first)
     return f"every worker reads {location}"
 
 
@@ -129,9 +132,9 @@ async def _attempt(function: Callable[..., None], *args: Any) -> str | None:
     return None
 
 
-def _read(location: str, name: str) -> None:
-    variable = open_store(location)[name].variable
-    variable[(slice(1),) * variable.ndim].compute(scheduler="sync")
+def _read(variable: bytes) -> None:
+    # Unpacked here, so that a failure to open its file is reported like any other.
+    cloudpickle.loads(variable).compute(scheduler="sync")
 
 
 @contextmanager

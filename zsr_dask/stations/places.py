@@ -164,10 +164,11 @@ class Places:
         )
         outlying = np.zeros(len(measured))
         outlying[site] = _outlying(values, evidence.spread) * evidence.ratio
-        seen = values, noise, patterns[group, 1:]
+        shared = patterns[group, 1:]
         prior = evidence.spread, evidence.bandwidth, outlying, evidence.ratio
-        covariance = learn_covariance(points, description.groups, *seen, *prior)
-        return cls(evidence, scatter, description, Process.of(covariance, points, *seen))
+        covariance = learn_covariance(points, description.groups, values, noise, shared, *prior)
+        levels = Process.of(covariance, points, values, noise, shared)
+        return cls(evidence, scatter, description, levels)
 
     @property
     def measured(self) -> MeasuredSites:

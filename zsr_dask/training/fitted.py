@@ -56,12 +56,10 @@ class SiteColumns:
         for row, column in zip(values, self.columns, strict=True):
             row[...] = np.broadcast_to(column, shape)[sites, times]
         complete = ~np.isnan(values.sum(axis=0)) & counted
-        values, (targets, at) = values.reshape(len(values), complete.size), complete.nonzero()
-        values = values if complete.all() else values.compress(complete.ravel(), axis=1)
-        extra = values[self.count :] if len(values) > self.count else None
-        return Rows(
-            values[: self.count].T, chosen, targets, extra, steps[at], self.clock[steps[at]]
-        )
+        flat, (targets, at) = values.reshape(len(values), complete.size), complete.nonzero()
+        flat = flat if complete.all() else flat.compress(complete.ravel(), axis=1)
+        extra = flat[self.count :] if len(flat) > self.count else None
+        return Rows(flat[: self.count].T, chosen, targets, extra, steps[at], self.clock[steps[at]])
 
 
 # Gives a row of values for each site.

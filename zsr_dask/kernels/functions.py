@@ -1,5 +1,6 @@
 """The kernels that DSIL and the embeddings share, on arrays with one row per instance."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -110,7 +111,7 @@ class Kernel:
                 np.subtract(-1, np.sqrt(t, out=t), out=t)
                 double[...] = np.multiply(t, np.exp(t, out=decay), out=t)
             np.matmul(double, coef, out=product)
-        factor = 1 if self.name == "rbf" else -np.e
+        factor = 1 if self.name == "rbf" else -math.e
         return factor * products.reshape(-1, *coef.shape[1:])[: len(a)]
 
     def _factors(self, a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -1,6 +1,5 @@
 """The kernels that DSIL and the embeddings share, on arrays with one row per instance."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -91,28 +90,18 @@ class Kernel:
         The sum over `b` is still in double precision.
         """
         left, right = self._factors(a, b)
-        # Raising the squared norms by the most that rounding can take off keeps each root real.
-        margin = 1 + (len(right) + 3) * float(np.finfo(np.float32).eps)
-        left[:, -2] *= margin
-        right[-1] *= margin
         # BLAS rounds the last rows of a matrix in another way. In blocks of one shape, a row's
         # result does not depend on the rows that it is computed with.
         step = _TILE * max(1, _CACHED // (_TILE * len(b)))
         padded = np.zeros((-(-len(a) // step) * step, len(right)), np.float32, order="F")
         padded[: len(a)], right = left, right.astype(np.float32)
         products = np.empty((len(padded) // step, step, *coef.shape[1:]))
-        (t, decay), double = np.empty((2, step, len(b)), np.float32), np.empty((step, len(b)))
+        single, double = np.empty((step, len(b)), np.float32), np.empty((step, len(b)))
         for number, product in enumerate(products):
-            np.matmul(padded[number * step : (number + 1) * step], right, out=t)
-            if self.name == "rbf":
-                double[...] = np.exp(t, out=t)
-            else:
-                # With t = −1 − √3 d, the kernel is −e t exp(t), which takes the fewest steps.
-                np.subtract(-1, np.sqrt(t, out=t), out=t)
-                double[...] = np.multiply(t, np.exp(t, out=decay), out=t)
+            block = padded[number * step : (number + 1) * step]
+            double[...] = self._from_products(np.matmul(block, right, out=single))
             np.matmul(double, coef, out=product)
-        factor = 1 if self.name == "rbf" else -math.e
-        return factor * products.reshape(-1, *coef.shape[1:])[: len(a)]
+        return products.reshape(-1, *coef.shape[1:])[: len(a)]
 
     def _factors(self, a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Two matrices whose product is −d² / 2 for rbf, and 3 d² for matern."""

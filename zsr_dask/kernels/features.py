@@ -216,13 +216,8 @@ class FeatureMap(Scaling):
         projected = np.empty((len(rows), *directions.shape[1:]))
         if isinstance(at := plain.features, Landmarks):
             times = at.kernel.times_in_single if single else at.kernel.times
-            # A column with an infinite scale is 0 in every row and landmark. Kernels that have no
-            # single precision may tell columns by their places, so they keep them all.
-            finite = np.isfinite(self.scale)
-            used = finite if single and not finite.all() else slice(None)
-            scaling, landmarks = Scaling(self.center[used], self.scale[used]), at.landmarks[:, used]
-            for strip in strips(len(rows), 2 * landmarks.shape[1]):
-                projected[strip] = times(scaling.scaled(rows[strip, used]), landmarks, coef[1:])
+            for strip in strips(len(rows), 2 * self.columns):
+                projected[strip] = times(self.scaled(rows[strip]), at.landmarks, coef[1:])
         else:
             for strip in strips(len(rows), self.width):
                 projected[strip] = plain(rows[strip]) @ coef[1:]

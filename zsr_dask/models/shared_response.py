@@ -38,8 +38,8 @@ _ROWS, _TRIAL_ROWS, _TRIAL_LANDMARKS = 40_000, 8_000, 128
 # Landmarks² × rows is the time of a fit.
 _MOST_PRODUCTS = 1e10
 # Single precision may move the response by this share of its errors' standard deviation. An hour's
-# 90% interval is over three of those wide, so that is under a third of a thousandth of it.
-_ROUNDING = 1e-3
+# 90% interval is over three of those wide, so that is a tenth of a thousandth of it.
+_ROUNDING = 3e-4
 _FOLDS, _RELEVANCE = 4, 0.7
 # The ridge penalties to try, as shares of the features' total variance.
 _PENALTIES = np.logspace(0, -7, 22)
